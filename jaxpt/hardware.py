@@ -43,28 +43,33 @@ CHIPS = {
 
 GPU_MEMORY_SHARE = 0.9  # JAX would take 0.75. The rest is for NCCL and the CUDA context.
 
-_OVERLAP = [
-    "xla_tpu_enable_async_collective_fusion=true",
-    "xla_tpu_enable_async_collective_fusion_multiple_steps=true",
-    "xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
-    "xla_tpu_overlap_compute_collective_tc=true",
-    "xla_enable_async_all_gather=true",
-]
-_DATA_PARALLEL = [
-    "xla_tpu_enable_data_parallel_all_reduce_opt=true",
-    "xla_tpu_data_parallel_opt_different_sized_ops=true",
-]
-# libtpu warns of wrong results from collective fusion on any chip but v5e, so only v5e has it.
-_COMPILER_FLAGS = {
-    "v4": ["xla_enable_async_all_gather=true"],
-    "v5e": _OVERLAP + _DATA_PARALLEL,
-    "v5p": [*_DATA_PARALLEL, "xla_enable_async_collective_permute=true"],
-    "v6e": ["xla_tpu_scoped_vmem_limit_kib=98304"],
-    "tpu7x": ["xla_tpu_scoped_vmem_limit_kib=65536"],
+Options = dict[str, bool | int | str]
+
+_OVERLAP: Options = {
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+    "xla_enable_async_all_gather": True,
 }
-_GPU_FLAGS = ["xla_gpu_enable_triton_gemm=false"]  # cuBLAS is faster at these shapes.
+_DATA_PARALLEL: Options = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+# By a TPU's name, or another chip's platform.
+_COMPILER_OPTIONS: dict[str, Options] = {
+    # A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster.
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS is faster at these shapes.
+    "v4": {"xla_enable_async_all_gather": True},
+    # libtpu warns of wrong results from collective fusion on any other chip.
+    "v5e": _OVERLAP | _DATA_PARALLEL,
+    "v5p": _DATA_PARALLEL | {"xla_enable_async_collective_permute": True},
+    "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
+    "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
+}
 # Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
-_DETERMINISTIC_GPU_FLAGS = ["xla_gpu_exclude_nondeterministic_ops=true", "xla_gpu_autotune_level=0"]
+_SAME_BITS: Options = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def identify(devices: Sequence[Any]) -> Chip:
@@ -81,19 +86,14 @@ def identify(devices: Sequence[Any]) -> Chip:
     )
 
 
-def compiler_options(chip: Chip, *, deterministic: bool) -> dict[str, bool | int]:
+def compiler_options(chip: Chip, *, deterministic: bool) -> Options:
     """Our settings for the step, less any that the user has set in the environment."""
-    flags = _COMPILER_FLAGS.get(chip.name, [])
-    if chip.platform == "gpu":
-        flags = _GPU_FLAGS + (_DETERMINISTIC_GPU_FLAGS if deterministic else [])
+    options = _COMPILER_OPTIONS.get(chip.name if chip.platform == "tpu" else chip.platform, {})
+    if deterministic and chip.platform == "gpu":
+        options = options | _SAME_BITS
     theirs = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}"
     set_by_user = {word.lstrip("-").partition("=")[0] for word in theirs.split()}
-    values = dict(flag.split("=") for flag in flags)
-    return {
-        name: int(value) if value.isdigit() else value == "true"
-        for name, value in values.items()
-        if name not in set_by_user
-    }
+    return {name: value for name, value in options.items() if name not in set_by_user}
 
 
 def prepare_runtime() -> None:

@@ -20,7 +20,12 @@ class Compute:
     """Compile each layer apart: slower to compile than a loop, but faster to run."""
     logits_at_once: int = 2**23
     """How many logits a device holds at a time in the loss."""
-    compiler_options: tuple[tuple[str, bool | int], ...] = ()
+    compiler_options: tuple[tuple[str, bool | int | str], ...] = ()
+
+    def recomputed(self, function: Callable[..., Any]) -> Any:
+        """`function`, keeping only its arguments for the backward pass."""
+        # Outside a loop, the compiler would see that it has done this work, and keep the results.
+        return jax.checkpoint(function, prevent_cse=self.unroll)
 
     def jit(self, mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with these settings, and with `mesh` as the current one while tracing."""

@@ -10,11 +10,17 @@ from jax import Array
 from jaxpt.sharding import constrain, shards
 
 
+def logits_of(x_BTD: Array, table_VD: Array, bias_V: Array | None) -> Array:
+    logits_BTV = jnp.einsum("BTD,VD->BTV", x_BTD, table_VD.astype(x_BTD.dtype))
+    logits_BTV = constrain(logits_BTV, "BTV").astype(jnp.float32)
+    return logits_BTV if bias_V is None else logits_BTV + bias_V
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def cross_entropy(
     x_BTD: Array,
     table_VD: Array,
-    bias_V: Array,
+    bias_V: Array | None,
     targets_BT: Array,
     weights_BT: Array,
     z_loss: float,
@@ -31,12 +37,12 @@ def cross_entropy(
 def _forward(
     x_BTD: Array,
     table_VD: Array,
-    bias_V: Array,
+    bias_V: Array | None,
     targets_BT: Array,
     weights_BT: Array,
     z_loss: float,
     logits_at_once: int,
-) -> tuple[Array, tuple[Array, Array, Array]]:
+) -> tuple[Array, tuple[Array, Array, Array | None]]:
     """The sum, and its gradients too: they are formed while each chunk's logits are at hand."""
     # Here B has one entry per device. Each sums its own gradient, and they meet once at the end.
     devices = shards("B")
@@ -55,25 +61,25 @@ def _forward(
 
     zeros = [
         constrain(jnp.zeros((devices, *shape)), axes)
-        for shape, axes in [((), "B"), (table_VD.shape, "BVD"), (bias_V.shape, "BV")]
+        for shape, axes in [((), "B"), (table_VD.shape, "BVD"), (table_VD.shape[:1], "BV")]
     ]
     sums, dx = jax.lax.scan(
         add_chunk, zeros, tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
     )
     nats, d_table, d_bias = (total.sum(0) for total in sums)
     dx = dx.swapaxes(0, 1).reshape(devices, -1, x_BTD.shape[-1])[:, :tokens].reshape(x_BTD.shape)
-    return nats, (dx, constrain(d_table, "VD"), d_bias)
+    return nats, (dx, constrain(d_table, "VD"), None if bias_V is None else d_bias)
 
 
 def _chunk(
     table_VD: Array,
-    bias_V: Array,
+    bias_V: Array | None,
     z_loss: float,
     x_BTD: Array,
     targets_BT: Array,
     weights_BT: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    logits_BTV = constrain(jnp.einsum("BTD,VD->BTV", x_BTD, table_VD), "BTV") + bias_V
+    logits_BTV = logits_of(x_BTD, table_VD, bias_V)
     is_target_BTV = targets_BT[..., None] == jnp.arange(len(table_VD))
     normaliser_BT = jax.nn.logsumexp(logits_BTV, axis=-1)
     losses_BT = normaliser_BT - jnp.take_along_axis(logits_BTV, targets_BT[..., None], -1)[..., 0]
@@ -90,10 +96,9 @@ def _chunk(
     )
 
 
-def _backward(
-    z_loss: float, logits_at_once: int, gradients: tuple[Array, ...], scale: Array
-) -> tuple[Array | None, ...]:
-    return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None, None
+def _backward(z_loss: float, logits_at_once: int, gradients: Any, scale: Array) -> Any:
+    scaled = jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients)
+    return *scaled, None, None
 
 
 cross_entropy.defvjp(_forward, _backward)

@@ -18,7 +18,7 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
-from jaxpt.model.loss import cross_entropy
+from jaxpt.model.loss import cross_entropy, logits_of
 from jaxpt.model.transformer import Transformer
 from jaxpt.sharding import placed
 
@@ -153,9 +153,8 @@ class Network:
         positions_BT = start + jnp.arange(len(ids_T))[None]
         segments_BT = jnp.zeros_like(positions_BT)
         x_BTD, cache = model(ids_T[None], positions_BT, segments_BT, compute, cache=cache)
-        table_VD, bias_V = model.output_layer(self.vocab_size)
-        logits_TV = model.head(x_BTD)[0] @ table_VD.astype(x_BTD.dtype).T + bias_V
-        return logits_TV[:, : self.vocab_size], cache
+        logits_BTV = logits_of(model.head(x_BTD), *model.output_layer(self.vocab_size))
+        return logits_BTV[0, :, : self.vocab_size], cache
 
     def empty_cache(self, length: int, dtype: str) -> Cache:
         shape = (self.config.layers, 1, length, self.config.kv_heads, self.config.head_size)

@@ -9,7 +9,6 @@ from flax import nnx
 from jax import Array
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.kernels.choice import Kernel
 from jaxpt.model.attention import Attention, Cache, Places, rotation_at
 from jaxpt.model.compute import Compute
 from jaxpt.model.layers import (
@@ -21,7 +20,6 @@ from jaxpt.model.layers import (
     dropout,
     filled,
     normal,
-    recomputed,
 )
 
 
@@ -32,12 +30,14 @@ class Mlp(nnx.Module):
         self.up = Linear("D->F", sizes, config, rngs)
         self.down = Linear("F->D", sizes, config, rngs)
 
-    def __call__(self, x_BTD: Array) -> Array:
+    def __call__(self, x_BTD: Array, compute: Compute) -> Array:
         activate = ACTIVATIONS[self.activation]
-        if self.gate is None:
-            return self.down(recomputed(activate)(self.up(x_BTD)))
-        gated = recomputed(lambda gate, up: activate(gate) * up)
-        return self.down(gated(self.gate(x_BTD), self.up(x_BTD)))
+
+        @compute.recomputed  # Its input is the largest activation, and cheap to make again.
+        def project(down: Linear, up: Array, gate: Array | None) -> Array:
+            return down(activate(up) if gate is None else activate(gate) * up)
+
+        return project(self.down, self.up(x_BTD), self.gate(x_BTD) if self.gate else None)
 
 
 class Block(nnx.Module):
@@ -52,17 +52,17 @@ class Block(nnx.Module):
         self,
         x: Array,
         places: Places,
-        kernel: Kernel,
+        compute: Compute,
         drop: Callable[[Array, int], Array],
         cache: Cache | None,
     ) -> tuple[Array, Cache | None]:
         if self.config.post_norm:
-            y, cache = self.attention(x, places, kernel, cache)
+            y, cache = self.attention(x, places, compute.kernel, cache)
             x = self.attention_norm(x + drop(y, 1))
-            return self.mlp_norm(x + drop(self.mlp(x), 2)), cache
-        y, cache = self.attention(self.attention_norm(x), places, kernel, cache)
+            return self.mlp_norm(x + drop(self.mlp(x, compute), 2)), cache
+        y, cache = self.attention(self.attention_norm(x), places, compute.kernel, cache)
         x += drop(y, 1)
-        return x + drop(self.mlp(self.mlp_norm(x)), 2), cache
+        return x + drop(self.mlp(self.mlp_norm(x), compute), 2), cache
 
 
 class Head(nnx.Module):
@@ -118,13 +118,13 @@ class Transformer(nnx.Module):
             def drop(y: Array, branch: int) -> Array:
                 return dropout(y, config.dropout, dropout_keys_B, 2 * index + branch)
 
-            return block(x_BTD, places, compute.kernel, drop, cache)
+            return block(x_BTD, places, compute, drop, cache)
 
         x_BTD = self._embed(ids_BT, positions_BT).astype(compute.dtype)
         x_BTD = dropout(x_BTD, config.dropout, dropout_keys_B, 0)
         scan = _unrolled_scan if compute.unroll and cache is None else jax.lax.scan
         x_BTD, cache = scan(
-            jax.checkpoint(layer, prevent_cse=compute.unroll) if compute.remat else layer,
+            compute.recomputed(layer) if compute.remat else layer,
             x_BTD,
             (self.blocks, jnp.arange(config.layers), cache),
         )
@@ -138,11 +138,14 @@ class Transformer(nnx.Module):
             x_BTD += self.token_type.weight[0]
         return self.embed_norm(x_BTD) if self.config.post_norm else x_BTD
 
-    def output_layer(self, vocab_size: int) -> tuple[Array, Array]:
+    def output_layer(self, vocab_size: int) -> tuple[Array, Array | None]:
         """The output matrix and its bias. Rows that only pad the table get no probability."""
         table_VD = (self.embed if self.config.tie_embeddings else self.head).weight[...]
-        bias_V = self.head.bias[...] if self.config.head_transform else 0.0
-        return table_VD, jnp.where(jnp.arange(len(table_VD)) < vocab_size, bias_V, -1e30)
+        bias_V = self.head.bias[...] if self.config.head_transform else None
+        if vocab_size < len(table_VD):
+            is_real_V = jnp.arange(len(table_VD)) < vocab_size
+            bias_V = jnp.where(is_real_V, 0.0 if bias_V is None else bias_V, -1e30)
+        return table_VD, bias_V
 
 
 def _unrolled_scan(layer: Callable[..., Any], x: Array, stacked: Any) -> tuple[Array, None]:
