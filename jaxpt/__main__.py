@@ -1,6 +1,25 @@
-"""`python -m jaxpt` is the `jaxpt` command."""
+"""Where the `jaxpt` command, or `python -m jaxpt`, starts."""
 
-from jaxpt.cli import main
+import os
+import sys
+
+# On a CPU, XLA maps a new workspace for every step, and faulting it in by small pages is slow.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+def main() -> None:
+    if (
+        sys.argv[1:2] == ["train"]
+        and sys.platform == "linux"
+        and not HUGE_PAGES.keys() & os.environ
+    ):
+        # glibc reads its settings only when a program starts.
+        os.execve(sys.executable, sys.orig_argv, os.environ | HUGE_PAGES)
+
+    from jaxpt import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

@@ -1,26 +1,25 @@
-"""The public Python API. JAX is imported only by the functions that need it."""
+"""The public Python API. Each function imports what it needs, so `import jaxpt` is instant."""
 
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from jaxpt.config import load as loading
-from jaxpt.config.run import Config
-from jaxpt.console import size
 from jaxpt.errors import HostLost, RunError
-from jaxpt.files import locate
 
 if TYPE_CHECKING:
+    from jaxpt.config.run import Config
     from jaxpt.infer.model import Model
 
 
-def load_config(path_or_name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+def load_config(path_or_name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Config":
     """A YAML file or a recipe, with `KEY=VALUE` overrides. Raises UserError with every mistake."""
-    return loading.load(path_or_name, overrides, _sections_of)
+    from jaxpt.config.load import load
+
+    return load(path_or_name, overrides, _sections_of)
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: "Config") -> dict[str, Any]:
     """Check, prepare and train to the last step, or continue the run that `run_dir` holds.
 
     Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
@@ -29,6 +28,7 @@ def train(config: Config) -> dict[str, Any]:
 
     from jaxpt import hardware, hosts
     from jaxpt.preflight.checks import make_job
+    from jaxpt.preflight.summary import out_of_memory
     from jaxpt.training.wiring import run_job
 
     hardware.prepare_runtime()
@@ -39,7 +39,7 @@ def train(config: Config) -> dict[str, Any]:
             return run_job(job)
         except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-                raise RunError(_out_of_memory(found)) from None
+                raise RunError(out_of_memory(found)) from None
             if jax.process_count() > 1 and hosts.is_lost_peer(error):
                 raise HostLost(f"Lost contact with another host: {error}"[:300]) from None
             raise
@@ -62,23 +62,10 @@ def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
 
 def _sections_of(name: str) -> dict[str, Any]:
     from jaxpt.convert.huggingface import read_model
+    from jaxpt.files import locate
     from jaxpt.rundir import RunDir, split_step
 
     folder = split_step(name)[0]
     run = RunDir(locate(folder))
     model = run.config().whole_model if run.started else read_model(name).config
     return {"model": model.model_dump(), "tokenizer": {"path": folder}}
-
-
-def _out_of_memory(found: dict[str, Any]) -> str:
-    if (rows := found["micro_batch_size"]) > 1:
-        smaller = max(n for n in range(1, rows) if rows % n == 0)
-        fix = f"Set train.micro_batch_size={smaller}"
-    else:
-        fix = "Set compute.remat=full" if found["remat"] == "none" else "Use more devices"
-    return (
-        f"Out of memory: passes of {rows} rows were to take {size(found['bytes_per_device'])} of "
-        f"each device's {size(found['capacity_per_device'])}, with "
-        f"{size(found['state_bytes_per_device'])} of weights and optimizer state. "
-        f"{fix}, or free the memory that other programs hold."
-    )

@@ -19,7 +19,7 @@ from jaxpt import hosts
 from jaxpt.config.training import CheckpointConfig
 from jaxpt.console import log
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import is_local
+from jaxpt.files import is_local, remove_folder
 from jaxpt.rundir import saved_steps, unfinished_steps
 
 Tree = dict[str, Any]
@@ -50,7 +50,9 @@ def _checksums(tree: Tree) -> dict[str, Array]:
 def _cause(error: Exception) -> str:
     """The gist of one of Orbax's or TensorStore's long messages."""
     known = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))
-    return known[0] if known else re.split(r" \[|\n", str(error))[0][:160] or type(error).__name__
+    first = re.split(r" \[|\n", str(error))[0] or type(error).__name__
+    # The kind of fault comes first, and the cause last.
+    return known[0] if known else first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}"
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Checkpoints:
 
     def remove_unfinished(self) -> None:
         for path in unfinished_steps(self.folder):
-            self.folder.fs.rm(path.path, recursive=True)
+            remove_folder(path)
 
     def prune(self, config: CheckpointConfig) -> None:
         steps = saved_steps(self.folder)
@@ -124,7 +126,7 @@ class Checkpoints:
             elif step not in steps[-config.keep :] and not (path / "keep").exists():
                 if is_local(path):  # Renamed first, so that a kill leaves no half of a step.
                     path = path.rename(path.with_name(f"{step}.pruned-tmp"))
-                self.folder.fs.rm(path.path, recursive=True)
+                remove_folder(path)
 
 
 class Saver:
@@ -133,7 +135,8 @@ class Saver:
 
     def __init__(self, checkpoints: Checkpoints, config: CheckpointConfig):
         self._checkpoints, self._config = checkpoints, config
-        self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=3600)
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # Floats barely compress.
+        self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._step = self._pruned_for = 0

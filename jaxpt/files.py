@@ -44,6 +44,11 @@ def write_whole(path: UPath, content: bytes) -> None:
     partial.replace(path)
 
 
+def remove_folder(folder: UPath) -> None:
+    if folder.exists():
+        folder.fs.rm(folder.path, recursive=True)
+
+
 def write_json(path: UPath, value: Any) -> None:
     write_whole(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 

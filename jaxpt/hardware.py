@@ -58,8 +58,6 @@ _DATA_PARALLEL: Options = {
 }
 # By a TPU's name, or another chip's platform.
 _COMPILER_OPTIONS: dict[str, Options] = {
-    # A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster.
-    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS is faster at these shapes.
     "v4": {"xla_enable_async_all_gather": True},
     # libtpu warns of wrong results from collective fusion on any other chip.
@@ -68,6 +66,9 @@ _COMPILER_OPTIONS: dict[str, Options] = {
     "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
     "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
 }
+# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster. With this
+# scheduler, though, the collectives of several hosts run into each other.
+_LONE_CPU: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
 _SAME_BITS: Options = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
@@ -86,9 +87,11 @@ def identify(devices: Sequence[Any]) -> Chip:
     )
 
 
-def compiler_options(chip: Chip, *, deterministic: bool) -> Options:
+def compiler_options(chip: Chip, devices: int, *, deterministic: bool) -> Options:
     """Our settings for the step, less any that the user has set in the environment."""
     options = _COMPILER_OPTIONS.get(chip.name if chip.platform == "tpu" else chip.platform, {})
+    if chip.platform == "cpu" and devices == 1:
+        options = _LONE_CPU
     if deterministic and chip.platform == "gpu":
         options = options | _SAME_BITS
     theirs = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}"

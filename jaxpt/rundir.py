@@ -16,7 +16,15 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import is_local, locate, read_json, require_format, write_json, write_whole
+from jaxpt.files import (
+    is_local,
+    locate,
+    read_json,
+    remove_folder,
+    require_format,
+    write_json,
+    write_whole,
+)
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -61,8 +69,7 @@ class RunDir:
         return tokenizer
 
     def save_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if self.tokenizer.exists():  # From a start that saved no checkpoint, and perhaps another.
-            self.path.fs.rm(self.tokenizer.path, recursive=True)
+        remove_folder(self.tokenizer)  # A start that saved no checkpoint may have left another.
         tokenizer.save(self.tokenizer)
 
     def record(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jaxpt.cli import configs, corpus, exchange, models, nanotron, report, runs
+from jaxpt.cli import configs, corpus, models, runs
 from jaxpt.console import log
 from jaxpt.errors import Stop
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, models, corpus, exchange, report, nanotron, configs):
+for commands in (runs, models, corpus, configs):
     app.add_typer(commands.app)
 
 

@@ -1,12 +1,37 @@
 """The commands that help to write a config."""
 
+import shlex
+from typing import Annotated
+
 import typer
 
 from jaxpt.cli.options import print_json
 from jaxpt.config import recipes as bundled
-from jaxpt.config.run import Config
+from jaxpt.console import log, printable
+from jaxpt.errors import UserError
 
 app = typer.Typer()
+
+
+@app.command()
+def convert(
+    file: Annotated[str, typer.Argument(metavar="NANOTRON.yaml", help="A nanotron config.")],
+    out: Annotated[str, typer.Option(metavar="CONFIG", help="The jaxpt config to write.")],
+) -> None:
+    """Turn a nanotron config into one that trains the same thing here."""
+    from jaxpt.config.yaml_file import to_yaml
+    from jaxpt.convert.nanotron import convert_nanotron
+    from jaxpt.files import locate, write_whole
+
+    conversion = convert_nanotron(locate(file))
+    path, content = locate(out), to_yaml(conversion.config).encode()
+    if path.exists() and not (path.is_file() and path.read_bytes() == content):
+        raise UserError(f"{out} exists already. Remove it, or give another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    for why, keys in conversion.left_out.items():
+        print(printable("\n  ".join([f"Left out, because {why}:", *keys])))
+    log.info("Wrote %s. Next: jaxpt check %s", out, shlex.quote(out))
 
 
 @app.command()
@@ -19,6 +44,8 @@ def recipes() -> None:
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
+    from jaxpt.config.run import Config
+
     schema = Config.model_json_schema()
     extends = {"type": "string", "description": "A recipe's name or a path, to start from."}
     schema["properties"] = {"extends": extends, **schema["properties"]}

@@ -1,32 +1,25 @@
 """The commands that make tokenizers and tokens."""
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+from jaxpt.cli.options import (
+    AsJson,
+    Format,
+    MaxBad,
+    Paths,
+    Split,
+    TextKey,
+    print_json,
+    read_options,
+)
 from jaxpt.console import log, printable
 from jaxpt.errors import UserError
 
-if TYPE_CHECKING:
-    from jaxpt.config.data import ReadOptions
-
 app = typer.Typer()
-
-Paths = Annotated[
-    list[str], Argument(metavar="PATH...", help="Files, folders, globs or URLs of text.")
-]
-Format = Annotated[
-    Literal["auto", "text", "jsonl", "parquet"],
-    Option(case_sensitive=False, help="What the files hold, where their names do not say."),
-]
-TextKey = Annotated[str, Option(help="The JSON key or Parquet column with the text.")]
-Split = Annotated[
-    Literal["file", "blank_line", "line"],
-    Option(case_sensitive=False, help="What one document is in a plain text file."),
-]
-MaxBad = Annotated[int, Option(min=0, max=2**31 - 1, help="How many bad records are allowed.")]
 
 
 @app.command()
@@ -49,7 +42,7 @@ def tokenizer(
     folder = locate(out)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out}: exists already. Choose a new or empty folder.")
-    corpus = survey(list_files(paths), _options(format, text_key, split, max_bad))
+    corpus = survey(list_files(paths), read_options(format, text_key, split, max_bad))
     texts = sample([corpus], vocab_size)
     log.info("Training on %s characters.", f"{sum(map(len, texts)):,}")
     trained = train_tokenizer(texts, vocab_size)
@@ -69,11 +62,9 @@ def prepare(
     end_token: Annotated[str | None, Option(help="The token that ends each document.")] = None,
     workers: Annotated[int | None, Option(min=1, help="Cores to use. Default: all.")] = None,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address.")] = None,
-    json: Annotated[bool, Option("--json", help="Print the counts as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
-    import orjson
-
     from jaxpt.corpus.inputs import REJECTED, list_files
     from jaxpt.corpus.prepare import prepare
     from jaxpt.corpus.survey import survey
@@ -85,7 +76,7 @@ def prepare(
         raise UserError("A Dask cluster has its own workers. Remove --workers or --scheduler.")
     if workers:
         limit_encoder(workers)
-    options, listing = _options(format, text_key, split, max_bad), list_files(paths)
+    options, listing = read_options(format, text_key, split, max_bad), list_files(paths)
     loaded, folder = load_tokenizer(tokenizer, end_token), locate(out)
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
         manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
@@ -93,13 +84,4 @@ def prepare(
     if counts["rejected"]:
         log.warning("%d bad records are set aside in %s.", counts["rejected"], folder / REJECTED)
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
-    print(orjson.dumps(counts).decode() if json else printable(f"{out}: {summary}"))
-
-
-def _options(format: str, text_key: str, split: str, max_bad: int) -> "ReadOptions":
-    from jaxpt.config.data import ReadOptions
-
-    if not text_key:
-        raise UserError("--text-key is empty. Name the key or column that holds the text.")
-    keys = {"format": format, "text_key": text_key, "split": split, "max_bad": max_bad}
-    return ReadOptions.model_validate(keys)
+    print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

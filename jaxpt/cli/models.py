@@ -1,14 +1,23 @@
 """The commands that use a trained model."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from jaxpt import api
-from jaxpt.cli.corpus import Format, Split, TextKey
-from jaxpt.cli.options import AsJson, ModelName, Step, print_json
-from jaxpt.config.data import ReadOptions
+from jaxpt.cli.options import (
+    AsJson,
+    Format,
+    MaxBad,
+    ModelName,
+    Paths,
+    Split,
+    Step,
+    TextKey,
+    print_json,
+    read_options,
+)
 from jaxpt.console import printable
 
 app = typer.Typer()
@@ -33,13 +42,14 @@ def sample(
 @app.command("eval")
 def evaluate(
     name: ModelName,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or globs.")],
+    paths: Paths,
     seq_len: Annotated[
         int | None, typer.Option(help="The window. Default: the model's context, up to 2048.")
     ] = None,
     text_key: TextKey = "text",
     split: Split = "file",
     format: Format = "auto",
+    max_bad: MaxBad = 0,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
@@ -47,7 +57,7 @@ def evaluate(
     from jaxpt.corpus.documents import read_texts
     from jaxpt.infer.scoring import score_texts
 
-    texts = read_texts(paths, ReadOptions(text_key=text_key, split=split, format=format))
+    texts = read_texts(paths, read_options(format, text_key, split, max_bad))
     score = score_texts(api.load(name, step=step), texts, seq_len)
     result = {
         "tokens": score.tokens,
@@ -62,3 +72,28 @@ def evaluate(
             f"{score.tokens:,} tokens: loss {score.loss:.4f}, perplexity "
             f"{result['perplexity']:,.2f}, {score.bits_per_byte:.4f} bits per byte"
         )
+
+
+@app.command()
+def export(
+    name: ModelName,
+    format: Annotated[
+        Literal["hf", "gguf"],
+        typer.Option(
+            case_sensitive=False, help="A folder for transformers, or a file for llama.cpp."
+        ),
+    ],
+    out: Annotated[str, typer.Option(help="Where to write. Only an earlier export is replaced.")],
+    dtype: Annotated[
+        Literal["f32", "f16", "bf16", "q8_0"],
+        typer.Option(case_sensitive=False, help="Precision of the weights. q8_0 is for GGUF."),
+    ] = "f32",
+    step: Step = None,
+) -> None:
+    """Write a model and its tokenizer for transformers or llama.cpp."""
+    from jaxpt.convert.export import export
+    from jaxpt.files import locate
+    from jaxpt.infer.stored import open_model
+
+    export(open_model(name, step), format, locate(out), dtype)
+    print(printable(out))

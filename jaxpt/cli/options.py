@@ -1,22 +1,49 @@
 """Arguments that several commands take, and their JSON output."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import orjson
-import typer
+from typer import Argument, Option
+
+from jaxpt.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxpt.config.data import ReadOptions
 
 ConfigName = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe's name or a run folder.")
+    str, Argument(metavar="CONFIG", help="A YAML file, a recipe's name or a run folder.")
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, as in train.steps=100."),
+    Argument(metavar="[KEY=VALUE]...", help="Changes to the config, as in train.steps=100."),
 ]
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
+    str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
-Step = Annotated[int | None, typer.Option(help="A run's checkpoint. Default: the newest.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the newest.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+Paths = Annotated[
+    list[str], Argument(metavar="PATH...", help="Files, folders, globs or URLs of text.")
+]
+Format = Annotated[
+    Literal["auto", "text", "jsonl", "parquet"],
+    Option(case_sensitive=False, help="What the files hold, where their names do not say."),
+]
+TextKey = Annotated[str, Option(help="The JSON key or Parquet column with the text.")]
+Split = Annotated[
+    Literal["file", "blank_line", "line"],
+    Option(case_sensitive=False, help="What one document is in a plain text file."),
+]
+MaxBad = Annotated[int, Option(min=0, max=2**31 - 1, help="How many bad records are allowed.")]
+
+
+def read_options(format: Format, text_key: TextKey, split: Split, max_bad: MaxBad) -> "ReadOptions":
+    from jaxpt.config.data import ReadOptions
+
+    if not text_key:
+        raise UserError("--text-key is empty. Name the key or column that holds the text.")
+    return ReadOptions(format=format, text_key=text_key, split=split, max_bad=max_bad)
 
 
 def print_json(value: Any) -> None:

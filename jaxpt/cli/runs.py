@@ -1,6 +1,5 @@
-"""The commands that start, check and look into a run."""
+"""The commands that start, check and look into runs."""
 
-import os
 import shlex
 import shutil
 import sys
@@ -15,8 +14,6 @@ from jaxpt.config.recipes import recipes
 from jaxpt.console import log, printable
 from jaxpt.errors import UserError
 
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-
 app = typer.Typer()
 
 
@@ -24,7 +21,6 @@ app = typer.Typer()
 def train(name: ConfigName, overrides: Overrides = None) -> None:
     """Make the tokenizer and tokens, and train. Run it again to continue."""
     config = api.load_config(name, overrides or ())
-    _restart_with_huge_pages()
     from jaxpt import hosts
 
     try:
@@ -38,13 +34,6 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
         prompt = "" if config.model.causal else ' --prompt "A [MASK] day."'
         print(printable(f"Finished {config.train.steps:,} steps in {config.run_dir}{score}."))
         print(printable(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}"))
-
-
-def _restart_with_huge_pages() -> None:
-    """On a CPU, XLA maps a new workspace for every step, and faulting it in by small pages is
-    slow. glibc reads this setting only when a program starts."""
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, os.environ | HUGE_PAGES)
 
 
 def _program() -> str:
@@ -101,3 +90,27 @@ def show(
 
     rows = rows_of_step(config, step)
     print_json({"step": step, "rows": rows}) if as_json else print(printable(describe_rows(rows)))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, live or not.")],
+    out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
+) -> None:
+    """Write one HTML page with the runs' curves, samples and config differences."""
+    from jaxpt.files import locate, write_whole
+    from jaxpt.report.history import read_history
+    from jaxpt.report.page import render
+    from jaxpt.rundir import RunDir
+
+    path = locate(out)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UserError(f"--out {out}: give the name of a file that ends in .html.")
+    folders = [RunDir.open(run) for run in runs]
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = runs
+    page = render([read_history(*run) for run in zip(folders, names, strict=True)])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, page.encode())
+    log.info("Wrote %s.", out)

@@ -56,11 +56,6 @@ class SourceConfig(ReadOptions):
     weight: NonNegative = 1.0
     """Its share of the rows, relative to the other sources' weights."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _may_be_a_path(cls, keys: Any) -> Any:
-        return {"path": keys} if isinstance(keys, str) else keys
-
 
 class Stage(Section):
     """New weights from a step on. Each source carries on where it was."""
@@ -105,10 +100,10 @@ class DataConfig(Section):
 
     @field_validator("sources", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
-    def _may_be_one_path(cls, sources: Any) -> Any:
+    def _have_names(cls, sources: Any) -> Any:
         if isinstance(sources, list):
             raise ValueError("give each source a name: {prose: latin/, verse: verse.jsonl}.")
-        return {"main": sources} if isinstance(sources, str) else sources
+        return sources
 
     @field_validator("sources")
     @classmethod

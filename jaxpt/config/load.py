@@ -14,9 +14,9 @@ from jaxpt.config.mistakes import describe
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.recipes import recipes
 from jaxpt.config.run import Config
-from jaxpt.config.yaml_file import MAX_CHARACTERS, MAX_DEPTH, Key, parse_yaml
+from jaxpt.config.yaml_file import MAX_DEPTH, Key, config_text, parse_yaml
 from jaxpt.errors import UserError
-from jaxpt.files import locate, read_text
+from jaxpt.files import locate
 
 _COMMAND_LINE = "command line"
 
@@ -61,9 +61,7 @@ def _apply_file(draft: Draft, name: str, place: str, seen: list[UPath]) -> None:
     path = _find(name, place)
     if path.resolve() in seen or len(seen) > MAX_DEPTH:
         raise UserError(f"{place}{name} ends up extending itself. Remove one of the extends.")
-    if path.stat().st_size > MAX_CHARACTERS:
-        raise UserError(f"{path}: over {MAX_CHARACTERS:,} bytes, so it is not a config.")
-    text = read_text(path)
+    text = config_text(path)
     if re.search(r"^parallelism:", text, re.MULTILINE) and "model_config:" in text:
         raise UserError(
             f"{path}: this is a nanotron config. Convert it: jaxpt convert {path} --out run.yaml"

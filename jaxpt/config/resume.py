@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxpt.config.run import Config
+from jaxpt.config.yaml_file import flatten
 
 # Paths and read options are free because the content behind them is compared by fingerprint.
 _FREE = (
@@ -32,15 +33,6 @@ _FREE_IN_A_BRANCH = (
     *(f"optimizer.{key}" for key in ("lr", "beta1", "beta2", "eps", "clip")),
     *(f"optimizer.{key}" for key in ("weight_decay", "weight_decay_on")),
 )
-
-
-def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones."""
-    flat: dict[str, Any] = {}
-    for name, value in keys.items():
-        is_section = isinstance(value, dict)
-        flat |= flatten(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
-    return flat
 
 
 def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[str]:

@@ -6,8 +6,10 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from upath import UPath
 
 from jaxpt.errors import UserError
+from jaxpt.files import read_text
 
 Key = tuple[str, ...]
 
@@ -20,6 +22,13 @@ MAX_DEPTH = 20
 class Parsed:
     value: Any
     lines: dict[Key, int]
+
+
+def config_text(path: UPath) -> str:
+    """A file that may be a config. One that is far too large is not read."""
+    if path.is_file() and path.stat().st_size > MAX_CHARACTERS:
+        raise UserError(f"{path}: over {MAX_CHARACTERS:,} bytes, so it is not a config.")
+    return read_text(path)
 
 
 def parse_yaml(text: str, name: str, *, duplicate_keys: bool = False) -> Parsed:
@@ -55,6 +64,15 @@ def _note_lines(node: Node | None, key: Key, lines: dict[Key, int]) -> None:
     for name, marked, child in children:
         lines[*key, name] = marked.start_mark.line + 1
         _note_lines(child, (*key, name), lines)
+
+
+def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    flat: dict[str, Any] = {}
+    for name, value in keys.items():
+        is_section = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
+    return flat
 
 
 def to_yaml(value: dict[str, Any]) -> str:

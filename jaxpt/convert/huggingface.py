@@ -28,10 +28,8 @@ def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
 
 
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
-    """Write a folder that transformers loads. Without its config, which comes last, none does."""
+    """Write a model that has no obstacles. Without its config, which comes last, nothing loads."""
     config, tokenizer = model.config, model.tokenizer
-    if found := obstacles(config, tokenizer):
-        raise UserError(f"{model.name}: cannot be exported as hf: {'; '.join(found)}.")
     family = FAMILIES[config.family]
     tensors = plan(family.modules, config, tokenizer.vocab_size, family.outputs_first)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from jaxpt.config.model import ModelConfig, RopeScaling
+from jaxpt.config.geometry import rotary_scales
+from jaxpt.config.model import ModelConfig
 from jaxpt.console import log
 from jaxpt.convert.llama_cpp_tokenizer import add_tokenizer, tokenizer_obstacles
 from jaxpt.convert.settings import inexpressible
@@ -70,7 +71,7 @@ def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
             for name in tensor.names:
                 writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
         if config.rope_scaling:
-            slowing = _slowing(config, config.rope_scaling)
+            slowing = (1 / rotary_scales(config)).astype(np.float32)
             writer.add_tensor_info(
                 "rope_freqs.weight", slowing.shape, slowing.dtype, slowing.nbytes
             )
@@ -124,11 +125,3 @@ def _add_settings(writer: gguf.GGUFWriter, model: Pretrained, dtype: str) -> Non
     if config.rope_theta:
         writer.add_rope_freq_base(config.rope_theta)
         writer.add_rope_dimension_count(config.head_size)
-
-
-def _slowing(config: ModelConfig, scaling: RopeScaling) -> np.ndarray:
-    """What llama.cpp divides each rotary frequency by."""
-    exponents = np.arange(0, config.head_size, 2) / config.head_size
-    turns = scaling.original_max_positions / (2 * np.pi * (config.rope_theta or 0) ** exponents)
-    bounds = [scaling.low_freq_factor, scaling.high_freq_factor]
-    return (1 / np.interp(turns, bounds, [1 / scaling.factor, 1])).astype(np.float32)

@@ -10,18 +10,12 @@ from upath import UPath
 from jaxpt.config.run import Config
 from jaxpt.config.section import Count, Name, NonNegative, Positive, Share, Whole
 from jaxpt.convert.nanotron_keys import NanotronKeys
+from jaxpt.convert.settings import ACTIVATIONS
 from jaxpt.errors import UserError
 
 _MODEL = "model.model_config."
 _RATE = "optimizer.learning_rate_scheduler."
 _ADAM = "optimizer.optimizer_factory."
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ def _model(keys: NanotronKeys) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": keys.take(_MODEL + "num_key_value_heads", Count, heads),
         "mlp_width": keys.take(_MODEL + "intermediate_size", Count, 11008),
-        "activation": _choose(keys, _MODEL + "hidden_act", **_ACTIVATIONS),
+        "activation": _choose(keys, _MODEL + "hidden_act", **ACTIVATIONS),
         "norm_eps": keys.take(_MODEL + "rms_norm_eps", Positive, 1e-6),
         "rope_theta": keys.take(_MODEL + "rope_theta", Positive, 10_000.0),
         "max_positions": keys.take(_MODEL + "max_position_embeddings", Count, 2048),

@@ -7,9 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from upath import UPath
 
-from jaxpt.config.yaml_file import MAX_CHARACTERS, parse_yaml
+from jaxpt.config.yaml_file import config_text, parse_yaml
 from jaxpt.errors import UserError
-from jaxpt.files import read_text
 
 # Why a key is left out, and the patterns of such keys. None changes what is learned.
 _LEFT_OUT = {
@@ -69,9 +68,7 @@ class NanotronKeys:
     """A nanotron file. Keys are dotted paths, and the file remembers which were taken."""
 
     def __init__(self, path: UPath):
-        if path.is_file() and path.stat().st_size > MAX_CHARACTERS:
-            raise UserError(f"{path}: over {MAX_CHARACTERS:,} bytes, so it is not a config.")
-        parsed = parse_yaml(read_text(path), str(path), duplicate_keys=True)
+        parsed = parse_yaml(config_text(path), str(path), duplicate_keys=True)
         self._path, self._root = path, parsed.value
         self._lines = {".".join(key): line for key, line in parsed.lines.items()}
         self._taken: set[str] = set()

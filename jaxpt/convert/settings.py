@@ -14,11 +14,14 @@ Settings = dict[str, Any]
 
 MAX_LAYERS = 10_000
 
-# Their names for ours. The first of each is the one written.
-_ACTIVATIONS = {
-    "silu": ["silu", "swish"],
-    "gelu": ["gelu"],
-    "gelu_tanh": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+# Our name for each of theirs. The first that fits is the one written.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
 }
 _ROPE_SCALING = {
     "factor": "factor",
@@ -45,7 +48,8 @@ _HARMLESS = re.compile(
 def write_settings(config: ModelConfig) -> Settings:
     """Every setting explicitly, in the spellings of both transformers 4 and 5."""
     family = FAMILIES[config.family]
-    ours: Settings = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
+    ours: Settings = config.model_dump()
+    ours["activation"] = next(key for key in ACTIVATIONS if ACTIVATIONS[key] == config.activation)
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
     settings: Settings = {"architectures": [family.architecture], "model_type": config.family}
     settings |= {theirs: ours[key] for theirs, (key, _) in family.settings.items()}
@@ -100,8 +104,7 @@ def read_settings(settings: Settings, place: str) -> ModelConfig:
         elif ours.setdefault(key, value) != value:
             both = " and ".join(k for k, (same, _) in family.settings.items() if same == key)
             mistakes.append(f"{both} differ, but are one setting here ({key})")
-    named = [key for key, names in _ACTIVATIONS.items() if ours["activation"] in names]
-    ours["activation"] = named[0] if named else ours["activation"]
+    ours["activation"] = ACTIVATIONS.get(str(ours["activation"]), ours["activation"])
     if "head_dim" in family.settings:
         ours |= _read_rope(settings, mistakes)
     if mistakes:

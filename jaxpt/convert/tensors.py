@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from jaxpt.config.geometry import axis_sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.errors import UserError
 from jaxpt.pretrained import Pretrained
@@ -86,10 +87,7 @@ class Tensor:
 
 def plan(modules: Modules, config: ModelConfig, rows: int, outputs_first: bool) -> list[Tensor]:
     """The tensors that a model with `rows` tokens has. PyTorch puts a matrix's outputs first."""
-    sizes = {"V": rows, "P": config.max_positions or 0, "Y": config.token_types}
-    sizes |= {"D": config.width, "F": config.mlp_width}
-    sizes |= {"H": config.heads, "G": config.kv_heads, "K": config.head_size}
-    axes = weight_axes(config)
+    sizes, axes = axis_sizes(config, rows), weight_axes(config)
     tensors = []
     for theirs, ours in modules.items():
         for kind, their_kind in (("weight", "weight"), ("scale", "weight"), ("bias", "bias")):

@@ -122,7 +122,7 @@ class _Draft:
         self.ids = array(self.dtype.char)
         self.places = array("q")
         self.rejected: list[list[Any]] = []
-        self.documents = self.empty = self.ends = self.spelt_ends = 0
+        self.documents = self.empty = self.ends = self.spelt_ends = self.lost = 0
         self.spelling = tokenizer.decode([tokenizer.end])
         self.continues = False
 
@@ -130,6 +130,7 @@ class _Draft:
         self.rejected += [list(record) for record in records if isinstance(record, Bad)]
         documents = [record for record in records if isinstance(record, Document)]
         self.spelt_ends += sum(document.text.count(self.spelling) for document in documents)
+        self.lost += sum(self.tokenizer.count_lost(document.text) for document in documents)
         for document, ids in zip(documents, self._encode(documents), strict=True):
             if document.first and document.last and not len(ids):
                 self.empty += 1
@@ -172,4 +173,4 @@ class _Draft:
             places = np.frombuffer(self.places, np.int64).reshape(-1, 3)
             shard = {**write_shard(out, name, ids, places), "continues": self.continues}
         counts = {"documents": self.documents, "empty": self.empty, "spelt_ends": self.spelt_ends}
-        return {"shard": shard, **counts, "rejected": self.rejected}
+        return {"shard": shard, **counts, "lost_bytes": self.lost, "rejected": self.rejected}

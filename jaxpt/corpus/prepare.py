@@ -27,7 +27,7 @@ from jaxpt.corpus.prepared import (
 from jaxpt.corpus.survey import Corpus
 from jaxpt.corpus.workers import in_order, processes, threads
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import is_local, write_json, write_whole
+from jaxpt.files import is_local, remove_folder, write_json, write_whole
 from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.
@@ -50,7 +50,7 @@ def prepare(
                 _start(out, tokenizer)
                 with closing(_receipts(corpus, tokenizer, out, workers, cluster)) as receipts:
                     _finish(corpus, tokenizer, out, receipts)
-            _remove(out / UNFINISHED)
+            remove_folder(out / UNFINISHED)
     manifest = read_manifest(out)
     made_from = manifest["corpus"], manifest["tokenizer"]["fingerprint"]
     if made_from != (corpus.digest, tokenizer.fingerprint):
@@ -95,13 +95,8 @@ def _require_own(out: UPath) -> None:
 def _start(out: UPath, tokenizer: Tokenizer) -> None:
     (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
     write_whole(out / UNFINISHED / "README", b"Run the same command again to finish this folder.\n")
-    _remove(out / "tokenizer")  # An earlier attempt may have used one of another kind.
+    remove_folder(out / "tokenizer")  # An earlier attempt may have used one of another kind.
     tokenizer.save(out / "tokenizer")
-
-
-def _remove(folder: UPath) -> None:
-    if folder.exists():
-        folder.fs.rm(folder.path, recursive=True)
 
 
 def _receipts(
@@ -135,11 +130,11 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         first = " The first: {file}:{line}: {cause}.".format(**rejected[0]) if rejected else ""
         raise UserError(f"{corpus.name}: every document is empty or bad.{first}")
 
+    tokenizer.report_lost(lost := sum(receipt["lost_bytes"] for receipt in whole))
     if spelt := sum(receipt["spelt_ends"] for receipt in whole):
         log.warning(
             "The text spells %s %d times. That stays text, and does not end a document.",
-            tokenizer.decode([tokenizer.end]),
-            spelt,
+            *(tokenizer.decode([tokenizer.end]), spelt),
         )
     dtype = dtype_for(tokenizer.vocab_size)
     listed = {name for shard in shards for name in file_sizes(shard, dtype)}
@@ -153,6 +148,7 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         "tokens": sum(shard["tokens"] for shard in shards),
         "empty": sum(receipt["empty"] for receipt in whole),
         "rejected": len(rejected),
+        "lost_bytes": lost,
         "fingerprint": fingerprint_of(shards),
         "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
         "corpus": corpus.digest,

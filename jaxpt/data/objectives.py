@@ -38,7 +38,7 @@ class NextToken:
     """Predict each token from those before it. Nothing predicts a document's first token."""
 
     def __init__(self, seq_len: int, mask_documents: bool):
-        self.seq_len = self.stride = self.scored = seq_len
+        self.seq_len = self.stride = seq_len
         self.window = seq_len + 1
         self.mask_documents = mask_documents
 
@@ -56,7 +56,6 @@ class MaskedTokens:
         self.seq_len, self.mask_documents, self.rate = seq_len, mask_documents, rate
         # A document that the window cuts gets its frame back: at both ends, and where it wraps.
         self.window = self.stride = seq_len - 3
-        self.scored = masked_count(seq_len, rate)
         self.tokenizer = tokenizer
         self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)

@@ -73,12 +73,13 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
     seq_len = min(context, 2048) if seq_len is None else seq_len
     if not 4 <= seq_len <= context:
         raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {context} tokens.")
-    text_bytes = 0
+    text_bytes = lost = 0
 
     def pieces() -> Iterator[Piece]:
-        nonlocal text_bytes
+        nonlocal text_bytes, lost
         for text in texts:
             text_bytes += len(text.encode())
+            lost += model.tokenizer.count_lost(text)
             ids = np.asarray(model.tokenizer.encode_batch([text])[0], np.int32)
             yield from (_next_token_pieces if causal else _masked_pieces)(
                 ids, model.tokenizer, seq_len
@@ -93,7 +94,8 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
     score = scorer(model.params, batches(), model.tokenizer)
     if not score.tokens:
         raise UserError("There is no text to score.")
-    return Score(score.nats, score.tokens, text_bytes)
+    model.tokenizer.report_lost(lost)
+    return Score(score.nats, score.tokens, text_bytes - lost)
 
 
 def _next_token_pieces(ids: np.ndarray, tokenizer: Tokenizer, seq_len: int) -> Iterator[Piece]:

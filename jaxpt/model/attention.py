@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxpt.config.geometry import Sizes, rotary_rates, rotary_scales
 from jaxpt.config.model import ModelConfig
 from jaxpt.kernels.choice import Kernel
 from jaxpt.kernels.xla import attend_where
-from jaxpt.model.layers import Linear, Norm, Sizes, recomputed
+from jaxpt.model.layers import Linear, Norm, recomputed
 
 Rotation = tuple[Array, Array]
 
@@ -35,11 +36,7 @@ def rotation_at(positions_BT: Array, config: ModelConfig) -> Rotation | None:
     """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257."""
     if config.rope_theta is None:
         return None
-    rates = config.rope_theta ** (-np.arange(0, config.head_size, 2) / config.head_size)
-    if scaling := config.rope_scaling:
-        turns = scaling.original_max_positions * rates / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        rates *= kept + (1 - kept) / scaling.factor
+    rates = rotary_rates(config) * rotary_scales(config)
     angles = positions_BT[:, :, None, None].astype(jnp.float32) * rates.astype(np.float32)
     # Without the barrier, the compiler works these out again inside every layer.
     return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))

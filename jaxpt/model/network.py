@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jaxpt.batch import Batch
+from jaxpt.config.geometry import Sizes, axis_sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.model.attention import Cache
@@ -56,20 +57,8 @@ class Network:
         return self.sizes["P"]
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
-        config = self.config
-        return {
-            "D": config.width,
-            "E": config.width,
-            "F": config.mlp_width,
-            "H": config.heads,
-            "G": config.kv_heads,
-            "K": config.head_size,
-            "V": -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE,
-            "P": config.max_positions or 0,
-            "Y": config.token_types,
-            "L": config.layers,
-        }
+    def sizes(self) -> Sizes:
+        return axis_sizes(self.config, -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE)
 
     @cached_property
     def _skeleton(self) -> Transformer:

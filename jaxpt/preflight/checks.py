@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import jax
 
 from jaxpt import hosts
-from jaxpt.config.resume import flatten
 from jaxpt.config.run import Config
+from jaxpt.config.yaml_file import flatten
 from jaxpt.console import log
 from jaxpt.convert.export import export_obstacles
 from jaxpt.corpus.sources import MissingSource

@@ -42,8 +42,9 @@ def layouts(config: Config, network: Network, machine: Machine) -> list[Layout]:
         deterministic=settings.deterministic,
     )
     unroll = chip.platform != "tpu" and 2 < config.model.layers <= _MOST_LAYERS_UNROLLED
-    options = tuple(compiler_options(chip, deterministic=settings.deterministic).items())
-    compute = Compute(dtype, kernel, False, unroll, _LOGITS_AT_ONCE[chip.platform], options)
+    options = compiler_options(chip, machine.count, deterministic=settings.deterministic)
+    logits_at_once = _LOGITS_AT_ONCE[chip.platform]
+    compute = Compute(dtype, kernel, False, unroll, logits_at_once, tuple(options.items()))
     rows = config.train.batch_size // mesh.batch_shards
     return [
         Layout(mesh, replace(compute, remat=remat), micro_batch_size, rows // micro_batch_size)

@@ -102,3 +102,18 @@ def _describe_source(source: dict[str, Any]) -> str:
         f"{source['tokens']:,} tokens, {source['epochs']:,.2f} epochs; "
         f"{source['held_out_tokens']:,} held out, {source['tokens_left_over']} left over each epoch"
     )
+
+
+def out_of_memory(found: Summary) -> str:
+    """What to say when a run that was found to fit did not."""
+    if (rows := found["micro_batch_size"]) > 1:
+        smaller = max(n for n in range(1, rows) if rows % n == 0)
+        fix = f"Set train.micro_batch_size={smaller}"
+    else:
+        fix = "Set compute.remat=full" if found["remat"] == "none" else "Use more devices"
+    return (
+        f"Out of memory: passes of {rows} rows were to take {size(found['bytes_per_device'])} of "
+        f"each device's {size(found['capacity_per_device'])}, with "
+        f"{size(found['state_bytes_per_device'])} of weights and optimizer state. "
+        f"{fix}, or free the memory that other programs hold."
+    )

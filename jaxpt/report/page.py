@@ -1,6 +1,6 @@
 """The page: which charts and tables there are, and what goes into each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from markupsafe import Markup
 
-from jaxpt.config.yaml_file import to_yaml
+from jaxpt.config.yaml_file import flatten, to_yaml
 from jaxpt.console import printable
 from jaxpt.report.charts import Curve, brief, chart
 from jaxpt.report.history import History
@@ -68,15 +68,11 @@ def _evenly_spaced(samples: list[tuple[int, str]]) -> list[tuple[int, str]]:
 
 def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
     """Each run's value of every key on which the runs disagree."""
-    configs = [dict(_leaves(run.config)) for run in runs]
+    configs = [flatten(run.config) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
-    rows = {key: [config.get(key, "–") for config in configs] for key in keys}
+    rows = {key: [_shown(config.get(key, "–")) for config in configs] for key in keys}
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
 
 
-def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value if isinstance(value, str) else orjson.dumps(value).decode()
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else orjson.dumps(value).decode()

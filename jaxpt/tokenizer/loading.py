@@ -5,7 +5,6 @@ from contextlib import suppress
 from upath import UPath
 
 from jaxpt import files
-from jaxpt.console import log
 from jaxpt.errors import UserError
 from jaxpt.tokenizer import hub, vocab_files
 from jaxpt.tokenizer.gguf_vocabulary import read_gguf
@@ -34,8 +33,6 @@ def load_tokenizer(name: str | UPath, end_token: str | None = None) -> Tokenizer
         path = path / saved["file"] if saved else _vocabulary_in(path)
     vocabulary, settings = _read(path)
     if saved.get("file") != path.name:
-        if isinstance(vocabulary, JsonVocabulary) and (lost := vocabulary.lost_bytes()):
-            log.warning("%s: has no token for the bytes %s, and drops them.", name, lost.hex(" "))
         return _with_roles(str(name), vocabulary, settings, end_token)
     begin, end, mask = saved.get("begin"), saved.get("end", -1), saved.get("mask")
     if any(token not in range(len(vocabulary.pieces)) for token in (begin or 0, end, mask or 0)):

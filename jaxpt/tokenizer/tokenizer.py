@@ -10,6 +10,7 @@ import orjson
 from upath import UPath
 
 from jaxpt import files
+from jaxpt.console import log
 from jaxpt.errors import UserError
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
@@ -52,6 +53,23 @@ class Tokenizer:
         lengths = np.array(self.vocabulary.byte_lengths(), np.int64)
         lengths[list(self.special_ids)] = 0
         return lengths
+
+    @cached_property
+    def _lost_bytes(self) -> bytes:
+        """The bytes of UTF-8 that have no token, not even an unknown one, and so are dropped."""
+        return self.vocabulary.lost_bytes() if isinstance(self.vocabulary, JsonVocabulary) else b""
+
+    def count_lost(self, text: str) -> int:
+        """How many of a text's bytes its ids leave out."""
+        content = text.encode() if self._lost_bytes else b""
+        return len(content) - len(content.translate(None, self._lost_bytes))
+
+    def report_lost(self, count: int) -> None:
+        if count:
+            log.warning(
+                "%d bytes of the text are dropped, because %s has no token for the bytes %s.",
+                *(count, self.name, self._lost_bytes.hex(" ")),
+            )
 
     def encode(self, text: str) -> list[int]:
         """The ids, with no begin or end token. Text that spells a special token stays text."""

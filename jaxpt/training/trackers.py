@@ -7,7 +7,7 @@ from typing import Any
 
 from upath import UPath
 
-from jaxpt.config.resume import flatten
+from jaxpt.config.yaml_file import flatten
 from jaxpt.console import log
 from jaxpt.files import is_local, user_cache
 from jaxpt.training.journal import Line

@@ -20,6 +20,7 @@ from jaxpt.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import command, environment, jaxpt
 from tests.corpus.stores import END, byte_ids, contents, jsonl, prose, write_byte_tokenizer
+from tests.tokenizer.samples import BPE_PIECES, write_byte_pairs
 
 # The real command, made to start its worker processes for a corpus of a size fit for a test.
 IN_PROCESSES = [
@@ -272,3 +273,13 @@ def test_a_newer_an_altered_or_a_missing_manifest_is_refused(here, bytewise, cac
     path.unlink()
     with pytest.raises(UserError, match="half made"):
         open_source(SourceConfig(path="tokens"), bytewise, cache)
+
+
+def test_bytes_that_have_no_token_are_counted(tmp_path, messages):
+    without_z = write_byte_pairs(tmp_path / "k", [piece for piece in BPE_PIECES if piece != "z"])
+    (tmp_path / "a.jsonl").write_bytes(jsonl(["buzz", "a zoo"]))
+
+    manifest = prepared(tmp_path / "a.jsonl", load_tokenizer(str(without_z)), tmp_path / "tokens")
+
+    assert (manifest["lost_bytes"], manifest["tokens"]) == (3, len("bu" + "a oo") + 2)
+    assert "3 bytes of the text are dropped" in messages.text and "bytes 7a." in messages.text

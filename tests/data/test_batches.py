@@ -100,7 +100,7 @@ def test_masked_rows_are_framed_and_masked_80_10_10():
     assert chosen.sum() / (batch.targets > MASK).sum() == pytest.approx(0.15, abs=0.005)
     assert (inputs == MASK).mean() == pytest.approx(0.8, abs=0.015)
     assert (inputs == targets).mean() == pytest.approx(0.1, abs=0.015)
-    assert (inputs >= MASK).all() and chosen.sum(1).max() <= batches.objective.scored
+    assert (inputs >= MASK).all() and chosen.sum(1).max() <= round(128 * 0.15)
     for row, segments in zip(batch.targets, batch.segments, strict=True):
         for piece in np.split(row, np.flatnonzero(np.diff(segments)) + 1):
             assert not piece.any() or (piece[0], piece[-1]) == (BEGIN, END)

@@ -68,7 +68,8 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
             nats += [-scores[n, target] for n, target in enumerate(window[1:])]
 
     corpus = runs.write_corpus(tmp_path / "test.jsonl", texts)
-    found = json.loads(commands.jaxpt("eval", _finished, corpus, "--json").stdout)
+    corpus.write_text(corpus.read_text() + "not JSON\n")
+    found = json.loads(commands.jaxpt("eval", _finished, corpus, "--max-bad", 1, "--json").stdout)
 
     assert found == {
         "tokens": len(nats),

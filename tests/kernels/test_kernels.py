@@ -40,6 +40,11 @@ def test_a_kernel_matches_attention_by_document_in_value_and_gradient(monkeypatc
     assert worst_error(run_kernel(Kernel(name), inputs, causal), inputs, causal) < 1e-5
 
 
+def test_the_plain_kernel_in_bfloat16_is_within_its_rounding():
+    inputs = packed_inputs([[100, 1, 283], [384]], dtype=jnp.bfloat16)
+    assert worst_error(run_kernel(Kernel(), inputs, causal=True), inputs, causal=True) < 1e-2
+
+
 def test_without_document_masks_a_row_is_one_document():
     inputs = packed_inputs([[5, 11], [16]])
     found = run_kernel(Kernel(masks_documents=False), inputs, causal=True)
@@ -105,13 +110,15 @@ def test_a_batch_takes_the_fewest_slots_that_hold_it():
 
 
 def test_the_users_own_compiler_flags_win(monkeypatch):
-    assert compiler_options(H100, deterministic=False) == {"xla_gpu_enable_triton_gemm": False}
+    assert compiler_options(H100, 8, deterministic=False) == {"xla_gpu_enable_triton_gemm": False}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
-    assert compiler_options(H100, deterministic=False) == {}
+    assert compiler_options(H100, 8, deterministic=False) == {}
 
 
-def test_this_jax_knows_our_gpu_compiler_options():
-    options = compiler_options(H100, deterministic=True)
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("chip", [CPU, H100])
+def test_this_jax_knows_our_compiler_options(chip):
+    assert (options := compiler_options(chip, 1, deterministic=True))
     assert jax.jit(lambda x: x + 1).lower(1).compile(options)(1) == 2
     with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option"):
         jax.jit(lambda x: x + 1).lower(1).compile({"xla_gpu_no_such_thing": True})

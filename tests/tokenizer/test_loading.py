@@ -55,13 +55,12 @@ def test_byte_pairs_give_back_any_text_and_keep_a_spelt_marker_as_text(tmp_path)
         assert tokenizer.token_bytes[[*ids, 259]].sum() == len(text.encode())
 
 
-def test_bytes_that_a_vocabulary_would_drop_are_named(tmp_path, messages):
-    load_tokenizer(str(write_byte_pairs(tmp_path)))
-    assert not messages.text
+def test_bytes_that_a_vocabulary_would_drop_are_counted(tmp_path):
+    assert load_tokenizer(str(write_byte_pairs(tmp_path))).count_lost("ax\nx") == 0
 
     write_byte_pairs(tmp_path, [piece for piece in BPE_PIECES if piece not in ("Ċ", "x")])
-    assert load_tokenizer(str(tmp_path)).encode("x\n") == []
-    assert "no token for the bytes 0a 78" in messages.text
+    tokenizer = load_tokenizer(str(tmp_path))
+    assert (len(tokenizer.encode("ax\nx")), tokenizer.count_lost("ax\nx")) == (1, 3)
 
 
 def test_one_vocabulary_has_one_fingerprint_in_every_form(tmp_path):
