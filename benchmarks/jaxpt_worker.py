@@ -1,6 +1,7 @@
 """The jaxpt side of speed.py, a process for each measurement. Prints one JSON object."""
 
 import json
+import logging
 import re
 import resource
 import sys
@@ -8,10 +9,11 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from pathlib import Path
 
 import jax
+from turns import end_turn, since_start
 
 import jaxpt
 from jaxpt import hardware
@@ -22,11 +24,20 @@ from jaxpt.preflight.checks import make_job
 
 def loop(config, task: dict) -> dict:
     """The real training loop. The clock is read as each line is logged."""
-    times = []
-    log.addFilter(lambda line: "tokens/s" not in line.getMessage() or not times.append(time.time()))
+    ends, starts = [], []
+
+    def clock(line: logging.LogRecord) -> bool:
+        if "tokens/s" in line.getMessage():
+            ends.append(since_start())
+            end_turn()
+            starts.append(since_start())
+        return True
+
+    log.addFilter(clock)
     jaxpt.train(config)
-    seconds = [(b - a) / config.log.every for a, b in pairwise(times)]
-    return {"seconds": seconds, "first_step": times[0] - task["started"]}
+    windows = zip(starts, ends[1:], strict=False)
+    seconds = [(end - start) / config.log.every for start, end in windows]
+    return {"seconds": seconds, "first_step": ends[0]}
 
 
 def bare(config, task: dict) -> dict:
@@ -45,9 +56,11 @@ def bare(config, task: dict) -> dict:
 
     run(len(batches) if job.step.compute.kernel.ladder else 2)  # Every variant is compiled.
     for _ in range(task["windows"]):
+        end_turn()
         start = time.perf_counter()
         run(task["window"])
         seconds.append((time.perf_counter() - start) / task["window"])
+    end_turn()
     flops = found["flops"] / config.train.steps
     return {
         "seconds": seconds,
@@ -77,7 +90,7 @@ def main() -> None:
     found = {"loop": loop, "bare": bare}[task["measure"]](config, task)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident)
-    print(json.dumps(found | {"peak_bytes": peak}))
+    print(json.dumps(found | {"peak_bytes": peak, "platform": jax.default_backend()}))
 
 
 if __name__ == "__main__":

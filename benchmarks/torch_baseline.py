@@ -13,6 +13,7 @@ import time
 import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from turns import end_turn, since_start
 
 FLASH = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
@@ -72,13 +73,14 @@ def main() -> None:
         return loss
 
     step(rows[0]).item()
-    first_step, seconds = time.time() - shape["started"], []
+    first_step, seconds = since_start(), []
     for _ in range(shape["windows"] + 1):
         start = time.perf_counter()
         for n in range(shape["window"]):
             loss = step(rows[n % len(rows)])
         loss.item()
         seconds.append((time.perf_counter() - start) / shape["window"])
+        end_turn()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if on_gpu else resident
     found = {"seconds": seconds[1:], "peak_bytes": peak, "first_step": first_step}
