@@ -24,20 +24,20 @@ from jaxpt.preflight.checks import make_job
 
 def loop(config, task: dict) -> dict:
     """The real training loop. The clock is read as each line is logged."""
-    ends, starts = [], []
+    times, lines_a_turn = [], 1 + task["window"] // task["lead"]
 
     def clock(line: logging.LogRecord) -> bool:
         if "tokens/s" in line.getMessage():
-            ends.append(since_start())
-            end_turn()
-            starts.append(since_start())
+            times.append(since_start())
+            if len(times) % lines_a_turn == 0:
+                end_turn()
         return True
 
     log.addFilter(clock)
     jaxpt.train(config)
-    windows = zip(starts, ends[1:], strict=False)
-    seconds = [(end - start) / config.log.every for start, end in windows]
-    return {"seconds": seconds, "first_step": ends[0]}
+    windows = zip(times[::lines_a_turn], times[lines_a_turn - 1 :: lines_a_turn], strict=False)
+    seconds = [(end - start) / task["window"] for start, end in windows]
+    return {"seconds": seconds[1:], "first_step": times[0]}
 
 
 def bare(config, task: dict) -> dict:
@@ -57,6 +57,7 @@ def bare(config, task: dict) -> dict:
     run(len(batches) if job.step.compute.kernel.ladder else 2)  # Every variant is compiled.
     for _ in range(task["windows"]):
         end_turn()
+        run(task["lead"])
         start = time.perf_counter()
         run(task["window"])
         seconds.append((time.perf_counter() - start) / task["window"])

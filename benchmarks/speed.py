@@ -2,10 +2,10 @@
 
     python benchmarks/speed.py SHAPE [KEY=VALUE ...] [--torch PYTHON] [--document-length N]
 
-Each side has a process of its own, and times windows of steps after a warm-up window. On a CPU
-they take turns, a window at a time, and a ratio is the median over those turns. A GPU cannot hold
-them all, so there one follows another. The loop's rate is also given over its whole time, which
-includes what its checkpoints cost.
+Each side has a process of its own, and times windows of steps. On a CPU the sides take turns, a
+window at a time, and a ratio is the median over those turns. A GPU cannot hold them all, so there
+one follows another. Each window comes after an untimed lead, because a step that follows a pause
+is slow. The loop's rate is also given over its whole time, which includes its checkpoint.
 """
 
 import argparse
@@ -24,13 +24,14 @@ from jaxpt.__main__ import HUGE_PAGES
 
 HERE = Path(__file__).parent
 
-# The recipe, its vocabulary, the rows of a step, and the steps of one window.
+# The recipe, its vocabulary, the rows of a step, and the steps of a lead and between logged lines.
 SHAPES = {
-    "laptop": ("shakespeare", 32_000, 16, 4),
-    "135m": ("smollm-135m", 49_152, 16, 20),
-    "1b": ("llama-1b", 128_256, 4, 10),
-    "gpt2-124m": ("gpt2-124m", 50_257, 64, 20),
+    "laptop": ("shakespeare", 32_000, 16, 1),
+    "135m": ("smollm-135m", 49_152, 16, 10),
+    "1b": ("llama-1b", 128_256, 4, 5),
+    "gpt2-124m": ("gpt2-124m", 50_257, 64, 10),
 }
+LEADS_IN_A_WINDOW = 4
 
 
 def side(python: str, script: str, task: dict, work: Path, variables: dict[str, str]) -> Side:
@@ -45,7 +46,9 @@ def run(sides: dict[str, Side], *, in_turns: bool) -> dict[str, dict]:
 
 
 def measure(arguments: argparse.Namespace, work: Path) -> tuple[dict[str, dict], int]:
-    recipe, vocab_size, rows, window = SHAPES[arguments.shape]
+    recipe, vocab_size, rows, lead = SHAPES[arguments.shape]
+    lead = arguments.lead or lead
+    window = LEADS_IN_A_WINDOW * lead
     tokens = synthetic.write_tokens(work / "tokens", 2**23, vocab_size, arguments.document_length)
     overrides = [
         f"run_dir={work}/run",
@@ -62,7 +65,8 @@ def measure(arguments: argparse.Namespace, work: Path) -> tuple[dict[str, dict],
         *arguments.overrides,
     ]
     config = jaxpt.load_config(recipe, overrides)
-    timing = {"window": window, "windows": arguments.windows, "kernels": arguments.kernels}
+    timing = {"lead": lead, "window": window, "windows": arguments.windows}
+    timing["kernels"] = arguments.kernels
     shape = {"model": config.model.model_dump(), "vocab_size": vocab_size}
     shape |= {"batch_size": config.train.batch_size, "seq_len": config.data.seq_len}
 
@@ -72,8 +76,9 @@ def measure(arguments: argparse.Namespace, work: Path) -> tuple[dict[str, dict],
 
     starts = {"cold": ours("loop", "train.steps=1"), "restart": ours("loop", "train.steps=2")}
     found = run(starts, in_turns=False)
-    on_cpu, steps = found["cold"]["platform"] == "cpu", window * (arguments.windows + 1)
-    saving = [f"train.steps={steps}", f"log.every={window}", f"checkpoint.every={steps // 2 + 1}"]
+    on_cpu, turn, turns = found["cold"]["platform"] == "cpu", lead + window, arguments.windows + 1
+    saving = [f"train.steps={turns * turn}", f"log.every={lead}"]
+    saving += [f"checkpoint.every={(turns + 1) // 2 * turn + lead}"]  # Once, as a window starts.
     sides = {"loop": ours("loop", f"run_dir={work}/timed", *saving)}
     if arguments.torch:
         sides["torch"] = side(arguments.torch, "torch_baseline.py", shape | timing, work, {})
@@ -126,6 +131,7 @@ def main() -> None:
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter with transformers")
     parser.add_argument("--document-length", type=float, default=900, help="the mean, in tokens")
     parser.add_argument("--windows", type=int, default=16, help="0 times only the start")
+    parser.add_argument("--lead", type=int, help="steps; a window has four times as many")
     parser.add_argument("--kernels", action="store_true", help="print the slowest kernels")
     with tempfile.TemporaryDirectory() as work:
         found, tokens = measure(parser.parse_args(), Path(work))

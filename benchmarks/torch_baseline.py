@@ -72,13 +72,17 @@ def main() -> None:
         model.zero_grad()
         return loss
 
-    step(rows[0]).item()
-    first_step, seconds = since_start(), []
-    for _ in range(shape["windows"] + 1):
-        start = time.perf_counter()
-        for n in range(shape["window"]):
+    def run(steps: int) -> None:
+        for n in range(steps):
             loss = step(rows[n % len(rows)])
         loss.item()
+
+    run(1)
+    first_step, seconds = since_start(), []
+    for _ in range(shape["windows"] + 1):
+        run(shape["lead"])
+        start = time.perf_counter()
+        run(shape["window"])
         seconds.append((time.perf_counter() - start) / shape["window"])
         end_turn()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
