@@ -65,7 +65,7 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
-    from jaxpt.corpus.inputs import REJECTED, list_files
+    from jaxpt.corpus.inputs import list_files
     from jaxpt.corpus.prepare import prepare
     from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
@@ -81,7 +81,5 @@ def prepare(
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
         manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
     counts = {key: manifest[key] for key in ("documents", "tokens", "empty", "rejected")}
-    if counts["rejected"]:
-        log.warning("%d bad records are set aside in %s.", counts["rejected"], folder / REJECTED)
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
     print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

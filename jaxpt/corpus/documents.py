@@ -66,7 +66,7 @@ def read_documents(spans: Iterable[Span], options: ReadOptions) -> Iterator[Docu
             elif (bad := bad + 1) > options.max_bad:
                 raise too_many_bad(span.file.name, record.line, record.cause, options.max_bad)
     if bad:
-        log.warning("Passed over %d bad records.", bad)
+        log.warning("bad records passed over: %d.", bad)
 
 
 def too_many_bad(file: str, line: int, cause: str, allowed: int) -> UserError:

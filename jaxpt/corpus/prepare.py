@@ -62,6 +62,8 @@ def prepare(
         bad = orjson.loads((out / REJECTED).read_bytes().splitlines()[allowed])
         name = corpus.files[manifest["files"].index(bad["file"])].name
         raise too_many_bad(name, bad["line"], bad["cause"], allowed)
+    if manifest["rejected"]:
+        log.warning("bad records set aside in %s: %d.", out / REJECTED, manifest["rejected"])
     return manifest
 
 

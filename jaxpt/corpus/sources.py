@@ -8,7 +8,7 @@ from upath import UPath
 from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
 from jaxpt.console import log
 from jaxpt.corpus.foreign_checks import TOKEN_SUFFIXES, open_foreign
-from jaxpt.corpus.inputs import FORMATS, REJECTED, Listing, MissingSource, list_files
+from jaxpt.corpus.inputs import FORMATS, Listing, MissingSource, list_files
 from jaxpt.corpus.prepare import locked, prepare
 from jaxpt.corpus.prepared import FORMAT_VERSION, is_prepared, open_prepared
 from jaxpt.corpus.sampling import sample
@@ -34,10 +34,7 @@ def open_source(source: SourceConfig, tokenizer: Tokenizer, cache: UPath) -> Tok
     corpus = survey(listing, source)
     key = digest_of((), source, corpus.digest, tokenizer.fingerprint, FORMAT_VERSION)
     folder = cache / "tokens" / key
-    if rejected := prepare(corpus, tokenizer, folder)["rejected"]:
-        log.warning(
-            "%s: %d bad records are set aside in %s.", source.path, rejected, folder / REJECTED
-        )
+    prepare(corpus, tokenizer, folder)
     return open_prepared(folder, tokenizer, [file.name for file in corpus.files])
 
 

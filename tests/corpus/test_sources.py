@@ -183,7 +183,7 @@ def test_a_moved_corpus_keeps_its_cache_and_gives_its_new_names(stored, messages
 def test_a_cache_made_with_bad_lines_allowed_does_not_excuse_them(stored, messages):
     stored("old.jsonl", jsonl(["a"]) + b"oops", max_bad=1)
 
-    assert "1 bad records are set aside" in messages.text
+    assert "rejected.jsonl: 1." in messages.text
     with pytest.raises(UserError, match=r"new.jsonl:2: invalid JSON"):
         stored("new.jsonl", jsonl(["a"]) + b"oops")
 
