@@ -3,14 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
+unexport PYTHONDONTWRITEBYTECODE  # The tests start hundreds of interpreters.
 
 .PHONY: demo test lint test-newest test-peers docs constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxpt train tiny
 
+# These models are too small to repay LLVM's optimiser. The other test targets keep it on.
 test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -14,7 +14,7 @@ mkdir -p "$peers/bin"
 
 # PyTorch and its users get an environment of their own, because they hold tokenizers below 1.0.
 "${PYTHON:-python3}" -m venv "$peers/torch"
-pip=("$peers/torch/bin/python" -m pip install --quiet)
+pip=("$peers/torch/bin/python" -m pip install --quiet --no-compile)
 "${pip[@]}" torch==2.13.0 transformers==5.27.1 datatrove==0.10.1 tokenizers==0.23.3 \
   orjson protobuf requests sentencepiece
 "${pip[@]}" --no-deps megatron-core==0.16.1
@@ -25,7 +25,8 @@ conda llama.cpp 'llama.cpp=*=cpu*'
 
 # The newest JAX, with the TPU compiler.
 conda newest python=3.12 pip
-"$peers/newest/bin/python" -m pip install --quiet --constraint constraints.txt --editable '.[dev,tpu]'
+"$peers/newest/bin/python" -m pip install --quiet --no-compile --constraint constraints.txt \
+  --editable '.[dev,tpu]'
 
 for tool in gcloud:google-cloud-sdk shellcheck:shellcheck; do
   if ! command -v "${tool%:*}" >/dev/null; then

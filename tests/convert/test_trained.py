@@ -38,7 +38,7 @@ FAMILIES = {
     "llama": ["model.kv_heads=2", "model.rope_theta=500000"],
     "qwen3": ["model.kv_heads=2", "model.head_size=16"],
     "gpt2": [],
-    "bert": [],
+    "bert": ["train.steps=20"],  # It is not asked to recite.
 }
 RUNS = {
     f"{family}-{tying}": [f"model.family={family}", f"model.tie_embeddings={tied}", *keys]
