@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("text")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--target", type=float, default=2.45, help="held-out bits per byte")
-    parser.add_argument("--adamw", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2])
+    parser.add_argument("--adamw", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2, 3e-2])
     parser.add_argument("--muon", type=float, nargs="*", default=[3e-3, 1e-2, 3e-2])
     parser.add_argument("--keep", metavar="DIR", help="keep the runs here, for `jaxpt report`")
     arguments = parser.parse_args()
