@@ -45,6 +45,15 @@ def test_the_plain_kernel_in_bfloat16_is_within_its_rounding():
     assert worst_error(run_kernel(Kernel(), inputs, causal=True), inputs, causal=True) < 1e-2
 
 
+@pytest.mark.parametrize("lengths", [[5000, 3000, 192], [1, 2] * 6], ids=["long", "short"])
+def test_the_plain_kernel_keeps_its_mask_at_the_extremes(lengths):
+    *arrays, segments = inputs = packed_inputs([lengths], heads=1, kv_heads=1, size=8)
+    attend = functools.partial(Kernel(), segments_BT=segments, causal=True)
+    found = value_and_gradients(attend, *arrays)
+
+    assert worst_error(found, inputs, causal=True) < 1e-5
+
+
 def test_without_document_masks_a_row_is_one_document():
     inputs = packed_inputs([[5, 11], [16]])
     found = run_kernel(Kernel(masks_documents=False), inputs, causal=True)
