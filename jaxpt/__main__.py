@@ -8,12 +8,8 @@ HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def main() -> None:
-    if (
-        sys.argv[1:2] == ["train"]
-        and sys.platform == "linux"
-        and not HUGE_PAGES.keys() & os.environ
-    ):
-        # glibc reads its settings only when a program starts.
+    trains_on_linux = sys.argv[1:2] == ["train"] and sys.platform == "linux"
+    if trains_on_linux and "GLIBC_TUNABLES" not in os.environ:  # glibc reads it only at the start.
         os.execve(sys.executable, sys.orig_argv, os.environ | HUGE_PAGES)
 
     from jaxpt import cli

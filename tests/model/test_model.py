@@ -49,14 +49,15 @@ def test_rotary_angles_tell_late_positions_apart():
     np.testing.assert_allclose(cosines[0, :, 0, 0], [-0.0398, 0.8193], atol=1e-4)
 
 
-@pytest.mark.parametrize("logits_at_once", [10**6, 50 * 4])
-def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_once):
+@pytest.mark.parametrize(("logits_at_once", "biased"), [(10**6, True), (200, True), (200, False)])
+def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_once, biased):
     rng = np.random.default_rng(0)
     floats = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 7, 8), (50, 8), (50,)]]
+    floats[2] = floats[2] if biased else None
     targets, weights = rng.integers(50, size=(3, 7)), rng.integers(2, size=(3, 7)).astype("f")
 
     def plain(x, table, bias):
-        logits = x @ table.T + bias
+        logits = x @ table.T + (bias if biased else 0)
         nats = (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
         return 3 * (nats + 0.1 * (jax.nn.logsumexp(logits, -1) ** 2 * weights).sum()), 3 * nats
 
@@ -66,7 +67,7 @@ def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_
     expected, nats = jax.jit(jax.grad(plain, (0, 1, 2), has_aux=True))(*floats)
     value, found = jax.jit(jax.value_and_grad(chunked, (0, 1, 2)))(*floats)
     np.testing.assert_allclose(value, nats, rtol=1e-6)
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=5e-5)
 
 
