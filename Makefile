@@ -10,9 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE  # The tests start hundreds of interpreters.
 demo: $(VENV)/.installed
 	$(BIN)/jaxpt train tiny
 
-# These models are too small to repay LLVM's optimiser. The other test targets keep it on.
 test: $(VENV)/.dev
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
