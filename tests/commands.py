@@ -16,7 +16,8 @@ def command(*arguments):
 
 
 def environment(devices=1, **variables):
-    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **variables}
+    inherited = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
+    return {**inherited, "JAX_NUM_CPU_DEVICES": str(devices), **variables}
 
 
 def jaxpt(*arguments, status=0, cwd=None, env=None):

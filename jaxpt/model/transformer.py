@@ -12,7 +12,8 @@ from jaxpt.config.geometry import Sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.model.attention import Attention, Cache, Places, rotation_at
 from jaxpt.model.compute import Compute
-from jaxpt.model.layers import ACTIVATIONS, Linear, Norm, Table, dropout, filled, normal
+from jaxpt.model.layers import ACTIVATIONS, Linear, Norm, Table, dropout, filled, normal, recomputed
+from jaxpt.sharding import shards
 
 
 class Mlp(nnx.Module):
@@ -24,12 +25,15 @@ class Mlp(nnx.Module):
 
     def __call__(self, x_BTD: Array, compute: Compute) -> Array:
         activate = ACTIVATIONS[self.activation]
+        up, gate = self.up(x_BTD), self.gate(x_BTD) if self.gate else None
 
-        @compute.recomputed  # Its input is the largest activation, and cheap to make again.
-        def project(down: Linear, up: Array, gate: Array | None) -> Array:
-            return down(activate(up) if gate is None else activate(gate) * up)
+        def hidden(up: Array, gate: Array | None) -> Array:
+            return activate(up) if gate is None else activate(gate) * up
 
-        return project(self.down, self.up(x_BTD), self.gate(x_BTD) if self.gate else None)
+        if shards("B") * shards("F") > 1:
+            return self.down(recomputed(hidden)(up, gate))
+        # A lone device keeps no input for `down` either. Several would gather its weight twice.
+        return compute.recomputed(lambda down, *parts: down(hidden(*parts)))(self.down, up, gate)
 
 
 class Block(nnx.Module):
