@@ -34,7 +34,7 @@ def attend_where(q_BTHK: Array, k_BSGK: Array, v_BSGK: Array, visible_BTS: Array
 
 @jax.custom_vjp
 def _mix(q: Array, k: Array, v: Array, visible_BQS: Array) -> Array:
-    """Its own gradient keeps one array of scores, and never transposes it. JAX's keeps four."""
+    """Its own gradient keeps one array of scores, and never transposes it."""
     return _forward(q, k, v, visible_BQS)[0]
 
 
