@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 ROOT = Path(__file__).parent.parent
 PEERS = ROOT / ".peers"
@@ -28,6 +29,15 @@ def jaxpt(*arguments, status=0, cwd=None, env=None):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def invoke(*arguments):
+    """A command's stdout, from this process: for tests whose subject is not the process."""
+    from jaxpt.cli import app
+
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def require(path, fix="run `make test-peers`"):

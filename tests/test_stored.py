@@ -23,18 +23,27 @@ def expected(request, tmp_path, monkeypatch):
 @pytest.mark.end_to_end
 def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path):
     rows = rows_of_step(jaxpt.load_config("run"), step=8)
-    runs.train("run")
+    last = runs.train("run")
 
     assert [row["tokens"] for row in rows] == expected["tokens_of_step_8"]
     np.testing.assert_allclose(runs.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
+    if "eval_loss" in expected:
+        assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
 
 
 def test_a_stored_run_samples_and_exports(expected):
-    assert jaxpt.load("run").generate("arma", tokens=8, temperature=0) == expected["sample"]
+    prompt = expected.get("prompt", "arma")
+    assert jaxpt.load("run").generate(prompt, tokens=8, temperature=0) == expected["sample"]
 
-    commands.jaxpt("export", "run", "--format", "hf", "--out", "hf")
-    commands.jaxpt("export", "run", "--format", "gguf", "--out", "model.gguf")
-    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader("model.gguf").tensors}
+    commands.invoke("export", "run", "--format", "hf", "--out", "hf")
     exported = load_file("hf/model.safetensors")
-    for norm in (exported["model.norm.weight"], tensors["output_norm.weight"]):
-        assert norm.tolist() == expected["final_norm"]
+    if "first_values" in expected:
+        assert {name: each.flat[0] for name, each in exported.items()} == expected["first_values"]
+    else:
+        assert exported["model.norm.weight"].tolist() == expected["final_norm"]
+
+    if jaxpt.load_config("run").model.causal:
+        commands.invoke("export", "run", "--format", "gguf", "--out", "model.gguf")
+        tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader("model.gguf").tensors}
+        norm = exported.get("model.norm.weight", exported.get("transformer.ln_f.weight"))
+        assert tensors["output_norm.weight"].tolist() == norm.tolist()
