@@ -16,10 +16,10 @@ import jax
 from turns import end_turn, since_start
 
 import jaxpt
-from jaxpt import hardware
-from jaxpt.console import log
 from jaxpt.data.loader import load
-from jaxpt.preflight.checks import make_job
+from jaxpt.devices import chips
+from jaxpt.job.plan import make_job
+from jaxpt.system.console import log
 
 
 def loop(config, task: dict) -> dict:
@@ -42,7 +42,7 @@ def loop(config, task: dict) -> dict:
 
 def bare(config, task: dict) -> dict:
     """The same step, on batches that wait on the device, with no logging or saving."""
-    hardware.prepare_runtime()
+    chips.prepare_runtime()
     with ExitStack() as stack:
         job, found = make_job(config, stack)
     batches = list(load(job.batches, range(1, 9), job.step.mesh, count_segments=True))

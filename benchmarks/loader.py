@@ -22,9 +22,9 @@ import synthetic
 import jaxpt
 from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
 from jaxpt.data.loader import load
-from jaxpt.files import locate, write_json
-from jaxpt.preflight.inputs import open_inputs
-from jaxpt.sharding import MeshShape, make_mesh
+from jaxpt.devices.mesh import MeshShape, make_mesh
+from jaxpt.job.inputs import open_inputs
+from jaxpt.system.files import locate, write_json
 from jaxpt.tokenizer import load_tokenizer
 
 WEIGHTS = {"a": 0.7, "b": 0.15, "c": 0.08, "d": 0.06, "e": 0.01}

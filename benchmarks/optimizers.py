@@ -15,8 +15,8 @@ from statistics import median
 import machine
 
 import jaxpt
-from jaxpt.console import log
-from jaxpt.rundir import RunDir
+from jaxpt.runs.folder import RunDir
+from jaxpt.system.console import log
 
 
 def steps_to(target: float, lines: list[dict]) -> float | None:

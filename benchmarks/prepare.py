@@ -24,7 +24,7 @@ import psutil
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, read_texts
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 
 CORES = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()

@@ -26,12 +26,12 @@ def train(config: "Config") -> dict[str, Any]:
     """
     import jax
 
-    from jaxpt import hardware, hosts
-    from jaxpt.preflight.checks import make_job
-    from jaxpt.preflight.summary import out_of_memory
-    from jaxpt.training.wiring import run_job
+    from jaxpt.devices import chips, hosts
+    from jaxpt.job.plan import make_job
+    from jaxpt.job.start import run_job
+    from jaxpt.job.summary import out_of_memory
 
-    hardware.prepare_runtime()
+    chips.prepare_runtime()
     hosts.join()
     with ExitStack() as stack:
         job, found = make_job(config, stack)
@@ -52,18 +52,18 @@ def train(config: "Config") -> dict[str, Any]:
 
 def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
-    from jaxpt import hardware
+    from jaxpt.devices import chips
     from jaxpt.infer.model import Model
     from jaxpt.infer.stored import open_model
 
-    hardware.prepare_runtime()
+    chips.prepare_runtime()
     return Model.of(open_model(str(model), step))
 
 
 def _sections_of(name: str) -> dict[str, Any]:
     from jaxpt.convert.huggingface import read_model
-    from jaxpt.files import locate
-    from jaxpt.rundir import RunDir, split_step
+    from jaxpt.runs.folder import RunDir, split_step
+    from jaxpt.system.files import locate
 
     folder = split_step(name)[0]
     run = RunDir(locate(folder))

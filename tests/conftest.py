@@ -33,7 +33,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture
 def messages(caplog):
     """What jaxpt told the user, as `messages.text`."""
-    from jaxpt.console import log
+    from jaxpt.system.console import log
 
     log.addHandler(caplog.handler)
     yield caplog
@@ -43,17 +43,17 @@ def messages(caplog):
 @pytest.fixture
 def config(tmp_path):
     """The path of a small run's config. It trains into `tmp_path / "run"`."""
-    from tests import runs
+    from tests import toy
 
-    return runs.write_config(tmp_path)
+    return toy.write_config(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def _finished(tmp_path_factory):
-    from tests import runs
+    from tests import toy
 
-    config = runs.write_config(tmp_path_factory.mktemp("finished"))
-    runs.train(config)
+    config = toy.write_config(tmp_path_factory.mktemp("finished"))
+    toy.train(config)
     return config.with_name("run")
 
 

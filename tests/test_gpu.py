@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpt.hardware import identify
+from jaxpt.devices.chips import identify
+from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.kernels.choice import Kernel
 from jaxpt.model.compute import Compute
-from jaxpt.sharding import MeshShape, make_mesh, placed
-from tests import commands, runs
+from tests import commands, toy
 from tests.kernels.reference import packed_inputs, value_and_gradients, worst_error
 
 pytestmark = pytest.mark.gpu
@@ -55,10 +55,10 @@ def test_cudnn_matches_attention_by_document_in_value_and_gradient(chip, slots, 
 
 def test_the_fast_path_follows_the_float32_loss_curve_on_real_text(tmp_path):
     keys = [*SMALL, "train.steps=300", "optimizer.lr=3e-3"]
-    runs.train("tiny", *keys, f"run_dir={tmp_path}/fast", "compute.attention=cudnn")
-    runs.train("tiny", *keys, f"run_dir={tmp_path}/exact", "compute.dtype=float32")
+    toy.train("tiny", *keys, f"run_dir={tmp_path}/fast", "compute.attention=cudnn")
+    toy.train("tiny", *keys, f"run_dir={tmp_path}/exact", "compute.dtype=float32")
 
-    fast, exact = (np.array(runs.losses(tmp_path / name)) for name in ("fast", "exact"))
+    fast, exact = (np.array(toy.losses(tmp_path / name)) for name in ("fast", "exact"))
     np.testing.assert_allclose(fast[:10], exact[:10], rtol=5e-3)
     np.testing.assert_allclose(
         fast.reshape(-1, 20).mean(1), exact.reshape(-1, 20).mean(1), rtol=2e-2
@@ -71,8 +71,8 @@ def test_deterministic_runs_and_a_resumed_one_have_the_same_bits(tmp_path):
     for run in (first, second):
         no_cache = commands.environment(JAX_ENABLE_COMPILATION_CACHE="false")
         commands.jaxpt("train", "tiny", *keys, f"run_dir={run}", env=no_cache)
-    runs.assert_identical(second, first)
+    toy.assert_identical(second, first)
 
     shutil.rmtree(second / "checkpoints/40")
     commands.jaxpt("train", second)
-    runs.assert_identical(second, first)
+    toy.assert_identical(second, first)

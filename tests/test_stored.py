@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxpt
-from jaxpt.preflight.show import rows_of_step
-from tests import commands, runs
+from jaxpt.job.show import rows_of_step
+from tests import commands, toy
 
 
 @pytest.fixture(params=sorted((commands.ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)
@@ -23,10 +23,10 @@ def expected(request, tmp_path, monkeypatch):
 @pytest.mark.end_to_end
 def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path):
     rows = rows_of_step(jaxpt.load_config("run"), step=8)
-    last = runs.train("run")
+    last = toy.train("run")
 
     assert [row["tokens"] for row in rows] == expected["tokens_of_step_8"]
-    np.testing.assert_allclose(runs.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
+    np.testing.assert_allclose(toy.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
     if "eval_loss" in expected:
         assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
 

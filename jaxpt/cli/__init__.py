@@ -7,8 +7,8 @@ import sys
 import typer
 
 from jaxpt.cli import configs, corpus, models, runs
-from jaxpt.console import log
 from jaxpt.errors import Stop
+from jaxpt.system.console import log
 
 app = typer.Typer(
     help="Pretrain a transformer: from a folder of text to transformers and llama.cpp.",

@@ -7,8 +7,8 @@ import typer
 
 from jaxpt.cli.options import print_json
 from jaxpt.config import recipes as bundled
-from jaxpt.console import log, printable
 from jaxpt.errors import UserError
+from jaxpt.system.console import log, printable
 
 app = typer.Typer()
 
@@ -20,8 +20,8 @@ def convert(
 ) -> None:
     """Turn a nanotron config into one that trains the same thing here."""
     from jaxpt.config.yaml_file import to_yaml
-    from jaxpt.convert.nanotron import convert_nanotron
-    from jaxpt.files import locate, write_whole
+    from jaxpt.convert.nanotron.conversion import convert_nanotron
+    from jaxpt.system.files import locate, write_whole
 
     conversion = convert_nanotron(locate(file))
     path, content = locate(out), to_yaml(conversion.config).encode()

@@ -16,8 +16,8 @@ from jaxpt.cli.options import (
     print_json,
     read_options,
 )
-from jaxpt.console import log, printable
 from jaxpt.errors import UserError
+from jaxpt.system.console import log, printable
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def tokenizer(
     from jaxpt.corpus.inputs import list_files
     from jaxpt.corpus.sampling import sample
     from jaxpt.corpus.survey import survey
-    from jaxpt.files import locate
+    from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
 
     folder = locate(out)
@@ -69,7 +69,7 @@ def prepare(
     from jaxpt.corpus.prepare import prepare
     from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
-    from jaxpt.files import locate
+    from jaxpt.system.files import locate
     from jaxpt.tokenizer import load_tokenizer
 
     if workers and scheduler:

@@ -18,7 +18,7 @@ from jaxpt.cli.options import (
     print_json,
     read_options,
 )
-from jaxpt.console import printable
+from jaxpt.system.console import printable
 
 app = typer.Typer()
 
@@ -55,7 +55,7 @@ def evaluate(
 ) -> None:
     """Give the loss, perplexity and bits per byte over every token of a text."""
     from jaxpt.corpus.documents import read_texts
-    from jaxpt.infer.scoring import score_texts
+    from jaxpt.evaluate.scoring import score_texts
 
     texts = read_texts(paths, read_options(format, text_key, split, max_bad))
     score = score_texts(api.load(name, step=step), texts, seq_len)
@@ -92,8 +92,8 @@ def export(
 ) -> None:
     """Write a model and its tokenizer for transformers or llama.cpp."""
     from jaxpt.convert.export import export
-    from jaxpt.files import locate
     from jaxpt.infer.stored import open_model
+    from jaxpt.system.files import locate
 
     export(open_model(name, step), format, locate(out), dtype)
     print(printable(out))

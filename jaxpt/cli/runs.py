@@ -11,8 +11,8 @@ import typer
 from jaxpt import api
 from jaxpt.cli.options import AsJson, ConfigName, Overrides, print_json
 from jaxpt.config.recipes import recipes
-from jaxpt.console import log, printable
 from jaxpt.errors import UserError
+from jaxpt.system.console import log, printable
 
 app = typer.Typer()
 
@@ -21,7 +21,7 @@ app = typer.Typer()
 def train(name: ConfigName, overrides: Overrides = None) -> None:
     """Make the tokenizer and tokens, and train. Run it again to continue."""
     config = api.load_config(name, overrides or ())
-    from jaxpt import hosts
+    from jaxpt.devices import hosts
 
     try:
         last = api.train(config)
@@ -60,14 +60,14 @@ def check(
     config = api.load_config(name, overrides or ())
     if estimate and not target:
         raise UserError("--estimate applies to a --target. Give one, or leave it out.")
-    from jaxpt import hardware
     from jaxpt.corpus.sources import MissingSource
-    from jaxpt.preflight import checks, summary
-    from jaxpt.preflight.machine import Machine
+    from jaxpt.devices import chips
+    from jaxpt.devices.machine import Machine
+    from jaxpt.job import plan, summary
 
-    hardware.prepare_runtime()
+    chips.prepare_runtime()
     machine = Machine.named(target, compile=not estimate) if target else Machine.at_hand()
-    found, problems = checks.check(config, machine, here=not target, with_data=not no_data)
+    found, problems = plan.check(config, machine, here=not target, with_data=not no_data)
     print_json(found) if as_json else print(printable(summary.describe(found)))
     # A recipe's sources stand in for the user's, and a target's data may be over there.
     is_recipe = name in recipes() and config.data.sources == api.load_config(name).data.sources
@@ -86,7 +86,7 @@ def show(
 ) -> None:
     """Print the text of a step, with the file and line of each document."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.preflight.show import describe_rows, rows_of_step
+    from jaxpt.job.show import describe_rows, rows_of_step
 
     rows = rows_of_step(config, step)
     print_json({"step": step, "rows": rows}) if as_json else print(printable(describe_rows(rows)))
@@ -98,10 +98,10 @@ def report(
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
 ) -> None:
     """Write one HTML page with the runs' curves, samples and config differences."""
-    from jaxpt.files import locate, write_whole
     from jaxpt.report.history import read_history
     from jaxpt.report.page import render
-    from jaxpt.rundir import RunDir
+    from jaxpt.runs.folder import RunDir
+    from jaxpt.system.files import locate, write_whole
 
     path = locate(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():

@@ -16,7 +16,7 @@ from jaxpt.config.recipes import recipes
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import MAX_DEPTH, Key, config_text, parse_yaml
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 
 _COMMAND_LINE = "command line"
 

@@ -9,7 +9,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from upath import UPath
 
 from jaxpt.errors import UserError
-from jaxpt.files import read_text
+from jaxpt.system.files import read_text
 
 Key = tuple[str, ...]
 

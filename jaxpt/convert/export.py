@@ -8,14 +8,14 @@ from pathlib import Path
 
 from upath import UPath
 
-from jaxpt import files
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert import huggingface, llama_cpp
 from jaxpt.convert.huggingface import CONFIG_FILE
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE
 from jaxpt.convert.tensors import DTYPES, MARK
 from jaxpt.errors import UserError
-from jaxpt.pretrained import Pretrained
+from jaxpt.system import files
 from jaxpt.tokenizer import Tokenizer
 
 _PARTIAL = ".jaxpt-partial-"

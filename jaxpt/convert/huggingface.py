@@ -7,16 +7,16 @@ from functools import cache
 import numpy as np
 from upath import UPath
 
-from jaxpt import files
 from jaxpt.config.model import ModelConfig
-from jaxpt.console import log
 from jaxpt.convert.families import FAMILIES, Family
 from jaxpt.convert.huggingface_tokenizer import tokenizer_obstacles, write_tokenizer
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE, Stored, list_tensors, write_tensors
 from jaxpt.convert.settings import inexpressible, read_settings, write_settings
 from jaxpt.convert.tensors import Tensor, plan, weight_axes
 from jaxpt.errors import UserError
-from jaxpt.pretrained import Pretrained
+from jaxpt.system import files
+from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.hub import fetch
 

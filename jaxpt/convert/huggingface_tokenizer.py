@@ -2,8 +2,8 @@
 
 from upath import UPath
 
-from jaxpt import files
 from jaxpt.config.model import ModelConfig
+from jaxpt.system import files
 from jaxpt.tokenizer import Tokenizer
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
 from jaxpt.tokenizer.vocab_files import framing

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxpt.config.geometry import rotary_scales
 from jaxpt.config.model import ModelConfig
-from jaxpt.console import log
 from jaxpt.convert.llama_cpp_tokenizer import add_tokenizer, tokenizer_obstacles
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.settings import inexpressible
 from jaxpt.convert.tensors import MARK, Modules, Tensor, cast, plan
-from jaxpt.pretrained import Pretrained
+from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 
 _QKV = {

@@ -11,9 +11,9 @@ import orjson
 import safetensors
 from upath import UPath
 
-from jaxpt import files
 from jaxpt.convert.tensors import DTYPES, MARK, cast
 from jaxpt.errors import UserError
+from jaxpt.system import files
 from jaxpt.tokenizer.hub import fetch
 
 WEIGHTS_FILE = "model.safetensors"

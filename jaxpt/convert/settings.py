@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.console import log
 from jaxpt.convert.families import FAMILIES, REQUIRED, Family
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 
 Settings = dict[str, Any]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxpt.config.geometry import axis_sizes
 from jaxpt.config.model import ModelConfig
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
-from jaxpt.pretrained import Pretrained
 
 # Their module, with {} for the layer, and ours. Several of ours are fused, output after output.
 Modules = dict[str, str | tuple[str, ...]]

@@ -11,12 +11,12 @@ import orjson
 import xxhash
 
 from jaxpt.config.data import ReadOptions
-from jaxpt.console import log
 from jaxpt.corpus.blocks import MAX_RECORD_BYTES, Block, decompressed, open_stored, read_blocks
 from jaxpt.corpus.inputs import list_files
 from jaxpt.corpus.survey import Span, open_parquet, survey
 from jaxpt.corpus.workers import Advance, unwatched
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 
 _KEPT_BYTES = 4096  # Of a bad record, in rejected.jsonl.
 _PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILINE)

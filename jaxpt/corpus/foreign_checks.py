@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import xxhash
 
-from jaxpt.console import log
 from jaxpt.corpus.foreign import IndexedShard, LlmcShard, open_shard
 from jaxpt.corpus.inputs import Listing, report_skipped
 from jaxpt.corpus.prepared import is_prepared
 from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.errors import UserError
-from jaxpt.files import is_local
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 TOKEN_SUFFIXES = (".bin", ".ds")

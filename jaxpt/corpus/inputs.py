@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from upath import UPath
 
 from jaxpt.config.data import TextFormat
-from jaxpt.console import log
 from jaxpt.errors import UserError
-from jaxpt.files import is_local, locate
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, locate
 
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"

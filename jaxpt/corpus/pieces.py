@@ -17,7 +17,7 @@ from jaxpt.corpus.prepared import FORMAT_VERSION, dtype_for, file_sizes, write_s
 from jaxpt.corpus.survey import Span, digest_of, grouped
 from jaxpt.corpus.workers import Advance
 from jaxpt.errors import UserError
-from jaxpt.files import read_json, write_json
+from jaxpt.system.files import read_json, write_json
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 _BATCH_CHARACTERS = 1 << 20

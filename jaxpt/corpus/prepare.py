@@ -12,7 +12,6 @@ import loky
 import orjson
 from upath import UPath
 
-from jaxpt.console import log
 from jaxpt.corpus.documents import Bad, too_many_bad
 from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
 from jaxpt.corpus.pieces import Job, Receipt
@@ -27,7 +26,8 @@ from jaxpt.corpus.prepared import (
 from jaxpt.corpus.survey import Corpus
 from jaxpt.corpus.workers import in_order, processes, threads
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import is_local, remove_folder, write_json, write_whole
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, remove_folder, write_json, write_whole
 from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.

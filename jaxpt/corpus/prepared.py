@@ -13,7 +13,7 @@ from upath import UPath
 from jaxpt.corpus.inputs import MANIFEST, UNFINISHED
 from jaxpt.corpus.store import Folder, Origin, Shard, TokenStore
 from jaxpt.errors import UserError
-from jaxpt.files import read_json, require_format, write_whole
+from jaxpt.system.files import read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1

@@ -6,7 +6,6 @@ from typing import get_args
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
-from jaxpt.console import log
 from jaxpt.corpus.foreign_checks import TOKEN_SUFFIXES, open_foreign
 from jaxpt.corpus.inputs import FORMATS, Listing, MissingSource, list_files
 from jaxpt.corpus.prepare import locked, prepare
@@ -15,7 +14,8 @@ from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.store import TokenStore
 from jaxpt.corpus.survey import digest_of, survey
 from jaxpt.errors import UserError
-from jaxpt.files import locate, write_whole
+from jaxpt.system.console import log
+from jaxpt.system.files import locate, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 
 __all__ = ["MissingSource", "open_source", "tokenizer_for"]

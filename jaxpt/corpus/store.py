@@ -12,7 +12,7 @@ import numpy as np
 from upath import UPath
 
 from jaxpt.errors import UserError
-from jaxpt.files import is_local
+from jaxpt.system.files import is_local
 
 
 class Origin(NamedTuple):

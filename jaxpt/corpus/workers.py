@@ -15,8 +15,8 @@ import loky
 import tokenizers
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from jaxpt.console import log, progress_bar, stderr
 from jaxpt.errors import RunError, UserError
+from jaxpt.system.console import log, progress_bar, stderr
 
 T = TypeVar("T")
 R = TypeVar("R")

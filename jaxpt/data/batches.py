@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxpt.batch import Batch
 from jaxpt.config.data import DataConfig
 from jaxpt.corpus.store import TokenStore
+from jaxpt.data.batch import Batch
 from jaxpt.data.mixture import Draw, Mixture
 from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, blank, stack
 from jaxpt.data.order import derive

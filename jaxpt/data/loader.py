@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxpt.batch import Batch
+from jaxpt.data.batch import Batch
 from jaxpt.data.batches import Batches
 from jaxpt.data.mixture import Draw
-from jaxpt.sharding import placed
+from jaxpt.devices.mesh import placed
 
 _STEPS_PLANNED = 256  # The mixture runs this far ahead; grain then reads those steps in order.
 _STEPS_READ_AHEAD = 4

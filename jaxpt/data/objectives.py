@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from jaxpt.batch import Batch
+from jaxpt.data.batch import Batch
 from jaxpt.data.order import uniform
 from jaxpt.data.rows import Row
 from jaxpt.tokenizer import Tokenizer

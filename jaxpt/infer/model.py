@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxpt.convert.pretrained import Pretrained
+from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
-from jaxpt.pretrained import Pretrained
-from jaxpt.sharding import MeshShape, make_mesh, placed
 from jaxpt.tokenizer import Tokenizer
 
 _PROMPT_CHUNK = 32  # A prompt goes in by chunks and single tokens, so only two shapes compile.

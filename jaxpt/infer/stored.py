@@ -5,13 +5,13 @@ import functools
 import jax
 import numpy as np
 
-from jaxpt.checkpoint import Checkpoints
 from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
-from jaxpt.files import locate
 from jaxpt.model.network import Network
-from jaxpt.pretrained import Pretrained
-from jaxpt.rundir import RunDir, split_step
+from jaxpt.runs.checkpoints import Checkpoints
+from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.system.files import locate
 
 
 def open_model(name: str, step: int | None = None) -> Pretrained:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import jax
 from jax import Array
 
+from jaxpt.devices.chips import Chip
+from jaxpt.devices.mesh import partition
 from jaxpt.errors import UserError
-from jaxpt.hardware import Chip
 from jaxpt.kernels import cudnn, xla
-from jaxpt.sharding import partition
 
 
 @dataclass(frozen=True)

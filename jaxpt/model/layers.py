@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxpt.config.geometry import Sizes
 from jaxpt.config.model import ModelConfig
-from jaxpt.sharding import constrain
+from jaxpt.devices.mesh import constrain
 
 # For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpt.sharding import constrain, shards
+from jaxpt.devices.mesh import constrain, shards
 
 
 def logits_of(x_BTD: Array, table_VD: Array, bias_V: Array | None) -> Array:

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxpt.config.geometry import Sizes
 from jaxpt.config.model import ModelConfig
+from jaxpt.devices.mesh import shards
 from jaxpt.model.attention import Attention, Cache, Places, rotation_at
 from jaxpt.model.compute import Compute
 from jaxpt.model.layers import ACTIVATIONS, Linear, Norm, Table, dropout, filled, normal, recomputed
-from jaxpt.sharding import shards
 
 
 class Mlp(nnx.Module):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxpt.errors import UserError
-from jaxpt.rundir import RunDir
+from jaxpt.runs.folder import RunDir
 
 _METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "eval_loss", "eval_bits_per_byte")
 

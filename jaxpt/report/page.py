@@ -10,9 +10,9 @@ import orjson
 from markupsafe import Markup
 
 from jaxpt.config.yaml_file import flatten, to_yaml
-from jaxpt.console import printable
 from jaxpt.report.charts import Curve, brief, chart
 from jaxpt.report.history import History
+from jaxpt.system.console import printable
 
 # The first six stay apart for readers with the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333", "#7f3c8d")

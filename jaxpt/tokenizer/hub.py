@@ -5,9 +5,9 @@ import re
 
 from upath import UPath
 
-from jaxpt import files
-from jaxpt.console import stderr
 from jaxpt.errors import UserError
+from jaxpt.system import files
+from jaxpt.system.console import stderr
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = {".gguf", ".json", ".model", ".safetensors", ".txt"}

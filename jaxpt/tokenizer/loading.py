@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from upath import UPath
 
-from jaxpt import files
 from jaxpt.errors import UserError
+from jaxpt.system import files
 from jaxpt.tokenizer import hub, vocab_files
 from jaxpt.tokenizer.gguf_vocabulary import read_gguf
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary, Spec

@@ -9,9 +9,9 @@ import numpy as np
 import orjson
 from upath import UPath
 
-from jaxpt import files
-from jaxpt.console import log
 from jaxpt.errors import UserError
+from jaxpt.system import files
+from jaxpt.system.console import log
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
 

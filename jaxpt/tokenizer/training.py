@@ -7,8 +7,8 @@ from typing import Any
 
 import sentencepiece
 
-from jaxpt.console import log
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
 from jaxpt.tokenizer.tokenizer import Tokenizer
 

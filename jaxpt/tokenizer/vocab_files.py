@@ -6,9 +6,9 @@ from typing import Any
 
 from upath import UPath
 
-from jaxpt import files
-from jaxpt.console import log
 from jaxpt.errors import UserError
+from jaxpt.system import files
+from jaxpt.system.console import log
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary, Spec, special_token
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, TextColumn
 
-from jaxpt.console import duration, log, progress_bar
+from jaxpt.system.console import duration, log, progress_bar
 from jaxpt.training.journal import Line
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxpt.console import log
 from jaxpt.errors import RunError
+from jaxpt.system.console import log
 from jaxpt.training.spikes import Verdict
 from jaxpt.training.step import Metrics
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxpt.checkpoint import Saver
 from jaxpt.data.loader import Loaded
 from jaxpt.errors import Interrupted
+from jaxpt.runs.checkpoints import Saver
 from jaxpt.training.journal import Journal
 from jaxpt.training.preemption import Watch
 from jaxpt.training.step import Metrics, State

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from jaxpt.config.training import EvalConfig
-from jaxpt.console import log
 from jaxpt.data.batches import Batches
 from jaxpt.data.loader import Loaded
+from jaxpt.evaluate.scoring import Score, Scorer
 from jaxpt.infer.model import Model
-from jaxpt.infer.scoring import Score, Scorer
+from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 from jaxpt.training.step import State, TrainStep
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpt.sharding import placed
+from jaxpt.devices.mesh import placed
 
 
 class Notice(NamedTuple):

@@ -12,11 +12,11 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxpt.batch import Batch
+from jaxpt.data.batch import Batch
+from jaxpt.devices.mesh import constrain, placed
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
-from jaxpt.sharding import constrain, placed
-from jaxpt.training.optimizer import Optimizer, Slots
+from jaxpt.optim.optimizer import Optimizer, Slots
 from jaxpt.training.spikes import Progress, Verdict, judge, no_progress
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from upath import UPath
 
 from jaxpt.config.yaml_file import flatten
-from jaxpt.console import log
-from jaxpt.files import is_local, user_cache
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, user_cache
 from jaxpt.training.journal import Line
 
 Send = Callable[[int, dict[str, float]], None]

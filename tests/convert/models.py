@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.pretrained import Pretrained
+from jaxpt.convert.pretrained import Pretrained
 from tests.tokenizer.samples import trained
 
 LLAMA3 = {"factor": 8, "original_max_positions": 32}

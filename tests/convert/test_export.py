@@ -9,7 +9,7 @@ import sentencepiece
 
 from jaxpt.convert.export import export, export_obstacles
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.convert.models import LLAMA3, random_model
 from tests.tokenizer.samples import PROSE, trained, write_byte_pairs, write_word_pieces

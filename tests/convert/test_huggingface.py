@@ -10,7 +10,7 @@ from jaxpt.convert.export import export
 from jaxpt.convert.huggingface import read_model, write_model
 from jaxpt.convert.tensors import weight_axes
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from tests.convert.models import VARIANTS, random_model
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxpt
 from jaxpt.convert.export import export
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
 from tests.commands import peer_python, public_data

@@ -8,9 +8,9 @@ import pytest
 
 from jaxpt.config.load import load
 from jaxpt.config.run import Config
-from jaxpt.convert.nanotron import convert_nanotron
+from jaxpt.convert.nanotron.conversion import convert_nanotron
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from tests.commands import jaxpt, public_data
 
 pytestmark = pytest.mark.peers
@@ -67,7 +67,7 @@ def test_training_on_a_nanotron_file_points_to_convert():
 
 
 def test_smollm_has_its_published_size_and_rates(smollm):
-    from jaxpt.training.schedule import learning_rate
+    from jaxpt.optim.schedule import learning_rate
 
     target = ["--target", "h100-32", "--json"]
     found = json.loads(jaxpt("check", smollm, TOKENIZER, *target).stdout)

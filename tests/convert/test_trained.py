@@ -8,9 +8,9 @@ import pytest
 
 import jaxpt
 from jaxpt.convert.export import export
-from jaxpt.files import locate
 from jaxpt.infer.stored import open_model
-from tests import commands, runs
+from jaxpt.system.files import locate
+from tests import commands, toy
 from tests.convert.peers import (
     ask_transformers,
     assert_logits_agree,
@@ -52,7 +52,7 @@ RUNS["gpt2-tied"] += ["tokenizer.path=openai-community/gpt2", "data.seq_len=48"]
 def folder(tmp_path_factory):
     """Each family, tied and untied, after learning the passage by heart."""
     folder = tmp_path_factory.mktemp("trained")
-    corpus = runs.write_corpus(folder / "corpus.jsonl", [PASSAGE] * 50)
+    corpus = toy.write_corpus(folder / "corpus.jsonl", [PASSAGE] * 50)
     (folder / "run.yaml").write_text(MEMORISE)
     for name, keys in RUNS.items():
         places = [f"run_dir={folder / name}", f"data.sources={corpus}"]
@@ -111,7 +111,7 @@ def test_a_small_gpt2_learns_latin_and_samples_as_it_goes(tmp_path):
     keys = [f"run_dir={run}", f"data.sources={latin}", "tokenizer.vocab_size=5000"]
     keys += ["model={family: gpt2, layers: 2, width: 64}", "data.seq_len=64", "train.steps=150"]
     commands.jaxpt("train", "tiny", *keys, "eval={every: 50, prompts: [Marcus filius]}")
-    evaluations = [line for line in runs.metrics(run) if "eval_loss" in line]
+    evaluations = [line for line in toy.metrics(run) if "eval_loss" in line]
     tokenizer = open_model(str(run)).tokenizer
 
     assert tokenizer.vocab_size == 5000
@@ -132,7 +132,7 @@ def test_a_small_bert_learns_six_languages_and_fills_masks_in_transformers(tmp_p
     job = {"model": out, "text": prompt, "fill": prompt}
     answer = ask_transformers(tmp_path, {"bert": job})["bert"]
 
-    loss = sum(runs.losses(run)[-40:]) / 40  # Within the first epoch, so on text not seen before.
+    loss = sum(toy.losses(run)[-40:]) / 40  # Within the first epoch, so on text not seen before.
     assert loss < unigram_entropy(model.tokenizer, texts.iterdir()) - 0.2
     assert_logits_agree(model.logits(prompt), answer["logits"])
     assert answer["fills"][0]["sequence"] == model.generate(prompt, temperature=0)

@@ -4,7 +4,7 @@ import pytest
 
 import jaxpt
 from jaxpt.convert.export import export
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import public_data
 from tests.convert.models import VARIANTS, random_model

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.corpus.stores import write_byte_tokenizer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxpt.corpus.store import Folder, Shard, TokenStore
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 
 END = 256
 

@@ -14,7 +14,7 @@ from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import read_texts
 from jaxpt.corpus.inputs import MissingSource, list_files
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from tests.corpus.stores import jsonl, prose
 
 TEXTS = ["Gallia est", "omnis\ndīvīsa\u2028in", "partēs trēs"]

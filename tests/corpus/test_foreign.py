@@ -7,7 +7,7 @@ import pytest
 from jaxpt.config.data import SourceConfig
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.corpus.stores import END, write_byte_tokenizer
 

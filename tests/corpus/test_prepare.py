@@ -16,7 +16,7 @@ from jaxpt.corpus.prepare import prepare
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import command, environment, jaxpt
 from tests.corpus.stores import END, byte_ids, contents, jsonl, prose, write_byte_tokenizer

@@ -18,7 +18,7 @@ from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
 from tests.corpus.stores import END, byte_ids, jsonl, prose, write_byte_tokenizer
 
@@ -244,7 +244,7 @@ def test_a_script_with_no_main_guard_runs_once_with_worker_processes(here, bytew
     (here / "script.py").write_text(f"""
 from jaxpt.config.data import SourceConfig
 from jaxpt.corpus import prepare, sources
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 print("started")
 prepare._WORTH_PROCESSES = 0

@@ -7,7 +7,7 @@ from jaxpt.data.loader import load
 from jaxpt.data.objectives import MaskedTokens, NextToken
 from jaxpt.data.order import shuffled
 from jaxpt.data.rows import Row
-from jaxpt.sharding import MeshShape, make_mesh
+from jaxpt.devices.mesh import MeshShape, make_mesh
 from tests.data.stores import BEGIN, END, MASK, TOKENIZER, batches_of, steps
 
 

@@ -6,9 +6,9 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxpt
+from jaxpt.evaluate.scoring import score_texts
 from jaxpt.infer.model import pick
-from jaxpt.infer.scoring import score_texts
-from tests import commands, runs
+from tests import commands, toy
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +18,8 @@ def model(_finished):
 
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
-    config = runs.write_config(tmp_path_factory.mktemp("bert"))
-    runs.train(config, "model.family=bert", "model.layers=1", 'eval.prompts=["arma [MASK] que"]')
+    config = toy.write_config(tmp_path_factory.mktemp("bert"))
+    toy.train(config, "model.family=bert", "model.layers=1", 'eval.prompts=["arma [MASK] que"]')
     return config.with_name("run")
 
 
@@ -34,7 +34,7 @@ def test_greedy_text_with_the_cache_is_that_of_whole_forward_passes(model):
 
 
 def test_a_prompt_and_a_text_may_both_outgrow_the_context(model):
-    prompt = " ".join(runs.WORDS * 3)
+    prompt = " ".join(toy.WORDS * 3)
     text = model.generate(prompt, tokens=70, temperature=0)
     assert text.startswith(prompt) and len(text) >= len(prompt) + 70
 
@@ -58,7 +58,7 @@ def test_ids_that_the_model_cannot_take_are_refused(model, ids):
 
 @pytest.mark.end_to_end
 def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_path):
-    texts = [*runs.documents(count=6, seed=9), "é"]
+    texts = [*toy.documents(count=6, seed=9), "é"]
     nats = []
     for text in texts:
         ids = [model.tokenizer.begin, *model.tokenizer.encode(text)]
@@ -67,7 +67,7 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
             scores = log_softmax(model.logits([*window[:-1], *[0] * (33 - len(window))]), axis=-1)
             nats += [-scores[n, target] for n, target in enumerate(window[1:])]
 
-    corpus = runs.write_corpus(tmp_path / "test.jsonl", texts)
+    corpus = toy.write_corpus(tmp_path / "test.jsonl", texts)
     corpus.write_text(corpus.read_text() + "not JSON\n")
     found = json.loads(commands.jaxpt("eval", _finished, corpus, "--max-bad", 1, "--json").stdout)
 
@@ -86,7 +86,7 @@ def test_sample_prints_the_text_with_control_characters_spelt_out(model, _finish
 
 
 def test_a_masked_model_learns_and_fills_in_masks(bert):
-    model, lines = jaxpt.load(bert), runs.metrics(bert)
+    model, lines = jaxpt.load(bert), toy.metrics(bert)
     assert lines[-1]["eval_loss"] < lines[0]["loss"] - 1
     assert "mask" not in lines[-1]["samples"][0]["text"].lower()
 
@@ -99,5 +99,5 @@ def test_a_masked_model_learns_and_fills_in_masks(bert):
 
 
 def test_a_masked_model_is_scored_on_every_token(bert):
-    model, texts = jaxpt.load(bert), runs.documents(count=5)
+    model, texts = jaxpt.load(bert), toy.documents(count=5)
     assert score_texts(model, texts).tokens == sum(len(model.tokenizer.encode(t)) for t in texts)

@@ -7,11 +7,11 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jaxpt import load_config
-from jaxpt.hardware import CHIPS
+from jaxpt.devices.chips import CHIPS
+from jaxpt.devices.machine import Machine
+from jaxpt.fit.layouts import layouts
+from jaxpt.fit.search import build_step
 from jaxpt.model.network import Network
-from jaxpt.preflight.fitting import build_step
-from jaxpt.preflight.layouts import layouts
-from jaxpt.preflight.machine import Machine
 
 
 @pytest.mark.end_to_end

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.hardware import CHIPS, Chip, compiler_options
+from jaxpt.devices.chips import CHIPS, Chip, compiler_options
+from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.kernels import cudnn, splash
 from jaxpt.kernels.choice import Kernel, choose_kernel
 from jaxpt.model.compute import Compute
-from jaxpt.sharding import MeshShape, make_mesh, placed
 from tests.kernels.reference import packed_inputs, value_and_gradients, worst_error
 
 CPU, H100, A100, V6E = (

@@ -7,10 +7,10 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.objectives import NextToken, stack
 from jaxpt.data.rows import Row
+from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
-from jaxpt.sharding import MeshShape, make_mesh
-from jaxpt.training.optimizer import Optimizer
+from jaxpt.optim.optimizer import Optimizer
 from jaxpt.training.step import TrainStep
 
 VOCAB = 100

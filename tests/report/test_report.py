@@ -7,11 +7,11 @@ import pytest
 
 from jaxpt.config.load import load
 from jaxpt.errors import UserError
-from jaxpt.files import locate
 from jaxpt.report.charts import brief, condense
 from jaxpt.report.history import read_history
 from jaxpt.report.page import render
-from jaxpt.rundir import RunDir
+from jaxpt.runs.folder import RunDir
+from jaxpt.system.files import locate
 from tests.commands import jaxpt
 
 

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.tokenizer.samples import (
     BPE_PIECES,

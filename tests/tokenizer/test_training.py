@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
 from tests.tokenizer.samples import PROSE, awkward_texts, trained
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.preflight.show import rows_of_step
-from tests import commands, runs
+from jaxpt.job.show import rows_of_step
+from tests import commands, toy
 
 
 @pytest.mark.peers
@@ -17,8 +17,8 @@ def test_ten_steps_agree_with_transformers_llama_under_torchs_adamw(config, fini
         "eval.holdout=0",
         "schedule.min_lr=1e-3",
     ]
-    runs.train(config, *keys)
-    lines, loaded = runs.metrics(tmp_path / "run"), jaxpt.load_config(config, keys)
+    toy.train(config, *keys)
+    lines, loaded = toy.metrics(tmp_path / "run"), jaxpt.load_config(config, keys)
     rows = [[row["tokens"] for row in rows_of_step(loaded, step)] for step in range(1, 11)]
     np.savez(tmp_path / "batches", rows=rows, rates=[line["lr"] for line in lines])
 

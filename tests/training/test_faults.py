@@ -13,15 +13,15 @@ import pytest
 import jaxpt
 from jaxpt.errors import RunError
 from jaxpt.training.step import TrainStep
-from tests import commands, runs
-from tests.runs import assert_identical, has_logged, start, steps_in, train, wait_until
+from tests import commands, toy
+from tests.toy import assert_identical, has_logged, start, steps_in, train, wait_until
 
 LONGER = ["train.steps=120", "checkpoint.every=20", "eval.every=60", "model.dropout=0.1"]
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    config = runs.write_config(tmp_path_factory.mktemp("unbroken"))
+    config = toy.write_config(tmp_path_factory.mktemp("unbroken"))
     result = commands.jaxpt("train", config, *LONGER, 'eval.prompts=["arma"]')
     return config.with_name("run"), result
 
@@ -114,7 +114,7 @@ def test_one_changed_bit_in_a_weight_is_found_by_its_checksum(finished, messages
 
     path, writer = finished / "checkpoints/12", ocp.PyTreeCheckpointer()
     recorded = writer.metadata(path).custom_metadata
-    stored = runs.arrays(finished, 12)
+    stored = toy.arrays(finished, 12)
     params = {name[7:]: array.copy() for name, array in stored.items() if name[:7] == "params/"}
     params["final_norm.scale"].view("uint32")[5] ^= 1
     writer.save(path, {"params": jax.device_put(params)}, force=True, custom_metadata=recorded)
@@ -132,7 +132,7 @@ def test_a_run_with_no_usable_checkpoint_is_not_started_afresh(finished):
         empty(finished / "checkpoints" / str(step))
     with pytest.raises(jaxpt.UserError, match="holds no usable checkpoint"):
         train(finished)
-    assert len(runs.metrics(finished)) == 12
+    assert len(toy.metrics(finished)) == 12
 
 
 def in_a_private_mount(script, tmp_path):
@@ -181,10 +181,10 @@ def test_running_out_of_memory_names_the_sizes_and_the_setting(config, monkeypat
 
 
 def test_a_planted_bad_document_is_found_from_the_log_alone(config, tmp_path):
-    texts = runs.documents(count=1500)
+    texts = toy.documents(count=1500)
     rng = random.Random(0)
     texts[700] = "".join(rng.choices("ZXQJKW#@%&0123456789", k=200))
-    runs.write_corpus(tmp_path / "corpus.jsonl", texts)
+    toy.write_corpus(tmp_path / "corpus.jsonl", texts)
     keys = ["train.steps=260", "spikes.threshold=6", "model.dropout=0.1", "checkpoint.every=1000"]
 
     said = commands.jaxpt("train", config, *LONGER, *keys).stderr

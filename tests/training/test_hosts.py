@@ -6,8 +6,8 @@ import socket
 import numpy as np
 import pytest
 
-from tests import commands, runs
-from tests.runs import has_logged, losses, start, steps_in, wait_until
+from tests import commands, toy
+from tests.toy import has_logged, losses, start, steps_in, wait_until
 
 KEYS = ["train.steps=40", "checkpoint.every=10", "eval.prompts=[arma]", "eval.sample_tokens=4"]
 
@@ -39,7 +39,7 @@ def finish(hosts, status):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    config = runs.write_config(tmp_path_factory.mktemp("alone"))
+    config = toy.write_config(tmp_path_factory.mktemp("alone"))
     commands.jaxpt("train", config, *KEYS)
     return config.with_name("run")
 
@@ -56,7 +56,7 @@ def test_a_run_passes_from_four_hosts_to_one_to_two_through_a_signal_and_a_kill(
     assert all(f"after saving step {saved}." in each for each in said)
     assert ["loss" in each for each in said] == [True, False, False, False]
 
-    single = runs.train(run, f"branch_from={run}/checkpoints/{saved}", f"run_dir={tmp_path}/one")
+    single = toy.train(run, f"branch_from={run}/checkpoints/{saved}", f"run_dir={tmp_path}/one")
     assert single["loss"] == pytest.approx(losses(alone)[-1], rel=1e-4)
 
     hosts = cluster(2, config, *KEYS, "mesh.tensor=2", devices=2)
@@ -67,7 +67,7 @@ def test_a_run_passes_from_four_hosts_to_one_to_two_through_a_signal_and_a_kill(
 
     finish(cluster(2, config, *KEYS, "mesh.tensor=2", devices=2), 0)
     np.testing.assert_allclose(losses(run), losses(alone), rtol=1e-4)
-    ours, theirs = (runs.metrics(each)[-1] for each in (run, alone))
+    ours, theirs = (toy.metrics(each)[-1] for each in (run, alone))
     assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], rel=1e-4)
     assert ours["samples"] == theirs["samples"]
 
@@ -83,7 +83,7 @@ def test_hosts_with_other_data_at_one_path_stop_before_step_1(
 ):
     def in_its_own_folder(index):
         (tmp_path / str(index)).mkdir()
-        runs.write_corpus(tmp_path / str(index) / "own.jsonl", runs.documents(seed=index))
+        toy.write_corpus(tmp_path / str(index) / "own.jsonl", toy.documents(seed=index))
         monkeypatch.chdir(tmp_path / str(index))
         return ["data.sources=own.jsonl"]
 

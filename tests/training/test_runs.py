@@ -10,8 +10,8 @@ import pytest
 import jaxpt
 from jaxpt import UserError
 from jaxpt.errors import RunError
-from tests import runs
-from tests.runs import arrays, assert_identical, losses, metrics, steps_in, train
+from tests import toy
+from tests.toy import arrays, assert_identical, losses, metrics, steps_in, train
 
 
 def rewind(run, step):
@@ -101,23 +101,23 @@ def test_a_change_that_rewrites_the_past_is_refused(finished, override, expected
 
 
 def test_a_changed_corpus_or_tokenizer_is_refused_but_a_moved_corpus_is_not(finished, tmp_path):
-    from jaxpt.files import locate
+    from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
 
-    edited = runs.write_corpus(tmp_path / "edited.jsonl", runs.documents(seed=1))
+    edited = toy.write_corpus(tmp_path / "edited.jsonl", toy.documents(seed=1))
     with pytest.raises(UserError, match=r"data.sources.main: the corpus was .*edited.jsonl is now"):
         train(finished, f"data.sources={edited}")
 
-    train_tokenizer(runs.documents(seed=1), 300).save(locate(tmp_path / "other"))
+    train_tokenizer(toy.documents(seed=1), 300).save(locate(tmp_path / "other"))
     with pytest.raises(UserError, match=r"tokenizer: was \w{6}, is now \w{6}"):
         train(finished, f"tokenizer.path={tmp_path}/other")
 
-    moved = runs.write_corpus(tmp_path / "moved.jsonl", runs.documents())
+    moved = toy.write_corpus(tmp_path / "moved.jsonl", toy.documents())
     assert train(finished, f"data.sources={moved}")["step"] == 12
 
 
 def test_a_later_stage_may_bring_in_a_new_source(finished, tmp_path, messages):
-    verse = runs.write_corpus(tmp_path / "verse.jsonl", runs.documents(seed=2))
+    verse = toy.write_corpus(tmp_path / "verse.jsonl", toy.documents(seed=2))
     last = train(
         finished,
         "train.steps=14",

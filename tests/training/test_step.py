@@ -7,8 +7,8 @@ import pytest
 
 from jaxpt.config.training import OptimizerConfig, ScheduleConfig
 from jaxpt.model.compute import Compute
-from jaxpt.training.optimizer import Optimizer
-from jaxpt.training.schedule import learning_rate
+from jaxpt.optim.optimizer import Optimizer
+from jaxpt.optim.schedule import learning_rate
 from jaxpt.training.spikes import Verdict, judge, no_progress
 from jaxpt.training.step import Controls
 from tests.model.networks import large_weights, network, random_batch, train_step

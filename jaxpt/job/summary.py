@@ -3,14 +3,14 @@
 from typing import Any
 
 from jaxpt.config.run import Config
-from jaxpt.console import duration, size
+from jaxpt.devices.machine import Machine
+from jaxpt.devices.mesh import MeshShape
+from jaxpt.fit.memory import state_bytes
+from jaxpt.fit.search import Fit, collectives, scored_per_row
+from jaxpt.job.inputs import Inputs
 from jaxpt.model.network import Network
-from jaxpt.preflight.fitting import Fit, collectives, scored_per_row
-from jaxpt.preflight.inputs import Inputs
-from jaxpt.preflight.machine import Machine
-from jaxpt.preflight.memory import state_bytes
-from jaxpt.sharding import MeshShape
-from jaxpt.training.optimizer import Optimizer
+from jaxpt.optim.optimizer import Optimizer
+from jaxpt.system.console import duration, size
 
 Summary = dict[str, Any]
 

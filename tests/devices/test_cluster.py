@@ -4,8 +4,9 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxpt import UserError, hosts
+from jaxpt import UserError
 from jaxpt.data import loader
+from jaxpt.devices import hosts
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import numpy as np
 import orjson
 from jax.experimental import multihost_utils
 
-from jaxpt.console import log
 from jaxpt.errors import HostLost, RunError, Stop, UserError
+from jaxpt.system.console import log
 
 HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the job.
 

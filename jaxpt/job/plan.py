@@ -4,24 +4,24 @@ from contextlib import ExitStack
 
 import jax
 
-from jaxpt import hosts
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import flatten
-from jaxpt.console import log
 from jaxpt.convert.export import export_obstacles
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.corpus.sources import MissingSource
+from jaxpt.devices import hosts
+from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
-from jaxpt.files import locate
+from jaxpt.fit.search import does_not_fit, find_fit
+from jaxpt.job import storage
+from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
+from jaxpt.job.origin import find_past, open_start
+from jaxpt.job.start import Job
+from jaxpt.job.summary import Summary, describe, summarise
 from jaxpt.model.network import Network
-from jaxpt.preflight import storage
-from jaxpt.preflight.fitting import does_not_fit, find_fit
-from jaxpt.preflight.inputs import Inputs, given_tokenizer, open_inputs
-from jaxpt.preflight.machine import Machine
-from jaxpt.preflight.origin import find_past, open_start
-from jaxpt.preflight.summary import Summary, describe, summarise
-from jaxpt.pretrained import Pretrained
-from jaxpt.rundir import Past, RunDir
-from jaxpt.training.wiring import Job
+from jaxpt.runs.folder import Past, RunDir
+from jaxpt.system.console import log
+from jaxpt.system.files import locate
 
 
 def check(

@@ -11,10 +11,10 @@ from typing import Any, Self
 import jax
 from jax.experimental import topologies
 
-from jaxpt.console import log
+from jaxpt.devices.chips import CHIPS, GPU_MEMORY_SHARE, Chip, identify
+from jaxpt.devices.mesh import count_slices
 from jaxpt.errors import UserError
-from jaxpt.hardware import CHIPS, GPU_MEMORY_SHARE, Chip, identify
-from jaxpt.sharding import count_slices
+from jaxpt.system.console import log
 
 _FLAT = ("v5e", "v6e")  # Their names count chips, on a flat grid. The others count half-chips.
 _MOST_DEVICES = 16_384

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 
 from jaxpt.config.run import Config
-from jaxpt.console import log, size
 from jaxpt.data.objectives import masked_count
+from jaxpt.devices.machine import Machine
+from jaxpt.devices.mesh import make_mesh
 from jaxpt.errors import UserError
+from jaxpt.fit.layouts import Layout, layouts
+from jaxpt.fit.memory import estimate
 from jaxpt.model.network import Network
-from jaxpt.preflight.layouts import Layout, layouts
-from jaxpt.preflight.machine import Machine
-from jaxpt.preflight.memory import estimate
-from jaxpt.sharding import make_mesh
-from jaxpt.training.optimizer import Optimizer
+from jaxpt.optim.optimizer import Optimizer
+from jaxpt.system.console import log, size
 from jaxpt.training.step import TrainStep
 
 

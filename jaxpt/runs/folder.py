@@ -16,7 +16,7 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import (
+from jaxpt.system.files import (
     is_local,
     locate,
     read_json,

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from jaxpt.config.run import Config
-from jaxpt.console import log
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.data.batches import Batches
 from jaxpt.errors import UserError
-from jaxpt.files import is_local, locate, user_cache
 from jaxpt.infer.model import prompt_ids, require_masks
-from jaxpt.preflight.origin import require_same_inputs
-from jaxpt.rundir import Past
+from jaxpt.job.origin import require_same_inputs
+from jaxpt.runs.folder import Past
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 

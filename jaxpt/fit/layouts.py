@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from jaxpt.config.run import Config
 from jaxpt.config.section import divisors
+from jaxpt.devices.chips import compiler_options
+from jaxpt.devices.machine import Machine
+from jaxpt.devices.mesh import MeshShape
 from jaxpt.errors import UserError
-from jaxpt.hardware import compiler_options
 from jaxpt.kernels.choice import choose_kernel
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
-from jaxpt.preflight.machine import Machine
-from jaxpt.sharding import MeshShape
 
 # A CPU wants a chunk of logits that its cache can hold, and a GPU wants few, large products.
 _LOGITS_AT_ONCE = {"cpu": 2**23, "gpu": 2**29, "tpu": 2**27}

@@ -10,14 +10,14 @@ from typing import Self, cast
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxpt.batch import Batch
+from jaxpt.data.batch import Batch
 from jaxpt.data.loader import own_rows, to_devices
 from jaxpt.data.objectives import blank, lay_out, stack
+from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
-from jaxpt.sharding import placed
 from jaxpt.tokenizer import Tokenizer
 
 MASKED_PASSES = 7  # A masked model sees each text this often, with every seventh token masked.

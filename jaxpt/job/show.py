@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxpt.config.run import Config
 from jaxpt.errors import UserError
-from jaxpt.files import locate
-from jaxpt.preflight.inputs import open_inputs
-from jaxpt.rundir import Past, RunDir
+from jaxpt.job.inputs import open_inputs
+from jaxpt.runs.folder import Past, RunDir
+from jaxpt.system.files import locate
 
 
 def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:

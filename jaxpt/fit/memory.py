@@ -2,10 +2,10 @@
 
 import math
 
+from jaxpt.devices.mesh import MeshShape, partition
+from jaxpt.fit.layouts import Layout
 from jaxpt.model.network import Network, Weight
-from jaxpt.preflight.layouts import Layout
-from jaxpt.sharding import MeshShape, partition
-from jaxpt.training.optimizer import Optimizer
+from jaxpt.optim.optimizer import Optimizer
 
 _OVERHEAD = 1.2  # For the compiler's copies, padding and fragmentation of the activations.
 

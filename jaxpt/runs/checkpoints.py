@@ -15,12 +15,12 @@ import orbax.checkpoint as ocp
 from jax import Array
 from upath import UPath
 
-from jaxpt import hosts
 from jaxpt.config.training import CheckpointConfig
-from jaxpt.console import log
+from jaxpt.devices import hosts
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import is_local, remove_folder
-from jaxpt.rundir import saved_steps, unfinished_steps
+from jaxpt.runs.folder import saved_steps, unfinished_steps
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, remove_folder
 
 Tree = dict[str, Any]
 T = TypeVar("T")

@@ -8,13 +8,13 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.config.recipes import recipes
-from jaxpt.hardware import CHIPS
+from jaxpt.devices.chips import CHIPS
+from jaxpt.devices.machine import Machine
+from jaxpt.fit.layouts import layouts
+from jaxpt.fit.search import build_step, find_fit
+from jaxpt.job import plan, storage
 from jaxpt.model.network import Network
-from jaxpt.preflight import checks, storage
-from jaxpt.preflight.fitting import build_step, find_fit
-from jaxpt.preflight.layouts import layouts
-from jaxpt.preflight.machine import Machine
-from tests import commands, runs
+from tests import commands, toy
 
 # The vocabulary of each recipe, and the parameters of the published model that it follows.
 PUBLISHED = {
@@ -30,7 +30,7 @@ PUBLISHED = {
 
 def sized(name, target, *overrides):
     config = load_config(name, overrides)
-    return checks.check(config, Machine.named(target, compile=False), here=False, with_data=False)
+    return plan.check(config, Machine.named(target, compile=False), here=False, with_data=False)
 
 
 @pytest.mark.parametrize("name", recipes())
@@ -138,7 +138,7 @@ def test_show_gives_a_steps_text_and_lines_without_opening_a_device(config, tmp_
     )
     arguments = [sys.executable, "-c", script, "show", config, "--step", "11", "--json"]
     shown, opened_a_device = subprocess.check_output(arguments, text=True).splitlines()
-    rows, texts = json.loads(shown)["rows"], runs.documents()
+    rows, texts = json.loads(shown)["rows"], toy.documents()
 
     assert opened_a_device == "False"
     assert [(row["source"], len(row["tokens"])) for row in rows] == [("main", 33)] * 8

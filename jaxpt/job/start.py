@@ -12,17 +12,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpt import hosts
-from jaxpt.checkpoint import Checkpoints, Saver
 from jaxpt.config.run import Config
-from jaxpt.console import log
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.data.batches import Batches
 from jaxpt.data.loader import Loaded, load
 from jaxpt.data.order import derive
-from jaxpt.files import locate
-from jaxpt.hardware import Chip
-from jaxpt.pretrained import Pretrained
-from jaxpt.rundir import MetricsFile, Past, RunDir
+from jaxpt.devices import hosts
+from jaxpt.devices.chips import Chip
+from jaxpt.optim.schedule import learning_rate
+from jaxpt.runs.checkpoints import Checkpoints, Saver
+from jaxpt.runs.folder import MetricsFile, Past, RunDir
+from jaxpt.system.console import log
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
 from jaxpt.training import trackers
 from jaxpt.training.display import display
@@ -30,7 +31,6 @@ from jaxpt.training.journal import Every, Journal, Line
 from jaxpt.training.loop import Observer, train
 from jaxpt.training.observers import Evaluation, profiled
 from jaxpt.training.preemption import Watch
-from jaxpt.training.schedule import learning_rate
 from jaxpt.training.step import Controls, Metrics, State, TrainStep
 
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")

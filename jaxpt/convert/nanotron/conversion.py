@@ -9,7 +9,7 @@ from upath import UPath
 
 from jaxpt.config.run import Config
 from jaxpt.config.section import Count, Name, NonNegative, Positive, Share, Whole
-from jaxpt.convert.nanotron_keys import NanotronKeys
+from jaxpt.convert.nanotron.keys import NanotronKeys
 from jaxpt.convert.settings import ACTIVATIONS
 from jaxpt.errors import UserError
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-from jaxpt.files import user_cache
+from jaxpt.system.files import user_cache
 
 GIB = 2**30
 

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from jaxpt.config.run import Config
-from jaxpt.console import log, size
 from jaxpt.errors import RunError, UserError
-from jaxpt.files import locate
-from jaxpt.rundir import RunDir, saved_steps
+from jaxpt.runs.folder import RunDir, saved_steps
+from jaxpt.system.console import log, size
+from jaxpt.system.files import locate
 
 
 def check_folder(run: RunDir) -> None:

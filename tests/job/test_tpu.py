@@ -18,7 +18,7 @@ SMALL += ["tokenizer.vocab_size=3200", "model.kv_heads=2"]
 def check(tmp_path, target, *arguments, status=0):
     """What `jaxpt check` found, and the text of the program that it compiled."""
     script = (
-        "import pathlib, sys; from jaxpt.cli import main; from jaxpt.preflight import summary;"
+        "import pathlib, sys; from jaxpt.cli import main; from jaxpt.job import summary;"
         "count = summary.collectives;"
         "keep = pathlib.Path('program').write_text;"
         "summary.collectives = lambda program: keep(program.as_text()) and count(program);"

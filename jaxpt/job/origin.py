@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.resume import rewrites
 from jaxpt.config.run import Config
-from jaxpt.console import log
+from jaxpt.convert.pretrained import Pretrained
 from jaxpt.corpus.store import TokenStore
 from jaxpt.errors import UserError
-from jaxpt.files import locate
 from jaxpt.infer.stored import open_model
-from jaxpt.pretrained import Pretrained
-from jaxpt.rundir import Past, RunDir, saved_steps, split_step
+from jaxpt.optim.schedule import learning_rate
+from jaxpt.runs.folder import Past, RunDir, saved_steps, split_step
+from jaxpt.system.console import log
+from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
-from jaxpt.training.schedule import learning_rate
 
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
 _FREE_AFTER_INIT = {"dropout", "init_std", "rope_theta", "rope_scaling"}

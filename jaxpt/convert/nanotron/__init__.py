@@ -1,0 +1,1 @@
+"""Converts nanotron's configs."""

@@ -1,0 +1,1 @@
+"""The chips, how they are arranged, and the processes that drive them."""

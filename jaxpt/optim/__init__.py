@@ -1,0 +1,1 @@
+"""The optimizer: update rules, groups of weights and the learning-rate schedule."""
