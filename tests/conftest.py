@@ -21,7 +21,7 @@ def pytest_configure(config):
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
         # A collective holds one of XLA's threads while it waits, so too few can deadlock.
         os.environ["PJRT_NPROC"] = "32"
-    if "peers" not in config.option.markexpr.replace("not peers", ""):
+    if config.option.markexpr != "peers":
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 

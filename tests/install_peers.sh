@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the outside programs that `make test-peers` checks against, into .peers/. Linux only.
+# Installs the outside programs that the tests check against, into .peers/. Linux only.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 peers="$PWD/.peers"
@@ -9,28 +9,40 @@ if ! command -v micromamba >/dev/null; then
   exit 1
 fi
 conda() { micromamba create --quiet --yes --prefix "$peers/$1" --channel conda-forge "${@:2}"; }
-rm -rf "$peers"
-mkdir -p "$peers/bin"
+install() { "${UV:-uv}" pip install --quiet --python "$peers/$1/bin/python" "${@:2}"; }
 
 # PyTorch and its users get an environment of their own, because they hold tokenizers below 1.0.
-"${PYTHON:-python3}" -m venv "$peers/torch"
-pip=("$peers/torch/bin/python" -m pip install --quiet --no-compile)
-"${pip[@]}" torch==2.13.0 transformers==5.27.1 datatrove==0.10.1 tokenizers==0.23.3 \
-  orjson protobuf requests sentencepiece
-"${pip[@]}" --no-deps megatron-core==0.16.1
-"${pip[@]}" --no-deps --target "$peers/transformers4" \
-  transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+torch() {
+  "${PYTHON:-python3}" -m venv "$peers/torch"
+  # With pip, which takes a CPU build where one is configured.
+  "$peers/torch/bin/python" -m pip install --quiet --no-compile torch==2.13.0
+  install torch transformers==5.27.1 datatrove==0.10.1 tokenizers==0.23.3 \
+    orjson protobuf requests sentencepiece
+  install torch --no-deps megatron-core==0.16.1
+  install torch --no-deps --target "$peers/transformers4" \
+    transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+}
 
-conda llama.cpp 'llama.cpp=*=cpu*'
+# The newest JAX, with the GPU compiler. A later cuDNN cannot compile without a device.
+newest() {
+  conda newest python=3.12
+  install newest --constraint <(grep -v '^nvidia-cudnn' constraints.txt) \
+    --editable '.[dev,cuda]' nvidia-cudnn-cu12==9.19.0.56
+}
 
-# The newest JAX, with the TPU compiler.
-conda newest python=3.12 pip
-"$peers/newest/bin/python" -m pip install --quiet --no-compile --constraint constraints.txt \
-  --editable '.[dev,tpu]'
+programs() {
+  conda llama.cpp 'llama.cpp=*=cpu*'
+  for tool in gcloud:google-cloud-sdk shellcheck:shellcheck; do
+    if ! command -v "${tool%:*}" >/dev/null; then
+      conda "${tool%:*}" "${tool#*:}"
+      ln -s "$peers/${tool%:*}/bin/${tool%:*}" "$peers/bin/"
+    fi
+  done
+}
 
-for tool in gcloud:google-cloud-sdk shellcheck:shellcheck; do
-  if ! command -v "${tool%:*}" >/dev/null; then
-    conda "${tool%:*}" "${tool#*:}"
-    ln -s "$peers/${tool%:*}/bin/${tool%:*}" "$peers/bin/"
-  fi
-done
+rm -rf "$peers"
+mkdir -p "$peers/bin"
+torch &
+newest
+programs
+wait $!

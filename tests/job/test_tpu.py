@@ -4,12 +4,13 @@ import json
 import math
 import re
 import subprocess
+import sys
 
 import pytest
 
 from tests import commands
 
-pytestmark = pytest.mark.peers
+pytestmark = pytest.mark.tpu
 
 SMALL = ["tiny", "model.layers=2", "model.width=256", "data.seq_len=256", "train.batch_size=32"]
 SMALL += ["tokenizer.vocab_size=3200", "model.kv_heads=2"]
@@ -24,15 +25,7 @@ def check(tmp_path, target, *arguments, status=0):
         "summary.collectives = lambda program: keep(program.as_text()) and count(program);"
         "main()"
     )
-    command = [
-        commands.require(commands.PEERS / "newest/bin/python"),
-        "-c",
-        script,
-        "check",
-        *arguments,
-        "--target",
-        target,
-    ]
+    command = [sys.executable, "-c", script, "check", *arguments, "--target", target]
     result = subprocess.run(
         ["unshare", "--map-root-user", "--net", *command, "--no-data", "--json"],
         cwd=tmp_path,
