@@ -5,15 +5,14 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
+from jaxpt.config.compute import ComputeConfig, MeshConfig
 from jaxpt.config.data import DataConfig, TokenizerConfig
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.section import Name, Section, Whole
 from jaxpt.config.training import (
     CheckpointConfig,
-    ComputeConfig,
     EvalConfig,
     LogConfig,
-    MeshConfig,
     OptimizerConfig,
     ScheduleConfig,
     SpikeConfig,
