@@ -61,11 +61,11 @@ def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
 
 
 def _sections_of(name: str) -> dict[str, Any]:
-    from jaxpt.convert.huggingface import read_model
+    from jaxpt.convert.huggingface_config import read_config
     from jaxpt.runs.folder import RunDir, split_step
     from jaxpt.system.files import locate
 
     folder = split_step(name)[0]
     run = RunDir(locate(folder))
-    model = run.config().whole_model if run.started else read_model(name).config
+    model = run.config().whole_model if run.started else read_config(name)[0]
     return {"model": model.model_dump(), "tokenizer": {"path": folder}}

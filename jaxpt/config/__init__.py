@@ -1,1 +1,1 @@
-"""The config: its schemas, the family presets, and loading from YAML."""
+"""The config: its schemas, and loading from YAML."""

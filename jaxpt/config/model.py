@@ -5,24 +5,7 @@ from typing import Any, Literal
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from jaxpt.config.section import DERIVED, Count, Positive, Section, Share, Whole, divisors
-
-_CLASSIC = {"norm": "layer", "positions": "learned", "gated": False, "bias": True, "init_std": 0.02}
-
-# What each family changes. The defaults of ModelConfig are Llama's.
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "qwen3": {"qk_norm": True, "norm_eps": 1e-6},
-    "gpt2": {**_CLASSIC, "activation": "gelu_tanh"},
-    "bert": {
-        **_CLASSIC,
-        "activation": "gelu",
-        "causal": False,
-        "head_transform": True,
-        "norm_eps": 1e-12,
-        "post_norm": True,
-        "token_types": 2,
-    },
-}
+from jaxpt.families import FAMILIES
 
 
 class RopeScaling(Section):
@@ -45,15 +28,32 @@ class RopeScaling(Section):
         return high
 
 
-def _usual_mlp_width(model: dict[str, Any]) -> int:
+def _head_size(model: dict[str, Any]) -> int:
+    if model["width"] % model["heads"]:
+        raise ValueError(
+            f"a width of {model['width']} does not split into {model['heads']} heads. "
+            f"Set heads to one of {divisors(model['width'])}, or set head_size."
+        )
+    return model["width"] // model["heads"]
+
+
+def _mlp_width(model: dict[str, Any]) -> int:
     # A gated block has three matrices, so 8/3 gives it the parameters of an ungated one at 4.
     return -(-model["width"] * 8 // (3 * 64)) * 64 if model["gated"] else 4 * model["width"]
+
+
+_DEFAULTS = {
+    "kv_heads": lambda model: model["heads"],
+    "head_size": _head_size,
+    "mlp_width": _mlp_width,
+    "init_std": lambda model: model["width"] ** -0.5,
+}
 
 
 class ModelConfig(Section):
     """The transformer. Its vocabulary size comes from the tokenizer."""
 
-    family: Literal["llama", "qwen3", "gpt2", "bert"] = "llama"
+    family: Literal[*FAMILIES] = "llama"  # type: ignore[valid-type]
     """A preset for the keys below, and the architecture that an export has."""
     layers: Count
     """Transformer blocks."""
@@ -106,30 +106,8 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _start_from_the_preset(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict):
-            return keys
-        return {**FAMILIES.get(str(keys.get("family")).lower(), {}), **keys}
-
-    @field_validator("kv_heads", "head_size", "mlp_width", "init_std", mode="before")
-    @classmethod
-    def _follow_from_the_sizes(cls, value: Any, info: ValidationInfo) -> Any:
-        model = info.data
-        if value is not None:
-            return value
-        if info.field_name == "kv_heads":
-            return model.get("heads", 1)
-        if not {"width", "heads", "gated"} <= model.keys():
-            return 2  # Their own mistakes are reported; a valid value here adds none.
-        if info.field_name == "mlp_width":
-            return _usual_mlp_width(model)
-        if info.field_name == "init_std":
-            return model["width"] ** -0.5
-        if model["width"] % model["heads"]:
-            raise ValueError(
-                f"a width of {model['width']} does not split into {model['heads']} heads. "
-                f"Set heads to one of {divisors(model['width'])}, or set head_size."
-            )
-        return model["width"] // model["heads"]
+        family = isinstance(keys, dict) and FAMILIES.get(str(keys.get("family")).lower())
+        return family.preset | keys if family else keys
 
     @field_validator("kv_heads")
     @classmethod
@@ -150,6 +128,14 @@ class ModelConfig(Section):
                 "Change width or heads, or set head_size."
             )
         return size
+
+    @field_validator(*_DEFAULTS, mode="wrap")  # After the two above, so that it wraps them.
+    @classmethod
+    def _follow_from_the_sizes(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        if value is None and {"width", "heads", "gated"} <= info.data.keys():
+            value = _DEFAULTS[str(info.field_name)](info.data)
+        # Still None, it follows from a key that is wrong, and only that key is reported.
+        return None if value is None else validate(value)
 
     @field_validator("rope_theta", "rope_scaling")
     @classmethod

@@ -10,7 +10,8 @@ from upath import UPath
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert import huggingface, llama_cpp
-from jaxpt.convert.huggingface import CONFIG_FILE
+from jaxpt.convert.huggingface_config import CONFIG_FILE, config_obstacles
+from jaxpt.convert.huggingface_tokenizer import tokenizer_obstacles
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE
 from jaxpt.convert.tensors import DTYPES, MARK
@@ -23,10 +24,8 @@ _PARTIAL = ".jaxpt-partial-"
 
 def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
     """Why this model cannot be exported, for each format in which it cannot."""
-    found = {
-        "hf": huggingface.obstacles(config, tokenizer),
-        "gguf": llama_cpp.obstacles(config, tokenizer),
-    }
+    shared = config_obstacles(config) + tokenizer_obstacles(tokenizer)
+    found = {"hf": shared, "gguf": shared + llama_cpp.obstacles(config, tokenizer)}
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}
 
 

@@ -7,34 +7,28 @@ from functools import cache
 import numpy as np
 from upath import UPath
 
-from jaxpt.config.model import ModelConfig
-from jaxpt.convert.families import FAMILIES, Family
-from jaxpt.convert.huggingface_tokenizer import tokenizer_obstacles, write_tokenizer
+from jaxpt.convert.huggingface_config import CONFIG_FILE, read_config, write_config
+from jaxpt.convert.huggingface_tokenizer import write_tokenizer
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE, Stored, list_tensors, write_tensors
-from jaxpt.convert.settings import inexpressible, read_settings, write_settings
-from jaxpt.convert.tensors import Tensor, plan, weight_axes
+from jaxpt.convert.tensors import Tensor, tensors_of
 from jaxpt.errors import UserError
+from jaxpt.families import FAMILIES
+from jaxpt.families.family import HuggingFace
+from jaxpt.model.network import Network
 from jaxpt.system import files
 from jaxpt.system.console import log
-from jaxpt.tokenizer import Tokenizer, load_tokenizer
-from jaxpt.tokenizer.hub import fetch
-
-CONFIG_FILE = "config.json"
-
-
-def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
-    return inexpressible(config) + tokenizer_obstacles(tokenizer)
+from jaxpt.tokenizer import load_tokenizer
 
 
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
     """Write a model that has no obstacles. Without its config, which comes last, nothing loads."""
     config, tokenizer = model.config, model.tokenizer
-    family = FAMILIES[config.family]
-    tensors = plan(family.modules, config, tokenizer.vocab_size, family.outputs_first)
+    family = FAMILIES[config.family].huggingface
+    tensors = list(tensors_of(Network(config, tokenizer.vocab_size), conv1d=family.conv1d))
 
     def names(name: str) -> list[str]:
-        return [name, family.copies[name]] if name in family.copies else [name]
+        return [name, family.aliases[name]] if name in family.aliases else [name]
 
     shapes = {each: t.shape for t in tensors for name in t.names for each in names(name)}
     arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
@@ -43,21 +37,18 @@ def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
     token_ids = write_tokenizer(tokenizer, config, out)
     precision = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype]
     stored = {"vocab_size": tokenizer.vocab_size, "dtype": precision, "torch_dtype": precision}
-    files.write_json(out / CONFIG_FILE, write_settings(config) | token_ids | stored)
+    files.write_json(out / CONFIG_FILE, write_config(config) | token_ids | stored)
 
 
 def read_model(name: str) -> Pretrained:
     """A folder or a Hub name. Its weights are fetched and checked when the first is asked for."""
-    folder = fetch(name, [CONFIG_FILE])
-    if not (folder / CONFIG_FILE).is_file():
-        raise UserError(f"{name}: has no {CONFIG_FILE}, so it is not a Hugging Face model folder.")
-    settings = files.read_json(folder / CONFIG_FILE)
-    config = read_settings(settings, f"{name}/{CONFIG_FILE}")
-    family, tokenizer = FAMILIES[config.family], load_tokenizer(name)
+    config, settings = read_config(name)
+    family, tokenizer = FAMILIES[config.family].huggingface, load_tokenizer(name)
     rows, size = settings.get("vocab_size", tokenizer.vocab_size), tokenizer.vocab_size
     if not isinstance(rows, int) or rows < size:
         raise UserError(f"{name}: vocab_size is {rows}, but its tokenizer has {size} tokens.")
-    tensors = plan(family.modules, config, rows, family.outputs_first)
+    network = Network(config, rows)
+    tensors = list(tensors_of(network, conv1d=family.conv1d))
 
     @cache
     def stored() -> dict[str, Stored]:
@@ -68,32 +59,31 @@ def read_model(name: str) -> Pretrained:
         return _match(name, family, tensors, config.tie_embeddings)
 
     def weight(ours: str) -> np.ndarray:
-        letters = weight_axes(config)[ours]
         tensor = next(tensor for tensor in tensors if ours in tensor.parts)
         layers = [stored()[theirs] for theirs in tensor.names]
-        stack = np.empty((len(layers), *tensor.part_shape), np.float32)
+        stack = np.empty((len(layers), *tensor.flat_shape), np.float32)
         for index, layer in enumerate(layers):
             stack[index] = tensor.part_of(layer.read(), ours)
-        if ours.startswith("blocks."):
-            return stack
-        return stack[0, :size] if letters[0] == "V" else stack[0]
+        whole = stack.reshape(network.real_shape(ours))
+        return whole[:size] if network.weights[ours].axes.startswith("V") else whole
 
     return Pretrained(name, config, tokenizer, weight)
 
 
-def _match(name: str, family: Family, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
-    """Find each tensor of the plan in the files, and account for everything else in them."""
+def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
+    """Find each of the tensors in the files, and account for everything else in them."""
+    table = {ours: f"{theirs}.weight" for theirs, ours in family.modules.items()}
+    prefix = table["embed"].split(".")[0] + "."  # A file saved from the base model lacks it.
 
     def plain(theirs: str) -> str:
         theirs = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", theirs))
-        return theirs.removeprefix(family.prefix)
+        return theirs.removeprefix(prefix)
 
     unused = {plain(tensor.name): tensor for tensor in list_tensors(name)}
-    table = {ours: f"{theirs}.weight" for theirs, ours in family.modules.items()}
-    copies = family.copies | ({table["embed"]: table["head"]} if tied else {})
+    aliases = family.aliases | ({table["embed"]: table["head"]} if tied else {})
     found = {}
     for theirs in (theirs for tensor in tensors for theirs in tensor.names):
-        copy = unused.pop(plain(copies[theirs]), None) if theirs in copies else None
+        copy = unused.pop(plain(aliases[theirs]), None) if theirs in aliases else None
         if stored := unused.pop(plain(theirs), copy):
             found[theirs] = stored
         if tied and stored and copy and not np.array_equal(stored.read(), copy.read()):
@@ -101,13 +91,11 @@ def _match(name: str, family: Family, tensors: list[Tensor], tied: bool) -> dict
                 f"{name}: tie_word_embeddings is true, but {stored.name} and {copy.name} differ. "
                 f"Set it to false in {CONFIG_FILE}."
             )
-    kinds = {
-        key: what for key in unused for p, what in family.left_out.items() if re.fullmatch(p, key)
-    }
-    mistakes = list(_misfits(tensors, found))
-    mistakes += [
-        f"{t.name} has no place in this model" for key, t in unused.items() if key not in kinds
-    ]
+    ignored = family.ignored
+    kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
+    extra = [key for key in unused if key not in kinds]
+    mistakes = list(_mismatches(tensors, found))
+    mistakes += [f"{unused[key].name} has no place in this model" for key in extra]
     if mistakes:
         more = [f"and {len(mistakes) - 5} more"] * (len(mistakes) > 5)
         listed = "; ".join(mistakes[:5] + more)
@@ -117,7 +105,7 @@ def _match(name: str, family: Family, tensors: list[Tensor], tied: bool) -> dict
     return found
 
 
-def _misfits(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str]:
+def _mismatches(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str]:
     for tensor in tensors:
         for name in tensor.names:
             if not (stored := found.get(name)):

@@ -1,88 +1,70 @@
 """Writing a causal model, with its tokenizer, as the GGUF file that llama.cpp runs."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from jaxpt.config.geometry import rotary_scales
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert.llama_cpp_tokenizer import add_tokenizer, tokenizer_obstacles
 from jaxpt.convert.pretrained import Pretrained
-from jaxpt.convert.settings import inexpressible
-from jaxpt.convert.tensors import MARK, Modules, Tensor, cast, plan
+from jaxpt.convert.tensors import MARK, Tensor, cast, tensors_of
+from jaxpt.families import FAMILIES
+from jaxpt.model.geometry import rotary_scales
+from jaxpt.model.network import Network
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 
-_QKV = {
-    f"blk.{{}}.attn_{name[0]}": f"blocks.attention.{name}" for name in ("query", "key", "value")
-}
-_SHARED: Modules = {
-    "token_embd": "embed",
-    "position_embd": "position",
-    "blk.{}.attn_norm": "blocks.attention_norm",
-    "blk.{}.attn_q_norm": "blocks.attention.query_norm",
-    "blk.{}.attn_k_norm": "blocks.attention.key_norm",
-    "blk.{}.attn_output": "blocks.attention.output",
-    "blk.{}.ffn_norm": "blocks.mlp_norm",
-    "blk.{}.ffn_gate": "blocks.mlp.gate",
-    "blk.{}.ffn_up": "blocks.mlp.up",
-    "blk.{}.ffn_down": "blocks.mlp.down",
-    "output_norm": "final_norm",
-    "output": "head",
-}
-# By architecture, which is also our name for the family.
-_MODULES: dict[str, Modules] = {
-    "llama": {**_SHARED, **_QKV},
-    "qwen3": {**_SHARED, **_QKV},
-    "gpt2": {**_SHARED, "blk.{}.attn_qkv": tuple(_QKV.values())},
-}
+_GGUF = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
+_ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
 def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
-    if config.family not in _MODULES:
-        return [f"GGUF is written for {', '.join(_MODULES)}, not {config.family}"]
-    found = inexpressible(config)
-    activation = "gelu_tanh" if config.family == "gpt2" else "silu"
+    """What llama.cpp cannot do with a model that transformers can run."""
+    if config.family not in _GGUF:
+        return [f"GGUF is written for {', '.join(_GGUF)}, not {config.family}"]
+    found = []
+    activation = FAMILIES[config.family].preset.get("activation", "silu")
     if config.activation != activation:
         found.append(f"model.activation is {config.activation}, but llama.cpp uses {activation}")
-    if config.rope_scaling and config.family != "llama":
-        found.append("llama.cpp applies model.rope_scaling only to llama")
+    if config.rope_scaling and not _GGUF[config.family].rope_scaling:
+        found.append(f"llama.cpp does not apply model.rope_scaling to {config.family}")
     return found + tokenizer_obstacles(tokenizer)
 
 
 def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
     """Write a model that has no obstacles, holding one weight at a time."""
-    config = model.config
-    tensors = plan(_MODULES[config.family], config, model.tokenizer.vocab_size, outputs_first=True)
-    precisions = [_precision(tensor, dtype) for tensor in tensors]
-    if dtype == "q8_0" and (
-        count := sum(len(t.names) for t, p in zip(tensors, precisions, strict=True) if p == "f16")
-    ):
-        log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", count)
-    with closing(gguf.GGUFWriter(path, config.family)) as writer:
+    config, architecture = model.config, _GGUF[model.config.family].architecture
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], config.layers)
+    tensors = [
+        replace(t, names=[str(names.get_name(name, (".weight", ".bias"))) for name in t.names])
+        for t in tensors_of(Network(config, model.tokenizer.vocab_size), conv1d=False)
+    ]
+    halves = sum(len(t.names) for t in tensors if _precision(t, dtype) == "f16" != dtype)
+    if halves:
+        log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
+    with closing(gguf.GGUFWriter(path, architecture)) as writer:
         writer.add_uint32(MARK, 1)
         _add_settings(writer, model, dtype)
         add_tokenizer(writer, model.tokenizer)
-        for tensor, precision in zip(tensors, precisions, strict=True):
-            kind = gguf.GGMLQuantizationType[precision.upper()]
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType[_precision(tensor, dtype).upper()]
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
             for name in tensor.names:
                 writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
         if config.rope_scaling:
-            slowing = (1 / rotary_scales(config)).astype(np.float32)
-            writer.add_tensor_info(
-                "rope_freqs.weight", slowing.shape, slowing.dtype, slowing.nbytes
-            )
+            slowed = (1 / rotary_scales(config)).astype(np.float32)
+            writer.add_tensor_info("rope_freqs.weight", slowed.shape, slowed.dtype, slowed.nbytes)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor, precision in zip(tensors, precisions, strict=True):
+        for tensor in tensors:
             for name, array in tensor.arrays(model):
-                writer.write_tensor_data(_stored(name, array, config, precision))
+                writer.write_tensor_data(_stored(name, array, config, _precision(tensor, dtype)))
         if config.rope_scaling:
-            writer.write_tensor_data(slowing)
+            writer.write_tensor_data(slowed)
 
 
 def _precision(tensor: Tensor, dtype: str) -> str:
@@ -93,8 +75,7 @@ def _precision(tensor: Tensor, dtype: str) -> str:
 
 
 def _stored(name: str, array: np.ndarray, config: ModelConfig, precision: str) -> np.ndarray:
-    if config.family == "llama" and (".attn_q." in name or ".attn_k." in name):
-        # Its Llama rotates neighbours, where we pair each dimension with the one half a head on.
+    if _GGUF[config.family].interleaved_rope and (".attn_q." in name or ".attn_k." in name):
         halves = array.reshape(-1, 2, config.head_size // 2, *array.shape[1:])
         array = halves.swapaxes(1, 2).reshape(array.shape)
     if precision == "q8_0":
@@ -105,9 +86,8 @@ def _stored(name: str, array: np.ndarray, config: ModelConfig, precision: str) -
 def _add_settings(writer: gguf.GGUFWriter, model: Pretrained, dtype: str) -> None:
     config = model.config
     writer.add_name(Path(model.name).name)
-    writer.add_file_type(
-        gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"]
-    )
+    file_type = "ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(model.tokenizer.vocab_size)
     writer.add_context_length(config.max_positions or 0)

@@ -10,9 +10,7 @@ from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
 
 def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
     vocabulary = tokenizer.vocabulary
-    if isinstance(vocabulary, SentencePieceVocabulary):
-        return [f"its sentencepiece model has {what}" for what in vocabulary.peculiarities()]
-    if not _pre_tokenizer(vocabulary):
+    if isinstance(vocabulary, JsonVocabulary) and not _pre_tokenizer(vocabulary):
         return [
             "llama.cpp cannot reproduce its tokenizer.json, which is not a byte-level BPE "
             f"that splits text as one of {', '.join(PRE_TOKENIZERS)} does"

@@ -1,55 +1,23 @@
-"""Our weights as another tool's tensors, and back, from a table of its module names."""
+"""Our weights as transformers' tensors, and back, from a family's table of module names."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import ml_dtypes
 import numpy as np
 
-from jaxpt.config.geometry import axis_sizes
-from jaxpt.config.model import ModelConfig
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
-
-# Their module, with {} for the layer, and ours. Several of ours are fused, output after output.
-Modules = dict[str, str | tuple[str, ...]]
+from jaxpt.families import FAMILIES
+from jaxpt.model.network import Network
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 MARK = "jaxpt.export"  # In the header of every file of weights that is written here.
 
-
-def weight_axes(config: ModelConfig) -> dict[str, str]:
-    """The axes of each weight, for one layer. A projection's are "inputs->outputs"."""
-    projections = {
-        "blocks.attention.query": "D->HK",
-        "blocks.attention.key": "D->GK",
-        "blocks.attention.value": "D->GK",
-        "blocks.attention.output": "HK->D",
-        "blocks.mlp.gate": config.gated and "D->F",
-        "blocks.mlp.up": "D->F",
-        "blocks.mlp.down": "F->D",
-        "head.transform": config.head_transform and "D->D",
-    }
-    norms = ["blocks.attention_norm", "blocks.mlp_norm"]
-    norms += ["embed_norm" if config.post_norm else "final_norm"]
-    norms += ["head.norm"] * config.head_transform
-    axes = {
-        "embed.weight": "VD",
-        "position.weight": config.positions == "learned" and "PD",
-        "token_type.weight": config.token_types > 0 and "YD",
-        "blocks.attention.query_norm.scale": config.qk_norm and "K",
-        "blocks.attention.key_norm.scale": config.qk_norm and "K",
-        "head.weight": not config.tie_embeddings and "VD",
-        "head.bias": config.head_transform and "V",
-    }
-    for name, equation in projections.items():
-        axes[f"{name}.weight"] = equation
-        axes[f"{name}.bias"] = config.bias and equation and equation.split("->")[1]
-    for name in norms:
-        axes |= {f"{name}.scale": "D", f"{name}.bias": config.norm == "layer" and "D"}
-    return {name: letters for name, letters in axes.items() if letters}
+_SUFFIXES = {"weight": "weight", "scale": "weight", "bias": "bias"}  # Theirs for each of ours.
 
 
 @dataclass(frozen=True)
@@ -59,10 +27,8 @@ class Tensor:
     names: list[str]
     """A name for each layer, or the only name."""
     parts: list[str]
-    part_shape: tuple[int, ...]
-    """Each part's shape here, for one layer."""
     flat_shape: tuple[int, ...]
-    """That shape with the heads merged. The parts are joined along its last axis."""
+    """A part's shape in one layer, with the heads merged. Parts are joined along its last axis."""
     transposed: bool
 
     @property
@@ -72,9 +38,7 @@ class Tensor:
 
     def arrays(self, model: Pretrained) -> Iterator[tuple[str, np.ndarray]]:
         """Their name and array for each layer."""
-        stacks = [
-            model.weight(name).reshape(len(self.names), *self.flat_shape) for name in self.parts
-        ]
+        stacks = [model.weight(part).reshape(-1, *self.flat_shape) for part in self.parts]
         for name, *parts in zip(self.names, *stacks, strict=True):
             joined = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
             yield name, joined.T if self.transposed else joined
@@ -82,27 +46,26 @@ class Tensor:
     def part_of(self, array: np.ndarray, name: str) -> np.ndarray:
         """One layer of our weight `name`, out of their array."""
         parts = np.split(array.T if self.transposed else array, len(self.parts), axis=-1)
-        return parts[self.parts.index(name)].reshape(self.part_shape)
+        return parts[self.parts.index(name)]
 
 
-def plan(modules: Modules, config: ModelConfig, rows: int, outputs_first: bool) -> list[Tensor]:
-    """The tensors that a model with `rows` tokens has. PyTorch puts a matrix's outputs first."""
-    sizes, axes = axis_sizes(config, rows), weight_axes(config)
-    tensors = []
-    for theirs, ours in modules.items():
-        for kind, their_kind in (("weight", "weight"), ("scale", "weight"), ("bias", "bias")):
-            parts = [f"{module}.{kind}" for module in ([ours] if isinstance(ours, str) else ours)]
-            if not (letters := axes.get(parts[0])):
-                continue
-            layers = range(config.layers if "{}" in theirs else 1)
-            names = [f"{theirs.format(layer)}.{their_kind}" for layer in layers]
-            shape = tuple(sizes[letter] for letter in letters.replace("->", ""))
-            groups = letters.split("->") if kind == "weight" else [letters]
-            flat = tuple(math.prod(sizes[letter] for letter in group) for group in groups)
-            is_table = kind == "weight" and "->" not in letters
-            transposed = outputs_first and "->" in letters
-            tensors.append(Tensor(names, parts, shape, shape if is_table else flat, transposed))
-    return tensors
+def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
+    """The tensors that hold this network's weights. Matrices are transposed unless `conv1d`."""
+    modules = FAMILIES[network.config.family].huggingface.modules
+    for (theirs, ours), suffix in product(modules.items(), _SUFFIXES):
+        parts = [f"{module}.{suffix}" for module in ([ours] if isinstance(ours, str) else ours)]
+        if not (weight := network.weights.get(parts[0])):
+            continue
+        stack = int(weight.axes.startswith("L"))
+        layers = math.prod(weight.shape[:stack])
+        names = [f"{theirs.format(layer)}.{_SUFFIXES[suffix]}" for layer in range(layers)]
+        shape = network.real_shape(parts[0])[stack:]
+        if weight.kind == "matrices":
+            inputs = weight.signature.index("->") - stack
+            shape = math.prod(shape[:inputs]), math.prod(shape[inputs:])
+        elif weight.kind == "vectors":
+            shape = (math.prod(shape),)
+        yield Tensor(names, parts, shape, weight.kind == "matrices" and not conv1d)
 
 
 def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxpt.config.geometry import Sizes, rotary_rates, rotary_scales
 from jaxpt.config.model import ModelConfig
 from jaxpt.kernels.choice import Kernel
 from jaxpt.kernels.xla import attend_where
+from jaxpt.model.geometry import Sizes, rotary_rates, rotary_scales
 from jaxpt.model.layers import Linear, Norm, recomputed
 
 Rotation = tuple[Array, Array]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxpt.config.geometry import Sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.mesh import constrain
+from jaxpt.model.geometry import Sizes
 
 # For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)

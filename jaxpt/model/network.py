@@ -13,13 +13,13 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jaxpt.config.geometry import Sizes, axis_sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.data.batch import Batch
 from jaxpt.devices.mesh import placed
 from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
+from jaxpt.model.geometry import Sizes, axis_sizes
 from jaxpt.model.loss import cross_entropy, logits_of
 from jaxpt.model.transformer import Transformer
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxpt.config.geometry import Sizes
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.mesh import shards
 from jaxpt.model.attention import Attention, Cache, Places, rotation_at
 from jaxpt.model.compute import Compute
+from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import ACTIVATIONS, Linear, Norm, Table, dropout, filled, normal, recomputed
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert.pretrained import Pretrained
+from jaxpt.model.network import Network
 from tests.tokenizer.samples import trained
 
 LLAMA3 = {"factor": 8, "original_max_positions": 32}
@@ -19,37 +20,14 @@ VARIANTS = {
 }
 
 
-def shape_of(name, config, rows):
-    width, mlp, size = config.width, config.mlp_width, config.head_size
-    module, kind = name.removeprefix("blocks.").rsplit(".", 1)
-    tables = {"embed": rows, "head": rows, "position": config.max_positions}
-    tables["token_type"] = config.token_types
-    if module in tables:
-        return (tables[module], width) if kind == "weight" else (rows,)
-    inputs, outputs = {
-        "attention.query": ([width], [config.heads, size]),
-        "attention.key": ([width], [config.kv_heads, size]),
-        "attention.value": ([width], [config.kv_heads, size]),
-        "attention.output": ([config.heads, size], [width]),
-        "attention.query_norm": ([], [size]),
-        "attention.key_norm": ([], [size]),
-        "mlp.gate": ([width], [mlp]),
-        "mlp.up": ([width], [mlp]),
-        "mlp.down": ([mlp], [width]),
-    }.get(module, ([width], [width]))
-    layers = [config.layers] if name.startswith("blocks.") else []
-    return (*layers, *(inputs if kind == "weight" else []), *outputs)
-
-
 def random_model(tokenizer=None, **keys):
     sizes = {"layers": 2, "width": 64, "heads": 4, "mlp_width": 96, "max_positions": 128}
     config, tokenizer = ModelConfig(**sizes | keys), tokenizer or trained()
+    network = Network(config, tokenizer.vocab_size)
 
     def weight(name):
         draw = np.random.default_rng(zlib.crc32(name.encode()))
-        values = 0.2 * draw.standard_normal(
-            shape_of(name, config, tokenizer.vocab_size), np.float32
-        )
+        values = 0.2 * draw.standard_normal(network.real_shape(name), np.float32)
         return values + 1 if name.endswith("scale") else values
 
     return Pretrained("random", config, tokenizer, weight)

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxpt.convert.export import export
 from jaxpt.convert.huggingface import read_model, write_model
-from jaxpt.convert.tensors import weight_axes
 from jaxpt.errors import UserError
+from jaxpt.model.network import Network
 from jaxpt.system.files import locate
 from tests.convert.models import VARIANTS, random_model
 
@@ -32,7 +32,7 @@ def change_tensors(folder, change):
 
 def assert_same_weights(folder, model):
     read = read_model(str(folder))
-    for name in weight_axes(model.config):
+    for name in Network(model.config, model.tokenizer.vocab_size).weights:
         np.testing.assert_array_equal(read.weight(name), model.weight(name), name, strict=True)
 
 

@@ -34,7 +34,7 @@ train: {steps: 100, batch_size: 2}
 optimizer: {name: adamw, lr: 5e-3}
 eval: {holdout: 0}
 """
-FAMILIES = {
+OVERRIDES = {
     "llama": ["model.kv_heads=2", "model.rope_theta=500000"],
     "qwen3": ["model.kv_heads=2", "model.head_size=16"],
     "gpt2": [],
@@ -42,7 +42,7 @@ FAMILIES = {
 }
 RUNS = {
     f"{family}-{tying}": [f"model.family={family}", f"model.tie_embeddings={tied}", *keys]
-    for family, keys in FAMILIES.items()
+    for family, keys in OVERRIDES.items()
     for tying, tied in (("tied", "true"), ("untied", "false"))
 }
 RUNS["gpt2-tied"] += ["tokenizer.path=openai-community/gpt2", "data.seq_len=48"]
@@ -84,7 +84,7 @@ def test_llama_cpp_recites_what_a_run_learned(folder, name):
     for dtype in ("f32", "q8_0"):
         path = folder / f"{name}-{dtype}.gguf"
         export(open_model(str(folder / name)), "gguf", locate(path), dtype)
-        assert llama_cpp_text(path, "Gallia est", 30).rstrip() == ours.rstrip()
+        assert llama_cpp_text(path, "Gallia est", 30).removeprefix("<s>").rstrip() == ours.rstrip()
 
 
 @pytest.mark.parametrize("name", ["llama-tied", "gpt2-tied"])

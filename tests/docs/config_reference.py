@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from jaxpt.config.model import FAMILIES
 from jaxpt.config.run import Config
 from jaxpt.config.section import Section
+from jaxpt.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
 MARK = "<!-- `make docs` writes the rest of this page from the schemas. -->\n"
@@ -51,12 +51,15 @@ def reference():
         "",
         "## Families",
         "",
-        "| `model.family` | Its changes to the defaults |",
-        "|---|---|",
+        "| `model.family` | Its changes to the defaults | In transformers | In GGUF |",
+        "|---|---|---|---|",
     ]
-    for name, keys in FAMILIES.items():
-        changes = ", ".join(f"`{key}: {cell(value)[1:]}" for key, value in keys.items())
-        families.append(f"| `{name}` | {changes or 'none'} |")
+    for name, family in FAMILIES.items():
+        changes = ", ".join(f"`{key}: {cell(value)[1:]}" for key, value in family.preset.items())
+        exports = f"`{family.huggingface.architecture}` | " + (
+            f"`{family.gguf.architecture}`" if family.gguf else "none"
+        )
+        families.append(f"| `{name}` | {changes or 'none'} | {exports} |")
     introduction = PAGE.read_text().partition(MARK)[0]
     return introduction + MARK + "\n".join([*describe(Config, ""), *families, ""])
 

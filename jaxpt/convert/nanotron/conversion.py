@@ -9,8 +9,8 @@ from upath import UPath
 
 from jaxpt.config.run import Config
 from jaxpt.config.section import Count, Name, NonNegative, Positive, Share, Whole
+from jaxpt.convert.huggingface_config import ACTIVATIONS
 from jaxpt.convert.nanotron.keys import NanotronKeys
-from jaxpt.convert.settings import ACTIVATIONS
 from jaxpt.errors import UserError
 
 _MODEL = "model.model_config."

@@ -8,7 +8,7 @@ Sizes = dict[str, int]
 
 
 def axis_sizes(config: ModelConfig, vocabulary_rows: int) -> Sizes:
-    """The length of each axis of the weights, by the letters of sharding.py."""
+    """The length of each axis of the weights, by the letters of devices/mesh.py."""
     return {
         "D": config.width,
         "E": config.width,

@@ -1,4 +1,4 @@
-"""A ModelConfig as transformers' `config.json`, and back."""
+"""A ModelConfig as transformers' `config.json`, and back. It needs no JAX."""
 
 import re
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.families import FAMILIES, REQUIRED, Family
 from jaxpt.errors import UserError
+from jaxpt.families import FAMILIES
+from jaxpt.families.family import REQUIRED, HuggingFace
+from jaxpt.system import files
 from jaxpt.system.console import log
+from jaxpt.tokenizer.hub import fetch
 
 Settings = dict[str, Any]
 
+CONFIG_FILE = "config.json"
 MAX_LAYERS = 10_000
 
 # Our name for each of theirs. The first that fits is the one written.
@@ -45,35 +49,28 @@ _HARMLESS = re.compile(
 )
 
 
-def write_settings(config: ModelConfig) -> Settings:
+def write_config(config: ModelConfig) -> Settings:
     """Every setting explicitly, in the spellings of both transformers 4 and 5."""
-    family = FAMILIES[config.family]
+    family = FAMILIES[config.family].huggingface
     ours: Settings = config.model_dump()
     ours["activation"] = next(key for key in ACTIVATIONS if ACTIVATIONS[key] == config.activation)
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
-    settings: Settings = {"architectures": [family.architecture], "model_type": config.family}
+    settings: Settings = {"architectures": [family.architecture], "model_type": family.model_type}
     settings |= {theirs: ours[key] for theirs, (key, _) in family.settings.items()}
     settings[family.attention_dropout] = 0.0
     if config.positions != "rope":
         return settings
-    rope: Settings = {"rope_type": "default", "rope_theta": config.rope_theta}
-    if scaling := ours["rope_scaling"]:
-        rope |= {"rope_type": "llama3"} | {
-            theirs: scaling[key] for theirs, key in _ROPE_SCALING.items()
-        }
-    # Version 4 reads only rope_theta and rope_scaling.
-    old_scaling = {key: rope[key] for key in rope if key != "rope_theta"} if scaling else None
-    return settings | {
-        "rope_parameters": rope,
-        "rope_theta": config.rope_theta,
-        "rope_scaling": old_scaling,
-    }
+    scaling, base = ours["rope_scaling"], {"rope_theta": config.rope_theta}
+    if scaling:
+        scaling = {"rope_type": "llama3"} | {t: scaling[key] for t, key in _ROPE_SCALING.items()}
+    rope = {"rope_type": "default"} | base | (scaling or {})
+    return settings | {"rope_parameters": rope} | base | {"rope_scaling": scaling}
 
 
-def inexpressible(config: ModelConfig) -> list[str]:
+def config_obstacles(config: ModelConfig) -> list[str]:
     """The keys whose values the family's architecture in transformers cannot have."""
-    free = {key for key, _ in FAMILIES[config.family].settings.values()}
-    free |= {"dropout", "rope_theta", "rope_scaling"}
+    family = FAMILIES[config.family].huggingface
+    free = {key for key, _ in family.settings.values()} | {"dropout", "rope_theta", "rope_scaling"}
     preset = ModelConfig(family=config.family, layers=1, width=2, heads=1).model_dump()
     preset |= {"kv_heads": config.heads, "head_size": config.width / config.heads}
     needs = {
@@ -83,7 +80,7 @@ def inexpressible(config: ModelConfig) -> list[str]:
     }
     if "token_types" in free and not config.token_types:
         needs["token_types"] = "at least 1"
-    if config.family == "llama" and config.width % config.heads:
+    if family.heads_divide_width and config.width % config.heads:
         needs["width"] = "a multiple of heads"
     return [
         f"model.{key} is {str(getattr(config, key)).lower()}, but {config.family} needs {value}"
@@ -91,12 +88,18 @@ def inexpressible(config: ModelConfig) -> list[str]:
     ]
 
 
-def read_settings(settings: Settings, place: str) -> ModelConfig:
-    """The model that `config.json` describes. A setting that we would not honour is an error."""
-    if not (family := FAMILIES.get(name := str(settings.get("model_type")))):
-        raise UserError(f"{place}: model_type is {name}. Only {', '.join(FAMILIES)} can be read.")
+def read_config(model: str) -> tuple[ModelConfig, Settings]:
+    """The shape of a folder or Hub model, and its `config.json`. Nothing in it is ignored."""
+    path, place = fetch(model, [CONFIG_FILE]) / CONFIG_FILE, f"{model}/{CONFIG_FILE}"
+    if not path.is_file():
+        raise UserError(f"{model}: has no {CONFIG_FILE}, so it is not a Hugging Face model folder.")
+    settings = files.read_json(path)
+    names = {family.huggingface.model_type: name for name, family in FAMILIES.items()}
+    if not (name := names.get(kind := str(settings.get("model_type")))):
+        raise UserError(f"{place}: model_type is {kind}. Only {', '.join(names)} can be read.")
+    family = FAMILIES[name].huggingface
     ours: Settings = {"family": name}
-    mistakes = _unhonoured(settings, family)
+    mistakes = _unsupported(settings, family)
     for theirs, (key, default) in family.settings.items():
         value = settings.get(theirs, default)
         if value is REQUIRED:
@@ -105,7 +108,7 @@ def read_settings(settings: Settings, place: str) -> ModelConfig:
             both = " and ".join(k for k, (same, _) in family.settings.items() if same == key)
             mistakes.append(f"{both} differ, but are one setting here ({key})")
     ours["activation"] = ACTIVATIONS.get(str(ours["activation"]), ours["activation"])
-    if "head_dim" in family.settings:
+    if FAMILIES[name].preset.get("positions") != "learned":
         ours |= _read_rope(settings, mistakes)
     if mistakes:
         raise UserError("\n".join(f"{place}: {mistake}." for mistake in mistakes))
@@ -113,10 +116,10 @@ def read_settings(settings: Settings, place: str) -> ModelConfig:
     known = {*family.settings, *family.fixed, *_ALWAYS_FIXED, family.attention_dropout}
     if unknown := sorted(key for key in settings.keys() - known if not _HARMLESS.fullmatch(key)):
         log.warning("%s: left out, as %s has no such setting: %s.", place, name, ", ".join(unknown))
-    return config
+    return config, settings
 
 
-def _unhonoured(settings: Settings, family: Family) -> list[str]:
+def _unsupported(settings: Settings, family: HuggingFace) -> list[str]:
     mistakes = [
         f"{key} is {settings[key]!r:.80}, which jaxpt does not implement"
         for key, value in (_ALWAYS_FIXED | family.fixed).items()
@@ -148,15 +151,14 @@ def _read_rope(settings: Settings, mistakes: list[str]) -> Settings:
     return ours
 
 
-def _validate(ours: Settings, family: Family, place: str) -> ModelConfig:
+def _validate(ours: Settings, family: HuggingFace, place: str) -> ModelConfig:
     theirs = {key: name for name, (key, _) in family.settings.items()}
     try:
         config = ModelConfig.model_validate(ours)
     except ValidationError as error:
-        mistakes = [(str(e["loc"][0]), e["input"], e["msg"]) for e in error.errors()]
         lines = [
-            f"{place}: {theirs.get(key, key)} is {value!r:.80}: {why}"
-            for key, value, why in mistakes
+            f"{place}: {theirs.get(key := str(e['loc'][0]), key)} is {e['input']!r:.80}: {e['msg']}"
+            for e in error.errors()
         ]
         raise UserError("\n".join(lines)) from None
     if config.max_positions is None or config.layers > MAX_LAYERS:
