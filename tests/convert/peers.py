@@ -1,6 +1,7 @@
 """Asking transformers and llama.cpp what they make of a model."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,8 @@ def ask_transformers(folder, jobs, version=5):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     peer_python(Path(__file__).with_name("transformers_peer.py"), folder, transformers=version)
     results = json.loads((folder / "results.json").read_text())
-    return {name: results[name] | {"logits": np.load(folder / f"{name}.npy")} for name in jobs}
+    logits = [np.load(folder / f"{n}.npy") for n in range(len(jobs))]
+    return {name: results[name] | {"logits": each} for name, each in zip(jobs, logits, strict=True)}
 
 
 def assert_logits_agree(actual, expected, share_of_range=1e-4):
@@ -27,6 +29,7 @@ def run_llama_cpp(program, model, *arguments, text=""):
         [llama_cpp(program), "-m", model, *map(str, arguments)],
         input=text.encode(),
         capture_output=True,
+        env=os.environ | {"OMP_THREAD_LIMIT": "1"},
     )
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-3000:]
     return result.stdout.decode(errors="replace")
@@ -46,9 +49,6 @@ def llama_cpp_logits(model, text):
 
 
 def llama_cpp_text(model, prompt, tokens):
-    options = ["-p", prompt, "-n", tokens, "--temp", 0, "-t", 1, "-no-cnv"]
-    # On a busy machine it can exit before it has printed everything, up to the closing blank line.
-    for _ in range(50):
-        if (text := run_llama_cpp("llama-completion", model, *options)).endswith("\n\n"):
-            break
-    return text
+    """The prompt with its special tokens spelt out, and its greedy continuation."""
+    # llama-completion prints from a logging thread that it does not wait for, and so can lose text.
+    return run_llama_cpp("llama-simple", model, "-n", tokens, prompt)

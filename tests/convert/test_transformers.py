@@ -1,9 +1,15 @@
 """Exports and imports, against transformers 4 and 5."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxpt
 from jaxpt.convert.export import export
+from jaxpt.convert.huggingface import read_model
+from jaxpt.families import FAMILIES
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import public_data
@@ -86,17 +92,34 @@ def test_fill_mask_runs_with_a_tokenizer_trained_here(answers, exports):
 @pytest.fixture(scope="module")
 def imports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("imports")
-    trained().save(locate(folder / "qwen3"))
-    jobs = {name.split("/")[1]: {"model": name, "text": SENTENCE} for name in PUBLISHED}
-    jobs["qwen3"] = {"model": str(folder / "qwen3"), "create": True, "ids": list(range(300, 340))}
+    jobs = {name: {"model": name, "text": SENTENCE} for name in PUBLISHED}
+    for name, family in FAMILIES.items():
+        trained().save(locate(folder / name))
+        jobs[name] = {"model": str(folder / name), "ids": list(range(300, 340))}
+        jobs[name]["create"] = family.huggingface.model_type
     answers = ask_transformers(folder, jobs)
     return {name: job | answers[name] for name, job in jobs.items()}
 
 
-@pytest.mark.parametrize("name", [*(name.split("/")[1] for name in PUBLISHED), "qwen3"])
+@pytest.mark.parametrize("name", [*PUBLISHED, *FAMILIES])
 def test_an_imported_model_gives_transformers_logits(imports, name):
     job = imports[name]
     model = jaxpt.load(job["model"])
 
     expected = job["logits"][:, : model.tokenizer.vocab_size]
     assert_logits_agree(model.logits(job.get("ids", SENTENCE)), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_tensor_that_transformers_saved_is_exported_under_its_name(imports, tmp_path, name):
+    saved = {}
+    for shard in Path(imports[name]["model"]).glob("*.safetensors"):
+        saved |= load_file(shard)
+    export(read_model(imports[name]["model"]), "hf", locate(tmp_path), "bf16")
+    exported = load_file(tmp_path / "model.safetensors")
+
+    # transformers 4 looks for this second name of BERT's output bias.
+    assert exported.keys() - {"cls.predictions.decoder.bias"} == saved.keys()
+    for key, array in saved.items():
+        real = array[: trained().vocab_size] if len(array) == 512 else array
+        np.testing.assert_array_equal(exported[key], real, key, strict=True)

@@ -9,9 +9,15 @@ import torch
 import transformers
 
 
-def save_random_qwen3(folder):
+def auto_class(model_type):
+    masked = model_type == "bert"
+    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+
+
+def save_random(model_type, folder):
     """In bfloat16 and in shards, with more embedding rows than tokens, as the real ones are."""
-    config = transformers.Qwen3Config(
+    config = transformers.AutoConfig.for_model(
+        model_type,
         vocab_size=512,
         hidden_size=64,
         intermediate_size=96,
@@ -19,10 +25,11 @@ def save_random_qwen3(folder):
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=32,
+        max_position_embeddings=128,
         rope_theta=1e6,
     )
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(config)
+    model = auto_class(model_type).from_config(config)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100kB")
@@ -30,9 +37,8 @@ def save_random_qwen3(folder):
 
 def run(job, logits_file):
     if job.get("create"):
-        save_random_qwen3(job["model"])
-    masked = transformers.AutoConfig.from_pretrained(job["model"]).model_type == "bert"
-    auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+        save_random(job["create"], job["model"])
+    auto = auto_class(transformers.AutoConfig.from_pretrained(job["model"]).model_type)
     model, problems = auto.from_pretrained(
         job["model"], dtype=torch.float32, output_loading_info=True
     )
@@ -54,5 +60,5 @@ def run(job, logits_file):
 
 folder = Path(sys.argv[1])
 jobs = json.loads((folder / "jobs.json").read_text())
-results = {name: run(job, folder / f"{name}.npy") for name, job in jobs.items()}
+results = {name: run(job, folder / f"{n}.npy") for n, (name, job) in enumerate(jobs.items())}
 (folder / "results.json").write_text(json.dumps(results))
