@@ -1,10 +1,11 @@
 """YAML 1.2 in and out, with the line of every key."""
 
 import io
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from upath import UPath
 
@@ -16,10 +17,10 @@ Key = tuple[str, ...]
 MAX_CHARACTERS = 256 * 1024
 MAX_VALUES = 20_000  # With aliases expanded.
 MAX_DEPTH = 20
+_LIMITS = f"{MAX_CHARACTERS:,} characters, {MAX_DEPTH} levels or {MAX_VALUES:,} values"
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(NamedTuple):
     value: Any
     lines: dict[Key, int]
 
@@ -33,18 +34,23 @@ def config_text(path: UPath) -> str:
 
 def parse_yaml(text: str, name: str, *, duplicate_keys: bool = False) -> Parsed:
     """Parse `text`. An error names `name` and the line."""
+    too_large = UserError(f"{name}: holds more than {_LIMITS}, so it is not a config.")
     if len(text) > MAX_CHARACTERS:
-        raise UserError(f"{name}: over {MAX_CHARACTERS:,} characters, so it is not a config.")
+        raise too_large
     yaml = YAML(typ="safe", pure=True)
-    if duplicate_keys:  # The last value counts, as in PyYAML. ruamel's own option keeps the first.
-        yaml.constructor.check_mapping_key = lambda *_: True
+    yaml.max_depth = MAX_DEPTH + 1  # It counts the whole document as a level.
     try:
-        lines: dict[Key, int] = {}
-        _note_lines(yaml.compose(text), (), lines)
-        return Parsed(yaml.load(text), lines)
-    except RecursionError:
-        limits = f"{MAX_DEPTH} levels or {MAX_VALUES:,} values"
-        raise UserError(f"{name}: holds more than {limits}, so it is not a config.") from None
+        root, lines = yaml.compose(text), {}
+        for key, line, node in _walk(root):
+            if len(key) > MAX_DEPTH or len(lines) > MAX_VALUES:
+                raise too_large
+            lines[key] = line
+            if duplicate_keys and isinstance(node, MappingNode):
+                # The last value counts, as in PyYAML. ruamel's own option keeps the first.
+                node.value = list({str(pair[0].value): pair for pair in node.value}.values())
+        return Parsed(root and yaml.constructor.construct_document(root), lines)
+    except MaxDepthExceededError:
+        raise too_large from None
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
@@ -53,17 +59,15 @@ def parse_yaml(text: str, name: str, *, duplicate_keys: bool = False) -> Parsed:
         raise UserError(f"{place}: invalid YAML: {problem[:200]}.{fix}") from None
 
 
-def _note_lines(node: Node | None, key: Key, lines: dict[Key, int]) -> None:
-    if len(key) > MAX_DEPTH or len(lines) > MAX_VALUES:
-        raise RecursionError
-    children = []
+def _walk(node: Node, key: Key = (), line: int = 1) -> Iterator[tuple[Key, int, Node]]:
+    """Every node with its key and the key's line, parents first, and aliases expanded."""
+    yield key, line, node
     if isinstance(node, MappingNode):
-        children = [(str(name.value), name, child) for name, child in node.value]
+        for name, child in node.value:
+            yield from _walk(child, (*key, str(name.value)), name.start_mark.line + 1)
     elif isinstance(node, SequenceNode):
-        children = [(str(index), child, child) for index, child in enumerate(node.value)]
-    for name, marked, child in children:
-        lines[*key, name] = marked.start_mark.line + 1
-        _note_lines(child, (*key, name), lines)
+        for index, child in enumerate(node.value):
+            yield from _walk(child, (*key, str(index)), child.start_mark.line + 1)
 
 
 def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
