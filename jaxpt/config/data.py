@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from jaxpt.config.section import Count, Name, NonNegative, Section, Share, Whole
+from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Whole
 
 Split = Literal["file", "blank_line", "line"]
 TextFormat = Literal["text", "jsonl", "parquet"]
@@ -53,7 +53,7 @@ class SourceConfig(ReadOptions):
 
     path: Name
     """A file, folder, glob or URL of text or of prepared tokens; or `builtin:python`."""
-    weight: NonNegative = 1.0
+    weight: Annotated[NonNegative, MayChange.BY_STAGES] = 1.0
     """Its share of the rows, relative to the other sources' weights."""
 
 
@@ -77,11 +77,11 @@ class DataConfig(Section):
     """The share of tokens that the masked objective predicts. Default: 0.15."""
     mask_documents: bool = True
     """Keep the documents in a row from attending to each other."""
-    sources: Annotated[dict[str, SourceConfig], Field(min_length=1)]
+    sources: Annotated[dict[str, SourceConfig], Field(min_length=1), MayChange.IF_SAME_CONTENT]
     """The corpora by name, or just a path for one source, which is then named `main`."""
-    stages: tuple[Stage, ...] = ()
+    stages: Annotated[tuple[Stage, ...], MayChange.FOR_LATER_STEPS] = ()
     """Changes of the weights during the run."""
-    cache_dir: Name | None = None
+    cache_dir: Annotated[Name | None, MayChange.ON_RESUME] = None
     """Where tokenized text is kept. Default: the user's cache, or `cache/` in a remote run."""
 
     def weights_by_stage(self) -> dict[int, dict[str, float]]:

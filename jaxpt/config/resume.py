@@ -3,42 +3,14 @@
 from typing import Any
 
 from jaxpt.config.run import Config
+from jaxpt.config.section import MayChange, Section
 from jaxpt.config.yaml_file import flatten
-
-# Paths and read options are free because the content behind them is compared by fingerprint.
-_FREE = (
-    "run_dir",
-    "branch_from",
-    "init_from",
-    "tokenizer",
-    "data.cache_dir",
-    "data.sources",
-    "data.stages",
-    "train.steps",
-    "train.micro_batch_size",
-    "train.skip_steps",
-    "spikes",
-    "mesh",
-    "compute",
-    "checkpoint",
-    "eval.every",
-    "eval.max_tokens",
-    "eval.prompts",
-    "eval.sample_tokens",
-    "log",
-)
-_FREE_IN_A_BRANCH = (
-    "schedule",
-    "train.z_loss",
-    *(f"optimizer.{key}" for key in ("lr", "beta1", "beta2", "eps", "clip")),
-    *(f"optimizer.{key}" for key in ("weight_decay", "weight_decay_on")),
-)
 
 
 def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[str]:
     """Each difference that contradicts what the run did up to `step`, with both values."""
-    free = _FREE + _FREE_IN_A_BRANCH if branching else _FREE
-    was, now = _past(old, step, free), _past(new, step, free)
+    fixed = [MayChange.NEVER] if branching else [MayChange.NEVER, MayChange.IN_A_BRANCH]
+    was, now = (_values(each, fixed) | _history(each, step) for each in (old, new))
     if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
         was["tokenizer.vocab_size"] = old.tokenizer.vocab_size
         now["tokenizer.vocab_size"] = new.tokenizer.vocab_size
@@ -51,10 +23,20 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
     ]
 
 
-def _past(config: Config, step: int, free: tuple[str, ...]) -> dict[str, Any]:
-    keys = flatten(config.model_dump(mode="json"))
-    sections = tuple(f"{name}." for name in free)
-    past = {key: value for key, value in keys.items() if not f"{key}.".startswith(sections)}
+def _values(section: Section, rules: list[MayChange]) -> dict[str, Any]:
+    """The keys that have one of these rules."""
+    values = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        if (rule := MayChange.NEVER.for_key(field)) not in rules:
+            del values[name]
+        elif rule is MayChange.NEVER and isinstance(inner := getattr(section, name), Section):
+            values[name] = _values(inner, rules)
+    return flatten(values)
+
+
+def _history(config: Config, step: int) -> dict[str, Any]:
+    """The mixture and the skipped steps, up to `step`."""
+    past: dict[str, Any] = {}
     for start, weights in config.data.weights_by_stage().items():
         if start <= step:
             name = "data.sources (weights)" if start == 1 else f"data.stages (at step {start})"

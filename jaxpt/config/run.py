@@ -1,6 +1,6 @@
 """The whole config of a run, and the rules that span its sections."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 from jaxpt.config.compute import ComputeConfig, MeshConfig
 from jaxpt.config.data import DataConfig, TokenizerConfig
 from jaxpt.config.model import ModelConfig
-from jaxpt.config.section import Name, Section, Whole
+from jaxpt.config.section import MayChange, Name, Section, Whole
 from jaxpt.config.training import (
     CheckpointConfig,
     EvalConfig,
@@ -28,28 +28,28 @@ def _mistake(key: str, message: str) -> PydanticCustomError:
 class Config(Section):
     """A pretraining run."""
 
-    run_dir: Name
+    run_dir: Annotated[Name, MayChange.ON_RESUME]
     """The run's folder, local or `gs://`. If it holds a run already, that run continues."""
     seed: Whole = 0
     """Seeds the weights, the data order, the masks and dropout."""
-    init_from: Name | None = None
+    init_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """A run, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name: start from its
     weights, shape and tokenizer, with a new optimizer and at the start of the data."""
-    branch_from: Name | None = None
+    branch_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """Another run's `checkpoints/STEP`: carry on from there in this folder, with its optimizer
     state and data position. The optimizer's settings and the schedule may differ."""
-    tokenizer: TokenizerConfig
+    tokenizer: Annotated[TokenizerConfig, MayChange.IF_SAME_CONTENT]
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    spikes: SpikeConfig = SpikeConfig()
-    mesh: MeshConfig = MeshConfig()
-    compute: ComputeConfig = ComputeConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    schedule: Annotated[ScheduleConfig, MayChange.IN_A_BRANCH] = ScheduleConfig()
+    spikes: Annotated[SpikeConfig, MayChange.ON_RESUME] = SpikeConfig()
+    mesh: Annotated[MeshConfig, MayChange.ON_RESUME] = MeshConfig()
+    compute: Annotated[ComputeConfig, MayChange.ON_RESUME] = ComputeConfig()
+    checkpoint: Annotated[CheckpointConfig, MayChange.ON_RESUME] = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
-    log: LogConfig = LogConfig()
+    log: Annotated[LogConfig, MayChange.ON_RESUME] = LogConfig()
 
     @property
     def whole_model(self) -> ModelConfig:

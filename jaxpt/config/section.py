@@ -1,6 +1,7 @@
 """What every block of the config has in common."""
 
 from contextlib import suppress
+from enum import Enum
 from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import (
@@ -13,6 +14,23 @@ from pydantic import (
     WrapValidator,
     field_validator,
 )
+from pydantic.fields import FieldInfo
+
+
+class MayChange(Enum):
+    """When a key may differ from what the run began with. A key with no mark has its section's."""
+
+    NEVER = "no"
+    ON_RESUME = "on a resume"
+    IN_A_BRANCH = "in a branch"
+    FOR_LATER_STEPS = "for later steps"
+    BY_STAGES = "by `data.stages`"
+    IF_SAME_CONTENT = "if the content is the same"  # It is compared by fingerprint.
+    AT_THE_START = "until the first checkpoint"
+
+    def for_key(self, field: FieldInfo) -> "MayChange":
+        """The rule of one key of a section that has this rule."""
+        return next((mark for mark in field.metadata if isinstance(mark, MayChange)), self)
 
 
 class Section(BaseModel):

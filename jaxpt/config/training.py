@@ -1,12 +1,13 @@
 """How the model is trained, and what is kept and shown along the way."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ValidationInfo, field_validator
 
 from jaxpt.config.section import (
     Count,
     CountOrAuto,
+    MayChange,
     Name,
     NonNegative,
     Positive,
@@ -17,20 +18,21 @@ from jaxpt.config.section import (
 )
 
 WeightKind = Literal["matrices", "embeddings", "vectors"]
+WeightKinds = tuple[WeightKind, ...]
 
 
 class TrainConfig(Section):
     """The length of the run and the size of a step."""
 
-    steps: Count
+    steps: Annotated[Count, MayChange.ON_RESUME]
     """Optimizer steps in the whole run."""
     batch_size: Count
     """Rows in a step, over all devices."""
-    micro_batch_size: CountOrAuto = "auto"
+    micro_batch_size: Annotated[CountOrAuto, MayChange.ON_RESUME] = "auto"
     """Rows in one pass on one device; passes accumulate. `auto` takes the most that fit."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.0
     """Weight of the squared log-normaliser in the objective. It is not part of the logged loss."""
-    skip_steps: tuple[Count, ...] = ()
+    skip_steps: Annotated[tuple[Count, ...], MayChange.FOR_LATER_STEPS] = ()
     """Steps whose batches are passed over without an update."""
 
     @field_validator("micro_batch_size")
@@ -49,20 +51,20 @@ class OptimizerConfig(Section):
 
     name: Literal["adamw", "muon"] = "adamw"
     """AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
-    lr: Positive = 1e-3
+    lr: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-3
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""
-    beta1: Share = 0.9
+    beta1: Annotated[Share, MayChange.IN_A_BRANCH] = 0.9
     """AdamW's decay of the gradient's mean. Muon's momentum is always 0.95."""
-    beta2: Share = 0.95
+    beta2: Annotated[Share, MayChange.IN_A_BRANCH] = 0.95
     """AdamW's decay of the gradient's square."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-8
     """Added to AdamW's denominator."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.1
     """Each step shrinks the weights by this times the learning rate."""
-    weight_decay_on: tuple[WeightKind, ...] = ("matrices", "embeddings")
+    weight_decay_on: Annotated[WeightKinds, MayChange.IN_A_BRANCH] = ("matrices", "embeddings")
     """Which weights decay. `embeddings` includes the output matrix; `vectors` are norm scales
     and biases."""
-    clip: Positive | None = 1.0
+    clip: Annotated[Positive | None, MayChange.IN_A_BRANCH] = 1.0
     """The largest global gradient norm; null turns clipping off."""
 
 
@@ -114,15 +116,15 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     """Held-out loss and samples, during the run and at its end."""
 
-    every: Count = 1000
+    every: Annotated[Count, MayChange.ON_RESUME] = 1000
     """Steps between evaluations."""
     holdout: Share = 0.01
     """The share at the end of each source that is never trained on. 0 turns the loss off."""
-    max_tokens: Count = 1_000_000
+    max_tokens: Annotated[Count, MayChange.ON_RESUME] = 1_000_000
     """About the most held-out tokens scored per source, in evenly spaced rows."""
-    prompts: tuple[str, ...] = ()
+    prompts: Annotated[tuple[str, ...], MayChange.ON_RESUME] = ()
     """Texts to continue, or with masks to fill, at each evaluation."""
-    sample_tokens: Count = 64
+    sample_tokens: Annotated[Count, MayChange.ON_RESUME] = 64
     """Length of each sample."""
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from jaxpt.config.run import Config
-from jaxpt.config.section import Section
+from jaxpt.config.section import MayChange, Section
 from jaxpt.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
@@ -21,7 +21,7 @@ def inner_section(annotation):
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
-def describe(section, path):
+def describe(section, path, rule=MayChange.NEVER):
     title = f"`{path}`" if path else "Top level"
     lines = [
         "",
@@ -29,20 +29,21 @@ def describe(section, path):
         "",
         section.__doc__,
         "",
-        "| Key | Default | Meaning |",
-        "|---|---|---|",
+        "| Key | Default | May change | Meaning |",
+        "|---|---|---|---|",
     ]
     below = []
     for name, field in section.model_fields.items():
         if inner := inner_section(field.annotation):
-            each = {dict: ".NAME", tuple: "[N]"}.get(get_origin(field.annotation), "")
-            below += describe(inner, f"{path}.{name}{each}".lstrip("."))
+            each = {dict: ".NAME", tuple: ".N"}.get(get_origin(field.annotation), "")
+            below += describe(inner, f"{path}.{name}{each}".lstrip("."), rule.for_key(field))
         if field.description:
             meaning = " ".join(field.description.split())
             if get_origin(field.annotation) is Literal:
                 meaning += f" One of {', '.join(map(cell, get_args(field.annotation)))}."
             default = "required" if field.is_required() else cell(field.default)
-            lines.append(f"| `{name}` | {'' if 'Default:' in meaning else default} | {meaning} |")
+            default = "" if "Default:" in meaning else default
+            lines.append(f"| `{name}` | {default} | {rule.for_key(field).value} | {meaning} |")
     return lines + below
 
 
