@@ -66,7 +66,7 @@ class Config(Section):
 
     @field_validator("data")
     @classmethod
-    def _rows_fit_the_model(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
+    def _sequences_fit_the_model(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
         if not (model := info.data.get("model")):
             return data
         if model.causal != (data.objective == "causal"):
@@ -77,7 +77,7 @@ class Config(Section):
             raise _mistake(
                 "seq_len",
                 f"{data.seq_len} is more than model.max_positions ({model.max_positions}). "
-                "Shorten the rows, or raise that.",
+                "Shorten the sequences, or raise that.",
             )
         return data
 

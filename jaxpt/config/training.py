@@ -27,23 +27,24 @@ class TrainConfig(Section):
     steps: Annotated[Count, MayChange.ON_RESUME]
     """Optimizer steps in the whole run."""
     batch_size: Count
-    """Rows in a step, over all devices."""
+    """The global batch size: sequences in one optimizer step, over all devices."""
     micro_batch_size: Annotated[CountOrAuto, MayChange.ON_RESUME] = "auto"
-    """Rows in one pass on one device; passes accumulate. `auto` takes the most that fit."""
+    """Sequences in one forward and backward pass on one device. Gradient accumulation makes up
+    the rest of the batch. `auto` takes the most that fit."""
     z_loss: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.0
-    """Weight of the squared log-normaliser in the objective. It is not part of the logged loss."""
+    """Weight of the z-loss, the squared log-sum-exp of the logits. The logged loss omits it."""
     skip_steps: Annotated[tuple[Count, ...], MayChange.FOR_LATER_STEPS] = ()
     """Steps whose batches are passed over without an update."""
 
     @field_validator("micro_batch_size")
     @classmethod
-    def _divides_the_batch(cls, rows: int | str, info: ValidationInfo) -> int | str:
-        if isinstance(rows, int) and (batch := info.data.get("batch_size", rows)) % rows:
+    def _divides_the_batch(cls, size: int | str, info: ValidationInfo) -> int | str:
+        if isinstance(size, int) and (batch := info.data.get("batch_size", size)) % size:
             raise ValueError(
-                f"a batch of {batch} rows does not split into passes of {rows}. "
+                f"a batch of {batch} sequences does not split into micro-batches of {size}. "
                 f"Use auto or one of {divisors(batch)}."
             )
-        return rows
+        return size
 
 
 class OptimizerConfig(Section):
@@ -54,9 +55,9 @@ class OptimizerConfig(Section):
     lr: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-3
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""
     beta1: Annotated[Share, MayChange.IN_A_BRANCH] = 0.9
-    """AdamW's decay of the gradient's mean. Muon's momentum is always 0.95."""
+    """AdamW's decay rate of the first moment. Muon's momentum is always 0.95."""
     beta2: Annotated[Share, MayChange.IN_A_BRANCH] = 0.95
-    """AdamW's decay of the gradient's square."""
+    """AdamW's decay rate of the second moment."""
     eps: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-8
     """Added to AdamW's denominator."""
     weight_decay: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.1
@@ -65,7 +66,7 @@ class OptimizerConfig(Section):
     """Which weights decay. `embeddings` includes the output matrix; `vectors` are norm scales
     and biases."""
     clip: Annotated[Positive | None, MayChange.IN_A_BRANCH] = 1.0
-    """The largest global gradient norm; null turns clipping off."""
+    """Gradient clipping: the largest global norm. null turns it off."""
 
 
 class ScheduleConfig(Section):
@@ -76,7 +77,8 @@ class ScheduleConfig(Section):
     decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
     """The shape of the decay."""
     decay_steps: Count | None = None
-    """Length of the decay; the rate stays at its peak until then. Default: all after warm-up."""
+    """Length of the decay. Until then the rate stays at its peak, as in warmup-stable-decay
+    (WSD). Default: all after warm-up."""
     decay_end: Count | None = None
     """The step at which the decay reaches `min_lr`. Default: the last."""
     min_lr: NonNegative = 0.0
@@ -114,14 +116,14 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
-    """Held-out loss and samples, during the run and at its end."""
+    """Validation (held-out) loss and samples, during the run and at its end."""
 
     every: Annotated[Count, MayChange.ON_RESUME] = 1000
     """Steps between evaluations."""
     holdout: Share = 0.01
     """The share at the end of each source that is never trained on. 0 turns the loss off."""
     max_tokens: Annotated[Count, MayChange.ON_RESUME] = 1_000_000
-    """About the most held-out tokens scored per source, in evenly spaced rows."""
+    """About the most held-out tokens scored per source, in evenly spaced sequences."""
     prompts: Annotated[tuple[str, ...], MayChange.ON_RESUME] = ()
     """Texts to continue, or with masks to fill, at each evaluation."""
     sample_tokens: Annotated[Count, MayChange.ON_RESUME] = 64
