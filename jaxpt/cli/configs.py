@@ -38,7 +38,8 @@ def convert(
 def recipes() -> None:
     """List the bundled configs."""
     for name, path in bundled.recipes().items():
-        print(f"{name:<13}{bundled.summary(path)}")
+        comment = path.read_text(encoding="utf-8").splitlines()[0]  # It says what the recipe is.
+        print(f"{name:<13}{comment.removeprefix('# ')}")
 
 
 @app.command()

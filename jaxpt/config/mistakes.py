@@ -81,10 +81,8 @@ def _missing(key: Key) -> str:
     if required := [name for name, field in _fields(key).items() if field.is_required()]:
         return f"missing. Add it, with {', '.join(required)}."
     field = _fields(key[:-1]).get(key[-1])
-    about = field.description if field else None
-    if not about and _fields(key):
-        about = f"Its keys: {', '.join(_fields(key))}."
-    return f"missing. Add it. {' '.join((about or '').split())}".strip()
+    about = (field and field.description) or f"Its keys: {', '.join(_fields(key))}."
+    return f"missing. Add it. {' '.join(about.split())}"
 
 
 def _fields(key: Key) -> dict[str, Any]:

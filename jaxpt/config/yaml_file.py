@@ -39,9 +39,9 @@ def parse_yaml(text: str, name: str, *, duplicate_keys: bool = False) -> Parsed:
         raise too_large
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH + 1  # It counts the whole document as a level.
+    lines: dict[Key, int] = {}
     try:
-        root, lines = yaml.compose(text), {}
-        for key, line, node in _walk(root):
+        for key, line, node in _walk(root := yaml.compose(text)):
             if len(key) > MAX_DEPTH or len(lines) > MAX_VALUES:
                 raise too_large
             lines[key] = line
@@ -80,11 +80,8 @@ def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def to_yaml(value: dict[str, Any]) -> str:
-    yaml = YAML(pure=True)
-    yaml.width = 4096
-    yaml.representer.add_representer(
-        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
-    text = io.StringIO()
-    yaml.dump(value, text)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.width, yaml.default_flow_style = 4096, False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(value, text := io.StringIO())
     return text.getvalue()
