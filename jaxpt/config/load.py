@@ -3,117 +3,143 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import ValidationError
-from upath import UPath
 
+from jaxpt.config import doubts
 from jaxpt.config.draft import Draft
+from jaxpt.config.inherit import Sections, derive_again, inherit, sections_of_run
+from jaxpt.config.layers import apply_file, apply_overrides
 from jaxpt.config.mistakes import describe
-from jaxpt.config.model import ModelConfig
-from jaxpt.config.recipes import recipes
 from jaxpt.config.run import Config
-from jaxpt.config.yaml_file import MAX_DEPTH, Key, config_text, parse_yaml
+from jaxpt.config.section import Section
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 from jaxpt.system.files import locate
-
-_COMMAND_LINE = "command line"
 
 
 def load(
     name: str | os.PathLike[str],
     overrides: Iterable[str] = (),
-    sections_of: Callable[[str], dict[str, Any]] | None = None,
+    sections_of: Callable[[str], Sections] | None = None,
 ) -> Config:
     """Load a config, or raise one UserError that lists all of its mistakes.
 
     `sections_of` gives the `model` and `tokenizer` of the model that `init_from` names.
     """
     draft = Draft(str(name))
-    _apply_file(draft, str(name), place="", seen=[])
-    mistakes = _apply_overrides(draft, overrides)
-    if sections_of and isinstance(origin := draft.keys.get("init_from"), str):
-        _inherit(draft, origin, sections_of)
+    apply_file(draft, str(name))
+    mistakes = apply_overrides(draft, overrides)
+    return _finish(draft, mistakes, sections_of)
+
+
+def validated(config: Config) -> Config:
+    """Check a config as `load` does. `model_copy(update=...)` checks and derives nothing."""
+    draft = Draft("config")
+    draft.apply([((name,), value) for name, value in _as_keys(config).items()])
+    for top, section in vars(config).items():
+        if isinstance(section, Section):
+            draft.defaults |= {
+                (top, name) for name in vars(section).keys() - section.model_fields_set
+            }
+    return _finish(draft, [], None)
+
+
+def _as_keys(value: Any) -> Any:
+    """Like `model_dump`, but it keeps misspelt keys and values of the wrong type."""
+    if isinstance(value, Section | dict):
+        return {name: _as_keys(inner) for name, inner in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [_as_keys(inner) for inner in value]
+    return str(value) if isinstance(value, os.PathLike) else value
+
+
+class _Past:
+    """The runs that a draft would go on from. Each may be in a bucket, so is read only if asked."""
+
+    def __init__(self, draft: Draft):
+        self._run_dir, self._branch_from = draft.keys.get("run_dir"), draft.keys.get("branch_from")
+
+    @cached_property
+    def own(self) -> Config | None:
+        """The run in `run_dir`, once it has a checkpoint."""
+        return _trained_run(self._run_dir)
+
+    def latest(self) -> Config | None:
+        """That run, or else the parent of a branch."""
+        parent = self._branch_from and re.sub(r"checkpoints/\d+/?$", ".", str(self._branch_from))
+        return self.own or _trained_run(parent)
+
+
+def _trained_run(folder: str | None) -> Config | None:
+    with suppress(Exception):  # The job explains a folder that cannot be read, when it opens it.
+        if folder and any(p.name.isdecimal() for p in (locate(folder) / "checkpoints").iterdir()):
+            apply_file(draft := Draft(folder), str(locate(folder) / "config.yaml"))
+            return draft.stored
+    return None
+
+
+def _finish(
+    draft: Draft, mistakes: list[str], sections_of: Callable[[str], Sections] | None
+) -> Config:
+    past = _Past(draft)
+    # A run's config.yaml was checked when the run began, and must open whatever came since.
+    is_as_stored = draft.stored and draft.stored == draft.config()
+    if not is_as_stored:
+        if (variables := list(doubts.unexpanded_variables(draft))) and not past.own:
+            raise UserError("\n".join(mistakes + variables))
+        _require_one_origin(draft, past)
+    derive_again(draft, past.latest)
+    if isinstance(draft.keys.get("init_from"), str) and (
+        origin := _origin(draft, past, sections_of)
+    ):
+        inherit(draft, origin)
     try:
         config = Config.model_validate(draft.keys)
     except ValidationError as error:
-        mistakes += describe(error, draft)
-    if mistakes:
+        raise UserError("\n".join(mistakes + describe(error, draft))) from None
+    lost = [] if is_as_stored else list(doubts.lost_decay(config, draft))
+    if mistakes := mistakes + (lost if lost and not past.own else []):
         raise UserError("\n".join(mistakes))
+    if not is_as_stored:
+        _warn(config.run_dir, *lost, *doubts.cut_short(config))
     return config
 
 
-def _find(name: str, place: str) -> UPath:
-    path = locate(name)
-    if path.is_file():
-        return path
-    if recipe := recipes().get(name.lower()):
-        return locate(recipe)
-    if (path / "config.yaml").is_file():
-        return path / "config.yaml"
-    close = get_close_matches(name, recipes(), n=1)
-    fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
-    raise UserError(f"{place}{name} is not a recipe, nor a file in {locate('.').absolute()}. {fix}")
-
-
-def _apply_file(draft: Draft, name: str, place: str, seen: list[UPath]) -> None:
-    path = _find(name, place)
-    if path.resolve() in seen or len(seen) > MAX_DEPTH:
-        raise UserError(f"{place}{name} ends up extending itself. Remove one of the extends.")
-    text = config_text(path)
-    if re.search(r"^parallelism:", text, re.MULTILINE) and "model_config:" in text:
-        raise UserError(
-            f"{path}: this is a nanotron config. Convert it: jaxpt convert {path} --out run.yaml"
-        )
-    parsed = parse_yaml(text, str(path))
-    if not isinstance(parsed.value, dict):
-        raise UserError(f"{path}:1: a config is a set of keys. Start with `extends: tiny`.")
-    places = {key: f"{path}:{line}" for key, line in parsed.lines.items()}
-    if (parent := parsed.value.pop("extends", None)) is not None:
-        where = f"{places.get(('extends',), path)}: extends: "
-        _apply_file(draft, str(parent), where, [*seen, path.resolve()])
-    if path.name == "config.yaml" and path.with_name("run.json").is_file():
-        parsed.value["run_dir"] = str(path.parent)  # Wherever the run has been moved to.
-    settings: list[tuple[Key, Any]] = [((str(key),), value) for key, value in parsed.value.items()]
-    draft.apply([(key, value) for key, value in settings if not _is_bare(key, value)], places)
-
-
-def _is_bare(key: Key, value: Any) -> bool:
-    """Whether this is a section's heading with all of its keys commented out."""
-    field = Config.model_fields.get(key[0])
-    return value is None and field is not None and hasattr(field.annotation, "model_fields")
-
-
-def _apply_overrides(draft: Draft, overrides: Iterable[str]) -> list[str]:
-    settings, mistakes = [], []
-    for override in overrides:
-        name, equals, text = override.partition("=")
-        key = tuple(name.strip().split("."))
-        try:
-            if not equals or not all(key) or len(key) > MAX_DEPTH:
-                raise UserError(f"{_COMMAND_LINE}: {override}: write KEY=VALUE, as in seed=1.")
-            # Anything else stays text, as a path or a glob must; the schema reads the numbers.
-            is_yaml = text.startswith(("[", "{", '"', "'")) or text.lower() in ("null", "~", "")
-            value = parse_yaml(text, f"{_COMMAND_LINE}: {name}").value if is_yaml else text
-            settings.append((key, value))
-        except UserError as error:
-            mistakes.append(str(error))
-    for key, _ in settings:
-        draft.places = {old: at for old, at in draft.places.items() if old[: len(key)] != key}
-    prefixes = {key[:n] for key, _ in settings for n in range(1, len(key))} - draft.places.keys()
-    draft.apply(settings, dict.fromkeys([*prefixes, *(key for key, _ in settings)], _COMMAND_LINE))
-    return mistakes
-
-
-def _inherit(draft: Draft, origin: str, sections_of: Callable[[str], dict[str, Any]]) -> None:
-    """Fill in the shape and the tokenizer. A run's config.yaml has them, and needs no origin."""
-    model = draft.keys.get("model", {})
-    if not isinstance(model, dict) or model.keys() >= ModelConfig.model_fields.keys():
+def _require_one_origin(draft: Draft, past: _Past) -> None:
+    """A branch may carry `init_from` only as a record of how its parent began."""
+    origin, branch = draft.keys.get("init_from"), draft.keys.get("branch_from")
+    if not (origin and branch and (run := past.latest())) or run.init_from == origin:
         return
+    if draft.stored:  # Nobody asked for it: it came with another run's config.yaml.
+        draft.keys["init_from"] = run.init_from
+    elif not past.own:
+        raise UserError(
+            draft.mistake(
+                ("init_from",),
+                f"the run cannot start both from {origin} and from branch_from ({branch}). Add "
+                "branch_from=null for the first, or remove init_from for the second.",
+            )
+        )
+
+
+def _origin(
+    draft: Draft, past: _Past, sections_of: Callable[[str], Sections] | None
+) -> Sections | None:
+    """What `init_from` stands for. A run that began from it knows, and it may be gone by now."""
+    name, run = draft.keys["init_from"], draft.stored or past.latest()
+    if run and run.init_from == name:
+        return sections_of_run(run)
     try:
-        inherited = sections_of(origin)
+        return sections_of(name) if sections_of else None
     except UserError as error:
-        raise UserError(f"{draft.place(('init_from',))}: init_from: {error}") from None
-    draft.keys["model"] = {**inherited["model"], **model}
-    draft.keys.setdefault("tokenizer", inherited["tokenizer"])
+        raise UserError(draft.mistake(("init_from",), str(error))) from None
+
+
+@lru_cache(maxsize=1)  # `train` checks the config that was just loaded. It need not hear it twice.
+def _warn(run_dir: str, *warnings: str) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)

@@ -2,14 +2,13 @@
 
 import re
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxpt.config.draft import Draft
-from jaxpt.config.run import Config
-from jaxpt.config.section import Section
+from jaxpt.config.schema import SOURCES, fields_at
 from jaxpt.config.yaml_file import Key
 
 # What other trainers call our keys.
@@ -27,7 +26,14 @@ _OTHER_NAMES = {
     "batch_size": ["global_batch_size"],
     "clip": ["clip_grad", "max_grad_norm"],
     "run_dir": ["output_dir"],
+    "sources": ["path", "dataset", "files"],
+    "init_from": ["pretrained", "model_name_or_path"],
 }
+# A key of one of these sections is about that section: `eval.steps` does not mean `train.steps`.
+_SELF_CONTAINED = ("eval", "log", "checkpoint", "tokenizer")
+# Nor does `model.path` mean `tokenizer.path`.
+_VAGUE = ("path", "name", "every", "data", "keep")
+_VALIDATION_DATA = r"(\b|_)(e?val|valid|validation|test)(\b|_).*(source|data|path|file|set|split)"
 
 
 def describe(error: ValidationError, draft: Draft) -> list[str]:
@@ -36,7 +42,7 @@ def describe(error: ValidationError, draft: Draft) -> list[str]:
         key = tuple(map(str, found["loc"]))
         if found["type"] == "in_key":
             key = (*key, found["ctx"]["key"])
-        lines.append(f"{draft.place(key)}: {'.'.join(key)}: {_explain(found, key, draft)}")
+        lines.append(draft.mistake(key, _explain(found, key, draft)))
     return lines
 
 
@@ -53,8 +59,12 @@ def _explain(found: ErrorDetails, key: Key, draft: Draft) -> str:
         close = get_close_matches(str(value), choices, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(choices)}."
         return f"{_short(value)} is not a choice. {fix}"
+    if kind == "model_type" and key[:-1] == SOURCES and key[-1] in fields_at(key):
+        return _belongs_to_a_source(key[-1], draft)
+    if kind == "string_type" and value is None:
+        return "has no value. Give it one; a lone ~ is YAML's null, but ~/NAME is a path."
     if kind == "model_type":
-        return f"expected a block of keys ({', '.join(_fields(key))}), not {_short(value)}."
+        return f"expected a block of keys ({', '.join(fields_at(key))}), not {_short(value)}."
     if kind == "tuple_type":
         return f"expected a list, as in [{_short(value)}]."
     if kind == "int_from_float":
@@ -68,8 +78,18 @@ def _unknown(key: Key, draft: Draft) -> str:
         tokenizer = draft.keys.get("tokenizer")
         size = tokenizer.get("vocab_size") if isinstance(tokenizer, dict) else None
         return f"remove this key; the size comes from the tokenizer{f' ({size})' if size else ''}."
-    here = {name: name for name in _fields(key[:-1])}
-    elsewhere = {name: f"{top}.{name}" for top in _fields(()) for name in _fields((top,))}
+    if "." in key[-1]:
+        whole = key[-1] if fields_at((key[-1].partition(".")[0],)) else ".".join(key)
+        return f"a dotted key starts at the top level, unindented: {whole}."
+    if re.search(_VALIDATION_DATA, ".".join(key).lower()):
+        return (
+            "unknown key. The validation text is the end of each source, and eval.holdout is its "
+            "share. To score other text: jaxpt eval RUN PATH"
+        )
+    if key[:-1] == ("data",) and key[-1] in fields_at((*SOURCES, "")).keys() - {"path"}:
+        return _belongs_to_a_source(key[-1], draft)
+    here = {name: name for name in fields_at(key[:-1])}
+    elsewhere = {} if key[0] in _SELF_CONTAINED or key[-1] in _VAGUE else _dotted_names()
     for known, cutoff in ((here, 0.7), (elsewhere, 0.85), (here, 0.55)):
         known = known | {old: known[new] for new in known for old in _OTHER_NAMES.get(new, [])}
         if close := get_close_matches(key[-1].lower(), known, n=1, cutoff=cutoff):
@@ -77,25 +97,27 @@ def _unknown(key: Key, draft: Draft) -> str:
     return f"unknown key. The keys here: {', '.join(here)}."
 
 
+def _dotted_names() -> dict[str, str]:
+    """The way to write each key at the top level."""
+    inner = {name: f"{top}.{name}" for top in fields_at(()) for name in fields_at((top,))}
+    return inner | {
+        top: f"{top}, at the top level" for top in fields_at(()) if not fields_at((top,))
+    }
+
+
+def _belongs_to_a_source(option: str, draft: Draft) -> str:
+    sources = draft.keys["data"].get("sources")
+    named = sources.items() if isinstance(sources, dict) else ()
+    name = next((name for name, source in named if isinstance(source, dict)), "main")
+    return f"this is a key of one source. Write data.sources.{name}.{option}."
+
+
 def _missing(key: Key) -> str:
-    if required := [name for name, field in _fields(key).items() if field.is_required()]:
+    if required := [name for name, field in fields_at(key).items() if field.is_required()]:
         return f"missing. Add it, with {', '.join(required)}."
-    field = _fields(key[:-1]).get(key[-1])
-    about = (field and field.description) or f"Its keys: {', '.join(_fields(key))}."
+    field = fields_at(key[:-1]).get(key[-1])
+    about = (field and field.description) or f"Its keys: {', '.join(fields_at(key))}."
     return f"missing. Add it. {' '.join(about.split())}"
-
-
-def _fields(key: Key) -> dict[str, Any]:
-    """The fields of the section at `key`, passing over source names and list indexes."""
-    kind: Any = Config
-    for name in key:
-        if isinstance(kind, type) and issubclass(kind, Section):
-            kind = kind.model_fields[name].annotation if name in kind.model_fields else None
-            if type(None) in get_args(kind):
-                kind = get_args(kind)[0]
-        else:
-            kind = next((inner for inner in get_args(kind) if hasattr(inner, "model_fields")), None)
-    return getattr(kind, "model_fields", {})
 
 
 def _short(value: Any) -> str:

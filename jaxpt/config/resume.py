@@ -1,45 +1,128 @@
-"""Which keys may differ when a run continues, and which would rewrite its past."""
+"""Which changes would rewrite a run's past, and what to do in place of each.
 
+Advice is given as settings to add to the end of the command that was refused.
+"""
+
+import re
+import shlex
 from typing import Any
 
+from jaxpt.config.data import DataConfig
 from jaxpt.config.run import Config
 from jaxpt.config.section import MayChange, Section
-from jaxpt.config.yaml_file import flatten
+from jaxpt.config.yaml_file import to_yaml
+
+Weights = dict[str, float]
 
 
 def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[str]:
-    """Each difference that contradicts what the run did up to `step`, with both values."""
-    fixed = [MayChange.NEVER] if branching else [MayChange.NEVER, MayChange.IN_A_BRANCH]
-    was, now = (_values(each, fixed) | _history(each, step) for each in (old, new))
+    """Each difference that contradicts what the run did up to `step`: both values, then advice."""
+    folder = new.run_dir.rstrip("/")
+    afresh: dict[str, Any] = {} if branching else {"run_dir": f"{folder}-new"}
+    afresh |= {"branch_from": None} if new.branch_from else {}
+    was, now = _values(old, MayChange.NEVER), _values(new, MayChange.NEVER)
     if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
         was["tokenizer.vocab_size"] = old.tokenizer.vocab_size
         now["tokenizer.vocab_size"] = new.tokenizer.vocab_size
     if not branching and new.init_from:
         was["init_from"], now["init_from"] = old.init_from, new.init_from
+    changes = _differences(was, now, f"To train afresh with it, add: {_typed(afresh)}")
+    if not branching:
+        branch = {"run_dir": f"{folder}-branch", "branch_from": f"{old.run_dir}/checkpoints/{step}"}
+        longer = "" if new.train.steps > step else "raise train.steps and "
+        changes += _differences(
+            _values(old, MayChange.IN_A_BRANCH),
+            _values(new, MayChange.IN_A_BRANCH),
+            f"To change it from step {step + 1} on, in a branch, {longer}add: {_typed(branch)}",
+        )
+    return changes + _skip_rewrites(old, new, step) + _mixture_rewrites(old.data, new.data, step)
+
+
+def _values(
+    section: Section, wanted: MayChange, rule: MayChange = MayChange.NEVER
+) -> dict[str, Any]:
+    """The keys that have the `wanted` rule, dotted, in a section that has `rule`."""
+    values: dict[str, Any] = {}
+    for name, value in section.model_dump(mode="json").items():
+        field = type(section).model_fields[name]
+        if hasattr(field.annotation, "model_fields"):
+            inner = _values(getattr(section, name), wanted, rule.for_key(field))
+            values |= {f"{name}.{key}": each for key, each in inner.items()}
+        elif rule.for_key(field) is wanted:
+            values[name] = value
+    return values
+
+
+def _differences(was: dict[str, Any], now: dict[str, Any], advice: str) -> list[str]:
     return [
-        f"{key}: was {was.get(key)}, is now {now.get(key)}."
-        for key in was | now
-        if was.get(key) != now.get(key)
+        f"{key}: was {was[key]}, is now {now[key]}.\n"
+        f"    To go on as before, add: {_typed({key: was[key]})}\n    {advice}"
+        for key in was
+        if was[key] != now[key]
     ]
 
 
-def _values(section: Section, rules: list[MayChange]) -> dict[str, Any]:
-    """The keys that have one of these rules."""
-    values = section.model_dump(mode="json")
-    for name, field in type(section).model_fields.items():
-        if (rule := MayChange.NEVER.for_key(field)) not in rules:
-            del values[name]
-        elif rule is MayChange.NEVER and isinstance(inner := getattr(section, name), Section):
-            values[name] = _values(inner, rules)
-    return flatten(values)
+def _skip_rewrites(old: Config, new: Config, step: int) -> list[str]:
+    was, now = (sorted({n for n in each.train.skip_steps if n <= step}) for each in (old, new))
+    if was == now:
+        return []
+    kept = {"train.skip_steps": was + [n for n in new.train.skip_steps if n > step]}
+    return [
+        f"train.skip_steps: was {was}, is now {now}.\n"
+        f"    To leave the steps up to {step} as they were, add: {_typed(kept)}\n"
+        "    To take them again, give a new run_dir a branch_from before step "
+        f"{min({*was} ^ {*now})}."
+    ]
 
 
-def _history(config: Config, step: int) -> dict[str, Any]:
-    """The mixture and the skipped steps, up to `step`."""
-    past: dict[str, Any] = {}
-    for start, weights in config.data.weights_by_stage().items():
-        if start <= step:
-            name = "data.sources (weights)" if start == 1 else f"data.stages (at step {start})"
-            past[name] = {source: weight for source, weight in weights.items() if weight}
-    past["train.skip_steps"] = sorted({n for n in config.train.skip_steps if n <= step})
-    return past
+def _mixture_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
+    was, now = _mixtures(old, step), _mixtures(new, step)
+    if was == now:
+        return []
+    changed = sorted(start for start in was | now if was.get(start) != now.get(start))
+    lines = [
+        f"{'data.sources (weights)' if start == 1 else f'data.stages (at step {start})'}: "
+        f"was {was.get(start)}, is now {now.get(start)}."
+        for start in changed
+    ]
+    wanted = now.get(changed[-1]) or now[max(now)]
+    later = {stage.start_step: stage.weights for stage in new.stages if stage.start_step > step}
+    stages = sorted((was | {step + 1: wanted} | later).items())[1:]
+    fix = _sources_as_they_began(old, new, was)
+    fix["data.stages"] = [{"start_step": start, "weights": weights} for start, weights in stages]
+    advice = f"\n    To change the mixture from step {step + 1} on, add: {_typed(fix)}"
+    return [*lines[:-1], lines[-1] + advice]
+
+
+def _mixtures(data: DataConfig, step: int) -> dict[int, Weights]:
+    """The positive weights of each stage that has begun by `step`."""
+    return {
+        start: {name: weight for name, weight in weights.items() if weight}
+        for start, weights in data.weights_by_stage().items()
+        if start <= step
+    }
+
+
+def _sources_as_they_began(
+    old: DataConfig, new: DataConfig, was: dict[int, Weights]
+) -> dict[str, Any]:
+    """Settings that bring back each source that was read, and the weights of step 1."""
+    read = {name: old.sources[name] for weights in was.values() for name in weights}
+    whole: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for name, source in (read | new.sources).items():
+        weight = was[1].get(name, 0)
+        whole[name] = source.model_dump(exclude_defaults=True) | {"weight": weight}
+        if name not in new.sources:
+            settings[f"data.sources.{name}"] = whole[name]
+        elif source.weight != weight:
+            settings[f"data.sources.{name}.weight"] = weight
+    can_be_dotted = all(re.fullmatch(r"[\w-]+", name) for name in whole)
+    return settings if can_be_dotted else {"data.sources": whole}
+
+
+def _typed(settings: dict[str, Any]) -> str:
+    """Settings as they are typed in a shell."""
+    # Within a list, YAML writes any value on one line.
+    values = {key: to_yaml([value], one_line=True).strip()[1:-1] for key, value in settings.items()}
+    return shlex.join(f"{key}={value}" for key, value in values.items())

@@ -34,7 +34,8 @@ class Config(Section):
     """Seeds the weights, the data order, the masks and dropout."""
     init_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """A run, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name: start from its
-    weights, shape and tokenizer, with a new optimizer and at the start of the data."""
+    weights, shape and tokenizer, with a new optimizer and at the start of the data. A first
+    `model.rope_scaling` stretches its context."""
     branch_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """Another run's `checkpoints/STEP`: carry on from there in this folder, with its optimizer
     state and data position. The optimizer's settings and the schedule may differ."""

@@ -13,6 +13,7 @@ from pydantic import (
     ValidationInfo,
     WrapValidator,
     field_validator,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
@@ -50,6 +51,14 @@ class Section(BaseModel):
     def _choices_take_any_case(cls, value: Any, info: ValidationInfo) -> Any:
         is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
         return value.lower() if is_choice and isinstance(value, str) else value
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _know_which_keys_were_given(cls, keys: Any, validate: Any) -> Any:
+        section = validate(keys)
+        if isinstance(keys, dict):  # pydantic also counts those that a preset filled in.
+            section.model_fields_set.intersection_update(keys)
+        return section
 
 
 def _number(value: Any) -> Any:

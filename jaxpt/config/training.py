@@ -84,6 +84,10 @@ class ScheduleConfig(Section):
     min_lr: NonNegative = 0.0
     """The rate at the end of the decay."""
 
+    def warmup(self, steps: int) -> int:
+        """The length of the warm-up in a run of `steps` steps."""
+        return min(steps // 10, 2000) if self.warmup_steps == "auto" else self.warmup_steps
+
     @field_validator("decay_steps", "decay_end", "min_lr")
     @classmethod
     def _need_a_decay(cls, value: float | None, info: ValidationInfo) -> float | None:
@@ -138,9 +142,17 @@ class LogConfig(Section):
     tensorboard: bool = False
     """Write TensorBoard events to `tensorboard/` in the run folder."""
     wandb: Name | None = None
-    """A Weights & Biases project to log to. Needs the `wandb` extra."""
+    """A Weights & Biases project to log to; `true` stands for the project `jaxpt`, and `false` for
+    none. Needs the `wandb` extra."""
     profile_steps: tuple[Count, Count] | None = None
     """The first and last step of a profiler trace, written to `profile/` in the run folder."""
+
+    @field_validator("wandb", mode="before", json_schema_input_type=str | bool | None)
+    @classmethod
+    def _may_be_a_switch(cls, project: object) -> object:
+        if (word := str(project).lower()) in ("false", "no", "off", "0", "none", "disabled"):
+            return None
+        return "jaxpt" if word in ("true", "yes", "on", "1") else project
 
     @field_validator("profile_steps")
     @classmethod

@@ -1,12 +1,13 @@
 """YAML 1.2 in and out, with the line of every key."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from upath import UPath
 
 from jaxpt.errors import UserError
@@ -14,10 +15,12 @@ from jaxpt.system.files import read_text
 
 Key = tuple[str, ...]
 
+# Each limit holds with the aliases expanded.
 MAX_CHARACTERS = 256 * 1024
-MAX_VALUES = 20_000  # With aliases expanded.
+MAX_VALUES = 20_000
 MAX_DEPTH = 20
 _LIMITS = f"{MAX_CHARACTERS:,} characters, {MAX_DEPTH} levels or {MAX_VALUES:,} values"
+_NOT_TEXT = {f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "timestamp")}
 
 
 class Parsed(NamedTuple):
@@ -32,22 +35,36 @@ def config_text(path: UPath) -> str:
     return read_text(path)
 
 
-def parse_yaml(text: str, name: str, *, duplicate_keys: bool = False) -> Parsed:
-    """Parse `text`. An error names `name` and the line."""
+def parse_yaml(
+    text: str,
+    name: str,
+    is_text: Callable[[Key], bool] = lambda _: False,
+    *,
+    duplicate_keys: bool = False,
+) -> Parsed:
+    """Parse `text`. An error names `name` and the line.
+
+    A value at a key that `is_text` stays as it was typed, be it `1.10` or `007`, unless it is null.
+    """
     too_large = UserError(f"{name}: holds more than {_LIMITS}, so it is not a config.")
     if len(text) > MAX_CHARACTERS:
         raise too_large
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH + 1  # It counts the whole document as a level.
     lines: dict[Key, int] = {}
+    characters = 0
     try:
-        for key, line, node in _walk(root := yaml.compose(text)):
-            if len(key) > MAX_DEPTH or len(lines) > MAX_VALUES:
-                raise too_large
+        for count, (key, line, node) in enumerate(_walk(root := yaml.compose(text))):
             lines[key] = line
-            if duplicate_keys and isinstance(node, MappingNode):
+            if isinstance(node, ScalarNode):
+                characters += len(node.value) + len("".join(key[-1:]))
+                if node.tag in _NOT_TEXT and is_text(key):
+                    node.tag = "tag:yaml.org,2002:str"
+            elif duplicate_keys and isinstance(node, MappingNode):
                 # The last value counts, as in PyYAML. ruamel's own option keeps the first.
-                node.value = list({str(pair[0].value): pair for pair in node.value}.values())
+                node.value = list({_name(pair[0]): pair for pair in node.value}.values())
+            if len(key) > MAX_DEPTH or count > MAX_VALUES or characters > MAX_CHARACTERS:
+                raise too_large
         return Parsed(root and yaml.constructor.construct_document(root), lines)
     except MaxDepthExceededError:
         raise too_large from None
@@ -64,10 +81,19 @@ def _walk(node: Node, key: Key = (), line: int = 1) -> Iterator[tuple[Key, int, 
     yield key, line, node
     if isinstance(node, MappingNode):
         for name, child in node.value:
-            yield from _walk(child, (*key, str(name.value)), name.start_mark.line + 1)
+            yield from _walk(child, (*key, _name(name)), name.start_mark.line + 1)
     elif isinstance(node, SequenceNode):
         for index, child in enumerate(node.value):
             yield from _walk(child, (*key, str(index)), child.start_mark.line + 1)
+
+
+def _name(key: Node) -> str:
+    if not isinstance(key, ScalarNode):
+        problem = "a key must be a name, not a list or a block"
+        raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+    if key.tag == "tag:yaml.org,2002:timestamp":
+        key.tag = "tag:yaml.org,2002:str"
+    return key.value
 
 
 def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -79,9 +105,9 @@ def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def to_yaml(value: dict[str, Any]) -> str:
+def to_yaml(value: Any, *, one_line: bool = False) -> str:
     yaml = YAML(typ="safe", pure=True)
-    yaml.width, yaml.default_flow_style = 4096, False
+    yaml.width, yaml.default_flow_style = MAX_CHARACTERS, one_line
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(value, text := io.StringIO())
     return text.getvalue()

@@ -16,7 +16,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 def learning_rate(step: int, peak: float, schedule: ScheduleConfig, steps: int) -> float:
     """The rate that step `step` of `steps` applies. Steps count from 1, so the first one moves."""
-    warmup = min(steps // 10, 2000) if schedule.warmup_steps == "auto" else schedule.warmup_steps
+    warmup = schedule.warmup(steps)
     if step <= warmup:
         return peak * step / warmup
     end = schedule.decay_end or steps

@@ -1,0 +1,60 @@
+"""What a config takes from a run's config.yaml or from `init_from`, and what it derives again."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from jaxpt.config.draft import Draft
+from jaxpt.config.run import Config
+from jaxpt.config.yaml_file import Key
+
+Sections = dict[str, Any]
+"""The `model` and the `tokenizer` of a trained model, as keys of a config."""
+
+
+def written_defaults(config: Config) -> set[Key]:
+    """The keys that could be left out of `config` and would come back with the same values."""
+    trial = Draft("", config.model_dump())
+    found: set[Key] = set()
+    for top, section in trial.keys.items():
+        for name in list(section) if isinstance(section, dict) else ():
+            value = section.pop(name)
+            if trial.config() == config:
+                found.add((top, name))
+            else:
+                section[name] = value
+    return found
+
+
+def derive_again(draft: Draft, past: Callable[[], Config | None]) -> None:
+    """Drop the written defaults, so that each follows the keys that it comes from.
+
+    Release 0.1 kept them. The `past` of a run that it started so is the model as written.
+    """
+    if not draft.defaults:
+        return
+    keys, as_written = deepcopy(draft.keys), draft.config()
+    for key in draft.defaults:
+        draft.remove(key)
+    run = past() if as_written and as_written != draft.config() else None
+    if run and as_written and run.model == as_written.model:
+        draft.keys = keys
+
+
+def sections_of_run(run: Config) -> Sections:
+    return {"model": run.whole_model.model_dump(), "tokenizer": run.tokenizer.model_dump()}
+
+
+def inherit(draft: Draft, origin: Sections) -> None:
+    """Lay the draft's own `model` and `tokenizer` over the origin's, key by key."""
+    own = {name: draft.keys.get(name, {}) for name in origin}
+    if not all(isinstance(section, dict) for section in own.values()):
+        return  # The schema says what is wrong.
+    merged = Draft("", deepcopy(origin))
+    if own["model"].get("rope_scaling") and not origin["model"].get("rope_scaling"):
+        context = origin["model"]["max_positions"]
+        merged.keys["model"]["rope_scaling"] = {"original_max_positions": context}
+    if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
+        del merged.keys["tokenizer"]
+    merged.apply([((top, name), value) for top in own for name, value in own[top].items()])
+    draft.keys |= merged.keys

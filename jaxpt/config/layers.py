@@ -1,0 +1,146 @@
+"""The layers of a config: a file or a recipe, what it extends, and KEY=VALUE overrides."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Any
+
+from upath import UPath
+
+from jaxpt.config.draft import Draft
+from jaxpt.config.inherit import written_defaults
+from jaxpt.config.recipes import recipes
+from jaxpt.config.schema import SOURCES, fields_at, is_text, type_at
+from jaxpt.config.yaml_file import MAX_DEPTH, Key, Parsed, config_text, parse_yaml
+from jaxpt.errors import UserError
+from jaxpt.system.console import log
+from jaxpt.system.files import locate, read_json
+
+_COMMAND_LINE = "command line"
+
+
+def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
+    """Lay a file, a recipe or a run's config.yaml over the draft, after what it extends."""
+    path = _find(name, place)
+    if path.resolve() in seen or len(seen) > MAX_DEPTH:
+        raise UserError(f"{place}{name} ends up extending itself. Remove one of the extends.")
+    keys, lines = _read(path)
+    if (parent := keys.pop("extends", None)) is not None:
+        where = f"{path}:{lines.get(('extends',), 1)}: extends: "
+        apply_file(draft, str(parent), where, (*seen, path.resolve()))
+    if is_stored := path.name == "config.yaml" and path.with_name("run.json").is_file():
+        keys["run_dir"] = str(path.parent)  # Wherever the run has been moved to.
+    draft.places |= _places(path, lines)
+    settings = [(_undotted((str(name),)), value) for name, value in keys.items()]
+    settings.sort(key=lambda setting: len(setting[0]))  # A dotted key refines its section.
+    draft.apply([(key, value) for key, value in settings if not _is_bare(key, value)])
+    _warn_of_names_read_as_numbers(draft, path, lines)
+    if is_stored:
+        draft.stored = draft.config()
+        draft.defaults = written_defaults(draft.stored) if draft.stored else set()
+
+
+def _find(name: str, place: str) -> UPath:
+    path = locate(name)
+    if path.is_file():
+        return path
+    if recipe := recipes().get(name.lower()):
+        return locate(recipe)
+    if (path / "config.yaml").is_file():
+        return path / "config.yaml"
+    close = get_close_matches(name, recipes(), n=1)
+    fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
+    raise UserError(f"{place}{name} is not a recipe, nor a file in {locate('.').absolute()}. {fix}")
+
+
+def _read(path: UPath) -> Parsed:
+    text = config_text(path)
+    if re.search(r"^parallelism:", text, re.MULTILINE) and "model_config:" in text:
+        raise UserError(
+            f"{path}: this is a nanotron config. Convert it: jaxpt convert {path} --out run.yaml"
+        )
+    keys, lines = parse_yaml(text, str(path), lambda key: is_text(_undotted(key)))
+    if not isinstance(keys, dict):
+        raise UserError(f"{path}:1: a config is a set of keys. Start with `extends: tiny`.")
+    if re.fullmatch(r"[-+.\d]\S*", typed := str(keys.get("run_dir"))):
+        keys["run_dir"] = _released_run_dir(typed, text) or keys["run_dir"]
+    return Parsed(keys, lines)
+
+
+def _released_run_dir(typed: str, text: str) -> str | None:
+    """Release 0.1 read `run_dir: 1.10` as the number 1.1. A run that it started stays there."""
+    with suppress(UserError):
+        folder = str(parse_yaml(text, "").value["run_dir"])
+        is_new = not locate(f"{typed}/run.json").is_file()
+        if is_new and read_json(locate(f"{folder}/run.json")).get("format_version") == 1:
+            log.warning(
+                "run_dir: %s continues the run in %s. Quote it for a new one.", typed, folder
+            )
+            return folder
+    return None
+
+
+def _places(path: UPath, lines: dict[Key, int]) -> dict[Key, str]:
+    places: dict[Key, str] = {}
+    for written, line in lines.items():
+        if (key := _undotted(written)) in places:
+            raise UserError(f"{path}:{line}: {'.'.join(key)}: also set at {places[key]}. Keep one.")
+        places[key] = f"{path}:{line}"
+    return places
+
+
+def _warn_of_names_read_as_numbers(draft: Draft, path: UPath, lines: dict[Key, int]) -> None:
+    """A source's name seeds the order of its text, so `007` must stay the 7 that it always was."""
+    for key, line in lines.items():
+        is_number = key[:-1] == SOURCES and re.fullmatch(r"[\d.]+", key[-1])
+        if is_number and key[-1] not in draft.keys["data"]["sources"]:
+            log.warning("%s:%d: the name %s is shortened, as a number is.", path, line, key[-1])
+
+
+def _undotted(key: Key) -> Key:
+    """A top-level key may be dotted, as on the command line."""
+    return (*key[0].split("."), *key[1:]) if key else key
+
+
+def _is_bare(key: Key, value: Any) -> bool:
+    """Whether this is a section's heading with all of its keys commented out."""
+    return value is None and len(key) == 1 and bool(fields_at(key))
+
+
+def apply_overrides(draft: Draft, overrides: Iterable[str]) -> list[str]:
+    """Lay KEY=VALUE settings over the draft. Returns the mistakes of those that cannot be read."""
+    settings, mistakes = [], []
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        key = tuple(re.sub(r"\[(\d+)\]", r".\1", name.strip()).split("."))
+        try:
+            if not equals or not all(key) or len(key) > MAX_DEPTH:
+                raise UserError(f"{_COMMAND_LINE}: {override}: write KEY=VALUE, as in seed=1.")
+            settings.append((key, _value(key, text)))
+        except UserError as error:
+            mistakes.append(str(error))
+    for key, _ in settings:
+        draft.places = {old: at for old, at in draft.places.items() if old[: len(key)] != key}
+    prefixes = {key[:n] for key, _ in settings for n in range(1, len(key))} - draft.places.keys()
+    draft.places |= dict.fromkeys([*prefixes, *(key for key, _ in settings)], _COMMAND_LINE)
+    draft.apply(settings)
+    return mistakes
+
+
+def _value(key: Key, text: str) -> Any:
+    """Lists, blocks, quoted text and null are YAML. The rest stays text, as a path or a glob must.
+
+    The schema reads the numbers.
+    """
+    if not text.startswith(("[", "{", '"', "'")) and text.lower() not in ("null", "~", ""):
+        return text
+    try:
+        name = f"{_COMMAND_LINE}: {'.'.join(key)}"
+        value = parse_yaml(text, name, lambda inner: is_text(key + inner)).value
+    except UserError:
+        is_block = SOURCES in (key, key[:-1]) and text.startswith("{")
+        if is_text(key) and not is_block:
+            return text  # A name such as `[2026] draft`.
+        raise
+    return text if type_at(key) is str and isinstance(value, list | dict) else value

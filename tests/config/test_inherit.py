@@ -1,0 +1,138 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jaxpt import UserError, load_config
+from jaxpt.config.load import validated
+from tests.commands import ROOT
+from tests.config.runs import refusal, start
+
+SCALING = "model.rope_scaling={factor: 2, original_max_positions: 16, high_freq_factor: 2}"
+
+
+def test_sizes_follow_a_new_width_from_a_run_folder_and_through_extends():
+    start("tiny", "run_dir=a")
+    Path("wide.yaml").write_text("extends: a\nrun_dir: b\nmodel: {width: 256, heads: 8}")
+    overrides = ["run_dir=b", "model.width=256", "model.heads=8"]
+
+    for model in (load_config("a", overrides).model, load_config("wide.yaml").model):
+        assert (model.kv_heads, model.head_size, model.mlp_width) == (8, 32, 704)
+        assert model.init_std == 1 / 16
+
+
+def test_a_size_that_was_chosen_stays():
+    start("tiny", "run_dir=a", "model.mlp_width=100")
+    model = load_config("a", ["run_dir=b", "model.width=256", "model.head_size=32"]).model
+    assert (model.mlp_width, model.head_size) == (100, 32)
+
+
+@pytest.mark.parametrize("was", ["llama", "qwen3", "gpt2", "bert"])
+@pytest.mark.parametrize("now", ["llama", "gpt2", "bert"])
+def test_a_new_family_gives_what_the_recipe_would_have_given(was, now):
+    start("tiny", "run_dir=a", f"model.family={was}")
+    overrides = ["run_dir=b", f"model.family={now}"]
+    assert load_config("a", overrides) == load_config("tiny", overrides)
+
+
+def test_a_released_folder_gives_a_real_gpt2():
+    stored = ROOT / "tests/stored/format-1-qwen3-muon/run"
+    model = load_config(stored, ["run_dir=b", "model.family=gpt2"]).model
+    assert (model.positions, model.norm, model.gated) == ("learned", "layer", False)
+    assert (model.qk_norm, model.rope_theta, model.init_std) == (False, None, 0.02)
+
+
+@pytest.mark.parametrize(("started_with", "head_size"), [(["model.head_size=32"], 32), ([], 64)])
+def test_the_same_command_continues_a_run_whether_or_not_its_sizes_followed(
+    started_with, head_size
+):
+    start("tiny", "run_dir=a")
+    stale = ["model.mlp_width=384", f"model.init_std={128**-0.5}"] if started_with else []
+    begun = start("a", "run_dir=b", "model.width=256", *started_with, *stale)
+
+    assert load_config("a", ["run_dir=b", "model.width=256"]) == begun
+    assert begun.model.head_size == head_size
+
+
+@pytest.mark.parametrize(("parent", "expected"), [([SCALING], (8, 16, 2)), ([], (8, 128, 4))])
+def test_a_rope_factor_keeps_the_origins_other_keys_and_its_context(parent, expected):
+    start("tiny", "run_dir=a", *parent)
+    longer = ["model.max_positions=1024", "model.rope_scaling.factor=8"]
+    scaling = load_config("tiny", ["init_from=a", *longer]).model.rope_scaling
+    assert (scaling.factor, scaling.original_max_positions, scaling.high_freq_factor) == expected
+
+
+def test_an_end_token_joins_the_origins_tokenizer():
+    start("tiny", "run_dir=a")
+    tokenizer = load_config("tiny", ["init_from=a", "tokenizer.end_token=[SEP]"]).tokenizer
+    assert (tokenizer.path, tokenizer.end_token) == ("a", "[SEP]")
+
+
+def test_a_started_run_and_its_branches_need_no_origin():
+    start("tiny", "run_dir=gone", "model.width=64", "model.dropout=0.1")
+    Path("my.yaml").write_text("extends: tiny\nrun_dir: a\ninit_from: ./gone\nmodel: {dropout: 0}")
+    begun = start("my.yaml", change=lambda keys: keys["model"].pop("qk_norm"))
+    shutil.rmtree("gone")
+
+    assert (begun.model.width, begun.model.dropout) == (64, 0)
+    for name in ("a", "my.yaml"):
+        assert load_config(name) == begun
+        branch = load_config(name, ["run_dir=b", "branch_from=a/checkpoints/4"])
+        assert (branch.model, branch.tokenizer) == (begun.model, begun.tokenizer)
+    assert "my.yaml:3: init_from: " in refusal("my.yaml", "run_dir=b")
+
+
+def test_a_run_with_no_checkpoint_yet_asks_its_origin_again():
+    start("tiny", "run_dir=a")
+    start("tiny", "run_dir=b", "init_from=a", "model.dropout=0.5")
+    Path("b/checkpoints/4").rmdir()
+    assert load_config("tiny", ["run_dir=b", "init_from=a"]).model.dropout == 0
+
+
+def test_two_origins_are_refused_and_either_fix_works():
+    start("tiny", "run_dir=a")
+    start("tiny", "run_dir=other", "model.width=64")
+    both = ["run_dir=b", "branch_from=a/checkpoints/4", "init_from=other"]
+
+    assert "Add branch_from=null for the first, or remove init_from" in refusal("tiny", *both)
+    assert load_config("tiny", [*both, "branch_from=null"]).model.width == 64
+    assert load_config("tiny", both[:2]).model.width == 128
+
+
+def test_the_origin_in_a_run_folder_gives_way_to_the_one_that_is_asked_for():
+    start("tiny", "run_dir=a")
+    start("a", "run_dir=branch", "branch_from=a/checkpoints/4")
+    start("tiny", "run_dir=tuned", "init_from=a")
+
+    assert load_config("branch", ["run_dir=b", "init_from=branch"]).branch_from is None
+    assert load_config("tuned", ["run_dir=b", "branch_from=a/checkpoints/4"]).init_from is None
+
+
+def changed(config, section, **update):
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=update)})
+
+
+@pytest.mark.parametrize(
+    ("section", "update", "expected"),
+    [
+        ("optimizer", {"name": "lion"}, "optimizer.name: 'lion' is not a choice"),
+        ("train", {"stpes": 3}, "train.stpes: unknown key. Did you mean steps?"),
+        ("model", {"heads": 3}, "a width of 128 does not split into 3 heads"),
+        ("schedule", {"decay_end": 2}, "within the 36 steps of warm-up"),
+    ],
+)
+def test_a_copy_with_a_mistake_is_refused(section, update, expected):
+    with pytest.raises(UserError) as raised:
+        validated(changed(load_config("tiny"), section, **update))
+    assert expected in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["tiny", "a"])
+def test_a_copy_is_derived_again(name):
+    start("tiny", "run_dir=a", "model.family=gpt2")
+    config = load_config(name, ["model.family=gpt2"])
+    copy = changed(config, "model", width=256, family="llama").model_copy(
+        update={"run_dir": Path("b")}
+    )
+    assert validated(config) == config
+    assert validated(copy) == load_config("tiny", ["run_dir=b", "model.width=256"])
