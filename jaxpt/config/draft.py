@@ -28,6 +28,8 @@ class Draft:
     """The run's config.yaml that the draft began as, until another `init_from` replaces it."""
     defaults: set[Key] = field(default_factory=set)
     """The keys of sections that nobody chose: their values are only defaults, written out."""
+    missing: str | None = None
+    """The message for a file that should have been a layer, and was not found."""
 
     def place(self, key: Key) -> str:
         """Where a key was set; failing that, its section; failing that, the file."""

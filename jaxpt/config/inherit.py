@@ -41,18 +41,14 @@ def derive_again(draft: Draft, past: Callable[[], Config | None]) -> None:
         draft.keys = keys
 
 
-def sections_of_run(run: Config) -> Sections:
-    return {"model": run.whole_model.model_dump(), "tokenizer": run.tokenizer.model_dump()}
-
-
 def inherit(draft: Draft, origin: Sections) -> None:
     """Lay the draft's own `model` and `tokenizer` over the origin's, key by key."""
     own = {name: draft.keys.get(name, {}) for name in origin}
     if not all(isinstance(section, dict) for section in own.values()):
         return  # The schema says what is wrong.
     merged = Draft("", deepcopy(origin))
-    if own["model"].get("rope_scaling") and not origin["model"].get("rope_scaling"):
-        context = origin["model"]["max_positions"]
+    context = origin["model"]["max_positions"]
+    if context and own["model"].get("rope_scaling") and not origin["model"]["rope_scaling"]:
         merged.keys["model"]["rope_scaling"] = {"original_max_positions": context}
     if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
         del merged.keys["tokenizer"]

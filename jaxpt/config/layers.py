@@ -22,7 +22,12 @@ _COMMAND_LINE = "command line"
 
 def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
     """Lay a file, a recipe or a run's config.yaml over the draft, after what it extends."""
-    path = _find(name, place)
+    if not (path := _find(name)):
+        close = get_close_matches(name, recipes(), n=1)
+        fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
+        here = locate(".").absolute()
+        draft.missing = f"{place}{name} is not a recipe, nor a file in {here}. {fix}"
+        return
     if path.resolve() in seen or len(seen) > MAX_DEPTH:
         raise UserError(f"{place}{name} ends up extending itself. Remove one of the extends.")
     keys, lines = _read(path)
@@ -41,17 +46,13 @@ def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...]
         draft.defaults = written_defaults(draft.stored) if draft.stored else set()
 
 
-def _find(name: str, place: str) -> UPath:
+def _find(name: str) -> UPath | None:
     path = locate(name)
     if path.is_file():
         return path
     if recipe := recipes().get(name.lower()):
         return locate(recipe)
-    if (path / "config.yaml").is_file():
-        return path / "config.yaml"
-    close = get_close_matches(name, recipes(), n=1)
-    fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
-    raise UserError(f"{place}{name} is not a recipe, nor a file in {locate('.').absolute()}. {fix}")
+    return path / "config.yaml" if (path / "config.yaml").is_file() else None
 
 
 def _read(path: UPath) -> Parsed:

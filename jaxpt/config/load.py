@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from jaxpt.config import doubts
 from jaxpt.config.draft import Draft
-from jaxpt.config.inherit import Sections, derive_again, inherit, sections_of_run
+from jaxpt.config.inherit import Sections, derive_again, inherit
 from jaxpt.config.layers import apply_file, apply_overrides
 from jaxpt.config.mistakes import describe
 from jaxpt.config.run import Config
@@ -32,7 +32,15 @@ def load(
     """
     draft = Draft(str(name))
     apply_file(draft, str(name))
-    mistakes = apply_overrides(draft, overrides)
+    mistakes = apply_overrides(draft, overrides := list(overrides))
+    if draft.missing:
+        if not (run := _Past(draft).own):
+            raise UserError(draft.missing)
+        own = str(locate(run.run_dir) / "config.yaml")
+        log.warning("%s\nThe run has begun, so %s stands in for it.", draft.missing, own)
+        apply_file(draft := Draft(str(name)), own)
+        apply_file(draft, str(name))
+        mistakes = apply_overrides(draft, overrides)
     return _finish(draft, mistakes, sections_of)
 
 
@@ -93,16 +101,16 @@ def _finish(
             raise UserError("\n".join(mistakes + variables))
         _require_one_origin(draft, past)
     derive_again(draft, past.latest)
-    if isinstance(draft.keys.get("init_from"), str) and (
-        origin := _origin(draft, past, sections_of)
-    ):
+    if origin := _origin(draft, past, sections_of):
         inherit(draft, origin)
     try:
         config = Config.model_validate(draft.keys)
     except ValidationError as error:
         raise UserError("\n".join(mistakes + describe(error, draft))) from None
     lost = [] if is_as_stored else list(doubts.lost_decay(config, draft))
-    if mistakes := mistakes + (lost if lost and not past.own else []):
+    if lost and not past.own:
+        mistakes += lost
+    if mistakes:
         raise UserError("\n".join(mistakes))
     if not is_as_stored:
         _warn(config.run_dir, *lost, *doubts.cut_short(config))
@@ -130,9 +138,10 @@ def _origin(
     draft: Draft, past: _Past, sections_of: Callable[[str], Sections] | None
 ) -> Sections | None:
     """What `init_from` stands for. A run that began from it knows, and it may be gone by now."""
-    name, run = draft.keys["init_from"], draft.stored or past.latest()
-    if run and run.init_from == name:
-        return sections_of_run(run)
+    if not (isinstance(name := draft.keys.get("init_from"), str) and name):
+        return None
+    if (run := draft.stored or past.latest()) and run.init_from == name:
+        return run.model_dump(include={"model", "tokenizer"})
     try:
         return sections_of(name) if sections_of else None
     except UserError as error:

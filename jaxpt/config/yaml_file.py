@@ -55,7 +55,8 @@ def parse_yaml(
     characters = 0
     try:
         for count, (key, line, node) in enumerate(_walk(root := yaml.compose(text))):
-            lines[key] = line
+            if key:
+                lines[key] = line
             if isinstance(node, ScalarNode):
                 characters += len(node.value) + len("".join(key[-1:]))
                 if node.tag in _NOT_TEXT and is_text(key):
@@ -72,6 +73,8 @@ def parse_yaml(
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         fix = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        if no_break := text.count("\xa0"):
+            fix += f" It has no-break spaces ({no_break}), which YAML does not take for spaces."
         place = f"{name}:{mark.line + 1}" if mark else name
         raise UserError(f"{place}: invalid YAML: {problem[:200]}.{fix}") from None
 

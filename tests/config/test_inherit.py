@@ -136,3 +136,22 @@ def test_a_copy_is_derived_again(name):
     )
     assert validated(config) == config
     assert validated(copy) == load_config("tiny", ["run_dir=b", "model.width=256"])
+
+
+@pytest.mark.parametrize("name", ["a", "my.yaml"])
+def test_the_command_that_started_a_branch_continues_it_without_the_parent(name, messages):
+    start("tiny", "run_dir=a", "model.width=64")
+    Path("my.yaml").write_text("extends: a\nschedule: {decay_steps: 10}")
+    overrides = ["run_dir=b", "branch_from=a/checkpoints/4", "optimizer.lr=1e-4"]
+    begun = start(name, *overrides)
+    shutil.rmtree("a")
+
+    assert load_config(name, overrides) == begun
+    assert "b/config.yaml stands in" in messages.text
+    assert "a is not a recipe" in refusal(name, "run_dir=c")
+
+
+def test_a_context_that_was_left_to_the_data_stays_so():
+    start("tiny", "run_dir=a")
+    begun = start("tiny", "run_dir=b", "init_from=a", "model.max_positions=null")
+    assert load_config("b") == begun and begun.model.max_positions is None

@@ -120,6 +120,8 @@ def test_a_file_as_windows_saves_it_loads_like_a_clean_one(tmp_path):
         ("extends: tiny\n".encode("utf-16"), "run.yaml:1: this is not UTF-8"),
         ("model:\n\tlayers: 2", "run.yaml:2: invalid YAML"),
         ("seed: 1\nseed: 2", "run.yaml:2: invalid YAML: found duplicate key"),
+        ("extends:\xa0tiny\nseed: 1", "no-break spaces"),
+        ("seed: 1", "run.yaml: run_dir: missing"),
         ("", "run.yaml:1: a config is a set of keys"),
         ("extends: tny", "run.yaml:1: extends: tny is not a recipe"),
         ("a: " + "[" * 5000, "so it is not a config"),
@@ -127,7 +129,7 @@ def test_a_file_as_windows_saves_it_loads_like_a_clean_one(tmp_path):
         ("seed: !!python/object/apply:os.getcwd []", "run.yaml:1: invalid YAML"),
         ("model:\n  model_config: {}\nparallelism:\n  dp: 1", "jaxpt convert run.yaml"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_that_is_no_config_is_refused_with_the_cause(tmp_path, text, expected):
     assert expected in mistakes(tmp_path, text)[0]
