@@ -33,7 +33,7 @@ def tokenizer(
     max_bad: MaxBad = 0,
 ) -> None:
     """Train a lossless sentencepiece tokenizer on an even sample of some text."""
-    from jaxpt.corpus.inputs import list_files
+    from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.sampling import sample
     from jaxpt.corpus.survey import survey
     from jaxpt.system.files import locate
@@ -46,7 +46,10 @@ def tokenizer(
     texts = sample([corpus], vocab_size)
     log.info("Training on %s characters.", f"{sum(map(len, texts)):,}")
     trained = train_tokenizer(texts, vocab_size)
-    trained.save(folder)
+    try:
+        trained.save(folder)
+    except OSError as error:
+        raise UserError(f"{out}: cannot be written: {error.strerror or error}.") from None
     print(printable(f"{out}: {trained.vocab_size:,} tokens"))
 
 
@@ -65,8 +68,10 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
-    from jaxpt.corpus.inputs import list_files
+    from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare
+    from jaxpt.corpus.prepared import open_prepared
+    from jaxpt.corpus.sources import warn_of_unknown
     from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
     from jaxpt.system.files import locate
@@ -80,6 +85,7 @@ def prepare(
     loaded, folder = load_tokenizer(tokenizer, end_token), locate(out)
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
         manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
+    warn_of_unknown(listing.name, open_prepared(folder, loaded), loaded)
     counts = {key: manifest[key] for key in ("documents", "tokens", "empty", "rejected")}
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
     print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

@@ -26,11 +26,12 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Paths = Annotated[
     list[str], Argument(metavar="PATH...", help="Files, folders, globs or URLs of text.")
 ]
+# These choices are the config's, spelt again so that --help need not import its schema.
 Format = Annotated[
-    Literal["auto", "text", "jsonl", "parquet"],
+    Literal["auto", "text", "jsonl", "parquet", "arrow", "csv", "tsv"],
     Option(case_sensitive=False, help="What the files hold, where their names do not say."),
 ]
-TextKey = Annotated[str, Option(help="The JSON key or Parquet column with the text.")]
+TextKey = Annotated[str, Option(help="The JSON key or the column with the text.")]
 Split = Annotated[
     Literal["file", "blank_line", "line"],
     Option(case_sensitive=False, help="What one document is in a plain text file."),

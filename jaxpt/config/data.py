@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Whole
 
 Split = Literal["file", "blank_line", "line"]
-TextFormat = Literal["text", "jsonl", "parquet"]
+TextFormat = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv"]
 TokenFormat = Literal["megatron", "datatrove", "llmc", "nanogpt"]
 
 
@@ -41,7 +41,7 @@ class ReadOptions(Section):
     format: Literal["auto", TextFormat, TokenFormat] = "auto"
     """What the files hold, where their names do not say."""
     text_key: Name = "text"
-    """The JSON key or Parquet column with the text."""
+    """The JSON key or the column with the text."""
     split: Split = "file"
     """What one document is in a plain text file."""
     max_bad: Whole = 0

@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxpt.corpus.inputs import Input
+from jaxpt.corpus.signatures import refuse_misnamed
 from jaxpt.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 64 << 20
@@ -58,7 +65,9 @@ def decompressed(file: Input, stored: IO[bytes]) -> Iterator[Any]:
         if not file.size:
             raise EOFError("it is empty")
         yield openers[file.compression](stored)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        stored.seek(0)
+        refuse_misnamed(file, stored.read(512))
         raise UserError(
             f"{file.name}: this {file.compression} file is damaged or cut short ({error}). "
             "Copy or download it again."
@@ -66,9 +75,8 @@ def decompressed(file: Input, stored: IO[bytes]) -> Iterator[Any]:
 
 
 def _zstd(stored: IO[bytes]) -> Any:
-    import pyarrow  # Unlike zstandard's reader, this one notices a file that is cut short.
-
-    return pyarrow.CompressedInputStream(stored, "zstd")
+    window = zstd.DecompressionParameter.window_log_max  # `zstd --long` needs the largest.
+    return zstd.open(stored, options={window: window.bounds()[1]})
 
 
 def read_blocks(name: str, stream: Any, split: str, line: int, size: int | None) -> Iterator[Block]:
@@ -92,7 +100,7 @@ def read_blocks(name: str, stream: Any, split: str, line: int, size: int | None)
         elif len(content) > MAX_RECORD_BYTES:
             raise UserError(
                 f"{name}:{line}: this record is over {MAX_RECORD_BYTES >> 20} MiB. Divide it, or "
-                "read it as plain text with `--split file`, which takes any size."
+                "read it as plain text with `--format text --split file`, which takes any size."
             )
     yield Block(content, line, last=True)
 

@@ -1,48 +1,28 @@
-"""Documents from plain text, JSON Lines and Parquet, each with its file and line."""
+"""Documents from plain text, JSON Lines and tables, each with its file and line."""
 
 import codecs
 import io
+import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from functools import partial
+from typing import IO, Any
 
 import orjson
 import xxhash
 
 from jaxpt.config.data import ReadOptions
-from jaxpt.corpus.blocks import MAX_RECORD_BYTES, Block, decompressed, open_stored, read_blocks
-from jaxpt.corpus.inputs import list_files
-from jaxpt.corpus.survey import Span, open_parquet, survey
+from jaxpt.corpus.blocks import Block, decompressed, open_stored, read_blocks
+from jaxpt.corpus.listing import list_files
+from jaxpt.corpus.records import Document, Record, bad_record, encoding_fault, no_such_key
+from jaxpt.corpus.survey import Span, survey
+from jaxpt.corpus.tables import column_records, csv_records, open_arrow, open_parquet
 from jaxpt.corpus.workers import Advance, unwatched
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 
-_KEPT_BYTES = 4096  # Of a bad record, in rejected.jsonl.
 _PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILINE)
-_NOT_UTF8 = "is not UTF-8. If the file is Windows-1252, convert it with `iconv -f CP1252 -t UTF-8`"
-
-
-class Document(NamedTuple):
-    """A document, or a fragment of one that is too long to hold at once."""
-
-    file: int
-    line: int
-    text: str
-    first: bool = True
-    last: bool = True
-
-
-class Bad(NamedTuple):
-    """A line or a row that holds no document."""
-
-    file: int
-    line: int
-    cause: str
-    record: str
-
-
-Record = Document | Bad
 
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[str]:
@@ -82,16 +62,20 @@ def read_records(
 ) -> Iterator[Record]:
     """All that a span holds."""
     with open_stored(span.file) as stored:
-        if span.format == "parquet":
+        if span.format in ("parquet", "arrow"):
             yield from _rows(span, stored, options.text_key)
             advance(span.size)
+            return
+        if span.format in ("csv", "tsv"):
+            lines = _lines(_blocks(span, stored, "line", advance))
+            yield from csv_records(span.file, span.number, options.text_key, lines)
             return
         split = options.split if span.format == "text" else "line"
         first = span.start == 0
         for content, line, last in _blocks(span, stored, split, advance):
             content = _with_plain_newlines(content, first)
             if span.format == "jsonl":
-                yield from _objects(span.number, line, content, options.text_key)
+                yield from _objects(span, line, content, options.text_key)
             elif split == "file":
                 yield from _text(span.number, line, content, first, last and not span.stop)
             else:
@@ -130,18 +114,6 @@ def _with_plain_newlines(content: bytes, first: bool) -> bytes:
     return content.removeprefix(codecs.BOM_UTF8) if first else content
 
 
-def _bad(file: int, line: int, cause: str, record: bytes) -> Bad:
-    return Bad(file, line, cause, record[:_KEPT_BYTES].decode(errors="backslashreplace"))
-
-
-def _encoding_fault(record: bytes) -> str | None:
-    try:
-        record.decode()
-    except UnicodeDecodeError as error:
-        return f"byte {record[error.start]:#04x} {_NOT_UTF8}"
-    return None
-
-
 def _text(file: int, line: int, content: bytes, first: bool, last: bool) -> Iterator[Record]:
     """One document or fragment. A line that is not UTF-8 is taken out, and the rest is kept."""
     try:
@@ -149,8 +121,8 @@ def _text(file: int, line: int, content: bytes, first: bool, last: bool) -> Iter
     except UnicodeDecodeError:
         good = []
         for number, record in enumerate(re.findall(rb".*\n|.+", content), line):
-            if cause := _encoding_fault(record):
-                yield _bad(file, number, cause, record)
+            if cause := encoding_fault(record):
+                yield bad_record(file, number, cause, record)
             else:
                 good.append(record)
         if not good and first and last:
@@ -173,7 +145,8 @@ def _parts(file: int, line: int, content: bytes, split: str) -> Iterator[Record]
         yield from _text(file, line, paragraph[0], True, True)
 
 
-def _objects(file: int, first_line: int, content: bytes, key: str) -> Iterator[Record]:
+def _objects(span: Span, first_line: int, content: bytes, key: str) -> Iterator[Record]:
+    file = span.number
     for line, record in enumerate(io.BytesIO(content), first_line):
         # Joining files with `cat` leaves their byte-order marks at the start of lines.
         if not (record := record.removeprefix(codecs.BOM_UTF8).rstrip()):
@@ -181,47 +154,44 @@ def _objects(file: int, first_line: int, content: bytes, key: str) -> Iterator[R
         try:
             value = orjson.loads(record)
         except orjson.JSONDecodeError as error:
-            cause = _encoding_fault(record) or f"invalid JSON at column {error.colno}: {error.msg}"
-            yield _bad(file, line, cause, record)
-            continue
+            if span.file.run_format == 1 or not (value := _as_python_reads(record, key)):
+                fault = f"invalid JSON at column {error.colno}: {error.msg}"
+                yield bad_record(file, line, encoding_fault(record) or fault, record)
+                continue
         if not isinstance(value, dict):
-            yield _bad(file, line, "this is not a JSON object", record)
+            yield bad_record(file, line, "this is not a JSON object", record)
         elif key not in value:
-            yield _bad(file, line, _no_such_key(key, list(value)), record)
+            yield bad_record(file, line, no_such_key(key, list(value)), record)
         elif not isinstance(value[key], str):
             found = "null" if value[key] is None else reprlib.repr(value[key])
-            yield _bad(file, line, f'"{key}" is {found}, not a string', record)
+            yield bad_record(file, line, f'"{key}" is {found}, not a string', record)
         else:
             yield Document(file, line, value[key])
 
 
-def _no_such_key(key: str, keys: list[str]) -> str:
-    names = ", ".join(name[:60] for name in keys[:30]) or "none"
-    return f'there is no "{key}" (choose with --text-key, or text_key, among: {names})'
+def _as_python_reads(record: bytes, key: str) -> Any:
+    """The object, if its text is sound. Python writes NaN and lone surrogates; JSON has neither."""
+    try:
+        value = json.loads(record.decode())
+        value[key].encode()
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        return None
+    return value
+
+
+def _lines(blocks: Iterable[Block]) -> Iterator[str]:
+    for block in blocks:
+        for line in io.StringIO(block.content.decode(errors="surrogateescape"), newline=None):
+            yield line.removeprefix("\ufeff")
 
 
 def _rows(span: Span, stored: IO[bytes], key: str) -> Iterator[Record]:
-    name = span.file.name
+    records = partial(column_records, span.file, span.number, span.line, key)
+    if span.format == "arrow":
+        with open_arrow(span.file, stored) as (schema, batches):
+            yield from records(schema, batches)
+        return
     with open_parquet(span.file, stored) as parquet:
-        if key not in parquet.schema_arrow.names:
-            raise UserError(f"{name}: {_no_such_key(key, parquet.schema_arrow.names)}.")
-        kind = str(parquet.schema_arrow.field(key).type)
-        if not re.match(r"(dictionary<values=)?(large_)?(string|binary)", kind):
-            raise UserError(f'{name}: the column "{key}" holds {kind}, not text. Choose another.')
         groups = range(span.start, span.stop or parquet.num_row_groups)
         batches = parquet.iter_batches(64, groups, [key], use_threads=False)
-        for row, value in enumerate(_values(batches), span.line):
-            if value is None:
-                yield Bad(span.number, row, f'"{key}" is null', "")
-            elif len(value) > MAX_RECORD_BYTES:
-                raise UserError(f"{name}:{row}: is over {MAX_RECORD_BYTES >> 20} MiB. Divide it.")
-            else:
-                try:
-                    yield Document(span.number, row, value.decode())
-                except UnicodeDecodeError:
-                    yield _bad(span.number, row, f'"{key}" is not UTF-8', value)
-
-
-def _values(batches: Iterable[Any]) -> Iterator[bytes | None]:
-    for batch in batches:
-        yield from batch.column(0).cast("large_binary").to_pylist()
+        yield from records(parquet.schema_arrow, batches)

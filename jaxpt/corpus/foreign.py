@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxpt.corpus.inputs import Input
 from jaxpt.corpus.prepared import MEGATRON_HEADER, MEGATRON_MAGIC, MEGATRON_TYPES
+from jaxpt.corpus.signatures import refuse_other_content
 from jaxpt.corpus.store import Folder, Shard
 from jaxpt.errors import UserError
 from jaxpt.tokenizer import Tokenizer
 
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_HEADER_BYTES = 1024
+_HEAD_BYTES = 1 << 14
 _WINDOW = 1024  # Entries of an index that are read at once.
 
 
@@ -87,21 +89,25 @@ class LlmcShard(Shard):
 
 def open_shard(file: Input, folder: Folder, format: str, tokenizer: Tokenizer) -> Shard:
     """A token file in the given format, or with `auto` in the one that its surroundings show."""
+    head = folder.read(file.path.name, 0, min(file.size, _HEAD_BYTES))
+    refuse_other_content(file, head)
     if format == "auto":
-        format = _format_of(file, folder)
+        format = _format_of(file, folder, head)
     if format == "nanogpt":
-        _require_size(file, file.size // 2 * 2, "16-bit ids")
-        return Shard(folder, file.path.name, file.size // 2, np.dtype("<u2"), tokenizer.end)
+        dtype = _bare_type(head, tokenizer) if file.run_format > 1 else np.dtype("<u2")
+        tokens = file.size // dtype.itemsize
+        _require_size(file, tokens * dtype.itemsize, f"{8 * dtype.itemsize}-bit ids")
+        return Shard(folder, file.path.name, tokens, dtype, tokenizer.end)
     opener = {"megatron": _megatron, "datatrove": _datatrove, "llmc": _llmc}[format]
     return opener(file, folder, tokenizer)
 
 
-def _format_of(file: Input, folder: Folder) -> str:
+def _format_of(file: Input, folder: Folder, head: bytes) -> str:
     if file.suffix == ".ds":
         return "datatrove"
     if f"{file.path.stem}.idx" in folder.sizes:
         return "megatron"
-    if int.from_bytes(folder.read(file.path.name, 0, min(4, file.size)), "little") in _LLMC_TYPES:
+    if int.from_bytes(head[:4], "little") in _LLMC_TYPES:
         return "llmc"
     if "meta.pkl" in folder.sizes:
         raise UserError(
@@ -111,9 +117,18 @@ def _format_of(file: Input, folder: Folder) -> str:
     if file.path.name.lower() not in ("train.bin", "val.bin"):
         raise UserError(
             f"{file.name}: has no header and no .idx beside it. Restore the .idx, or set "
-            "`format: nanogpt` if it holds bare 16-bit ids."
+            "`format: nanogpt` if it holds bare ids."
         )
     return "nanogpt"
+
+
+def _bare_type(head: bytes, tokenizer: Tokenizer) -> np.dtype:
+    """The widest type that gives ids: narrower ones, taken in pairs, are far too large for ids."""
+    for dtype in map(np.dtype, ("<u8", "<u4")):
+        ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+        if ids.any() and ids.max() < max(tokenizer.vocab_size, 1 << 16):
+            return dtype
+    return np.dtype("<u2")
 
 
 def _megatron(file: Input, folder: Folder, tokenizer: Tokenizer) -> Shard:

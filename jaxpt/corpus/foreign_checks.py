@@ -8,15 +8,14 @@ import numpy as np
 import xxhash
 
 from jaxpt.corpus.foreign import IndexedShard, LlmcShard, open_shard
-from jaxpt.corpus.inputs import Listing, report_skipped
+from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Listing
+from jaxpt.corpus.listing import report_skipped
 from jaxpt.corpus.prepared import is_prepared
 from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
-
-TOKEN_SUFFIXES = (".bin", ".ds")
 
 _WINDOWS, _WINDOW_TOKENS = 64, 1 << 16
 _COMPANION = re.compile(r".*\.(idx|ds\.index|ds\.metadata)")
@@ -58,8 +57,10 @@ def open_foreign(listing: Listing, format: str, tokenizer: Tokenizer) -> TokenSt
 
 def _open_shards(listing: Listing, format: str, tokenizer: Tokenizer) -> list[Shard]:
     files, skipped = [], list(listing.skipped)
+    shards = [file for file in listing.files if file.suffix in TOKEN_SUFFIXES]
+    has_training = not all(_VALIDATION.fullmatch(file.path.name) for file in shards)
     for file in listing.files:
-        held_out = not file.chosen and _VALIDATION.fullmatch(file.path.name)
+        held_out = has_training and not file.chosen and _VALIDATION.fullmatch(file.path.name)
         if _COMPANION.fullmatch(file.name):
             continue
         if (file.suffix in TOKEN_SUFFIXES and not held_out) or (file.chosen and format != "auto"):

@@ -11,13 +11,14 @@ import numpy as np
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions
-from jaxpt.corpus.documents import Bad, Document, Record, fragments, read_records
+from jaxpt.corpus.documents import fragments, read_records
 from jaxpt.corpus.inputs import UNFINISHED
 from jaxpt.corpus.prepared import FORMAT_VERSION, dtype_for, file_sizes, write_shard
+from jaxpt.corpus.records import Bad, Document, Record
 from jaxpt.corpus.survey import Span, digest_of, grouped
 from jaxpt.corpus.workers import Advance
 from jaxpt.errors import UserError
-from jaxpt.system.files import read_json, write_json
+from jaxpt.system.files import read_json, remove_file, write_json
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
@@ -34,6 +35,7 @@ class Job:
     """The fingerprint of the one in `out`."""
     options: ReadOptions
     piece_bytes: int
+    run_format: int
 
     def run_elsewhere(self, advance: Advance, piece: tuple[int, list[Span]]) -> list[Receipt]:
         """`run`, in a process that loads the tokenizer once for all of its pieces."""
@@ -71,16 +73,20 @@ class Job:
                 for _ in batches:
                     pass  # The next shard starts after them.
                 return receipt
-            path.unlink()
+            remove_file(path)
         for batch in batches:
             draft.add(batch)
             if len(draft.rejected) > allowed:
                 return {"rejected": draft.rejected}
-        receipt = {"key": key, **draft.write(self.out, name)}
+        receipt = {"key": key, "run_format": self.run_format, **draft.write(self.out, name)}
         write_json(path, receipt)
         return receipt
 
     def _holds(self, receipt: Receipt, dtype: np.dtype) -> bool:
+        # What format 1 read whole, format 2 reads the same; the reverse need not be so.
+        made_by = receipt.get("run_format", 1)
+        if made_by != self.run_format and (made_by > 1 or receipt["rejected"]):
+            return False
         sizes = file_sizes(receipt["shard"], dtype) if receipt["shard"] else {}
         paths = {self.out / name: size for name, size in sizes.items()}
         return all(path.exists() and path.stat().st_size == size for path, size in paths.items())

@@ -12,22 +12,24 @@ import loky
 import orjson
 from upath import UPath
 
-from jaxpt.corpus.documents import Bad, too_many_bad
+from jaxpt.corpus.documents import too_many_bad
 from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
 from jaxpt.corpus.pieces import Job, Receipt
 from jaxpt.corpus.prepared import (
     FORMAT_VERSION,
+    damage_in,
     dtype_for,
     file_sizes,
     fingerprint_of,
     is_prepared,
     read_manifest,
 )
+from jaxpt.corpus.records import Bad
 from jaxpt.corpus.survey import Corpus
 from jaxpt.corpus.workers import in_order, processes, threads
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import is_local, remove_folder, write_json, write_whole
+from jaxpt.system.files import is_local, remove_file, remove_folder, write_json, write_whole
 from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.
@@ -67,6 +69,21 @@ def prepare(
     return manifest
 
 
+def reopen_if_damaged(out: UPath) -> None:
+    """Read all of a folder that only jaxpt looks after, and mark it unfinished if it is damaged."""
+
+    def damage() -> str | None:
+        finished = _holds_files(out) and not (out / UNFINISHED).exists()
+        return damage_in(out) if finished else None
+
+    if damage():
+        with locked(out):
+            if found := damage():  # Another process may have mended it meanwhile.
+                log.warning("%s, so its text is tokenized again.", found)
+                remove_file(out / MANIFEST)
+                _mark_unfinished(out)
+
+
 @contextmanager
 def locked(folder: UPath) -> Iterator[None]:
     """Make a folder, and wait until no other process works in it. Buckets have no locks."""
@@ -88,15 +105,22 @@ def locked(folder: UPath) -> Iterator[None]:
             raise RunError(f"{folder}: is not finished: {error}. Run again to continue.") from None
 
 
+def _holds_files(out: UPath) -> bool:
+    return out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir())
+
+
 def _require_own(out: UPath) -> None:
-    names = [path.name for path in out.iterdir()] if out.is_dir() else []
-    if any(not name.startswith(".") for name in names) and not is_prepared(out):
+    if _holds_files(out) and not is_prepared(out):
         raise UserError(f"{out}: holds other files. Choose a new or empty folder.")
 
 
-def _start(out: UPath, tokenizer: Tokenizer) -> None:
+def _mark_unfinished(out: UPath) -> None:
     (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
     write_whole(out / UNFINISHED / "README", b"Run the same command again to finish this folder.\n")
+
+
+def _start(out: UPath, tokenizer: Tokenizer) -> None:
+    _mark_unfinished(out)
     remove_folder(out / "tokenizer")  # An earlier attempt may have used one of another kind.
     tokenizer.save(out / "tokenizer")
 
@@ -108,7 +132,9 @@ def _receipts(
     pieces, cores = corpus.pieces, workers or loky.cpu_count()
     sizes = [sum(span.size for span in piece) for piece in pieces]
     log.info("Tokenizing %s (%.1f MB).", corpus.name, sum(sizes) / 1e6)
-    job = Job(out.absolute(), tokenizer.fingerprint, corpus.options, corpus.piece_bytes)
+    job = Job(
+        out.absolute(), tokenizer.fingerprint, corpus.options, corpus.piece_bytes, corpus.run_format
+    )
     large = len(pieces) > 1 and sum(span.text_size for span in corpus.spans) > _WORTH_PROCESSES
     task = job.run_elsewhere if cluster or large else partial(job.run, tokenizer)
     local = processes(cores, len(pieces)) if large else threads(cores)
@@ -142,7 +168,7 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
     listed = {name for shard in shards for name in file_sizes(shard, dtype)}
     for path in list(out.iterdir()):
         if _SHARD_FILE.fullmatch(path.name) and path.name not in listed:
-            path.unlink()  # Left by an attempt on other text.
+            remove_file(path)  # Left by an attempt on other text.
     write_whole(out / REJECTED, b"".join(orjson.dumps(bad) + b"\n" for bad in rejected))
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -154,6 +180,7 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         "fingerprint": fingerprint_of(shards),
         "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
         "corpus": corpus.digest,
+        "run_format": corpus.run_format,
         "dtype": dtype.str,
         "files": names,
         "shards": shards,

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from upath import UPath
 
-from jaxpt.corpus.inputs import MANIFEST, UNFINISHED
+from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
 from jaxpt.corpus.store import Folder, Origin, Shard, TokenStore
 from jaxpt.errors import UserError
 from jaxpt.system.files import read_json, require_format, write_whole
@@ -22,10 +22,22 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, d
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 _CHECKED_TOKENS = 2048  # Each run of this many has a checksum, so a read checks only what it uses.
+_KEYS = {"documents", "tokens", "empty", "rejected", "tokenizer", "corpus", "files"}
 _BASE = 0x9E3779B97F4A7C15
 
 Entry = dict[str, Any]
 """A shard as the manifest lists it."""
+
+
+class Damaged(UserError):
+    """A file of prepared tokens is not as it was written."""
+
+    def __init__(self, path: UPath, fault: str):
+        self.what = f"{path}: is damaged: {fault}"
+        super().__init__(
+            f"{self.what}. If it is in jaxpt's cache, run the command again to have it made anew. "
+            f"Otherwise restore it, or delete {path.parent} and run `jaxpt prepare` again."
+        )
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
@@ -108,12 +120,16 @@ class _PreparedShard(Shard):
             starts = starts[self.read(start, stop)[starts - start] == self.separator]
         return starts[starts > 0] if start == 0 and self.entry["continues"] else starts
 
-    def origins(self, start: int, stop: int) -> list[Origin]:
+    def places(self) -> np.ndarray:
+        """A row for each document: its first token, its file's number and its line."""
         name = f"{self.entry['name']}.src"
         content = self.folder.read(name, 0, 24 * self.entry["sequences"])
         if crc32(content) != self.entry["src_crc32"]:
-            raise _damaged(self.folder.path / name, "it does not match its checksum")
-        places = np.frombuffer(content, "<i8").reshape(-1, 3)
+            raise Damaged(self.folder.path / name, "it does not match its checksum")
+        return np.frombuffer(content, "<i8").reshape(-1, 3)
+
+    def origins(self, start: int, stop: int) -> list[Origin]:
+        places = self.places()
         first, last = places[:, 0].searchsorted([start, stop - 1], side="right")
         rows = places[first - 1 : last].tolist()
         return [Origin(self.files[file], line) for _, file, line in rows]
@@ -125,7 +141,7 @@ def _checked(shard: _PreparedShard, first: int, last: int) -> np.ndarray:
     low, high = first * _CHECKED_TOKENS, min(last * _CHECKED_TOKENS, shard.tokens)
     ids = Shard.read(shard, low, high)
     if _checksums(ids) != shard.folder.read(f"{shard.entry['name']}.sum", first * 8, last * 8):
-        raise _damaged(shard.path, f"tokens {low:,} to {high:,} do not match their checksums")
+        raise Damaged(shard.path, f"tokens {low:,} to {high:,} do not match their checksums")
     return ids
 
 
@@ -145,21 +161,21 @@ def read_manifest(folder: UPath) -> dict[str, Any]:
     try:
         manifest = read_json(path)
     except UserError:
-        raise _damaged(path, "it is not valid JSON") from None
+        raise Damaged(path, "it is not valid JSON") from None
     require_format(path, manifest.get("format_version"), FORMAT_VERSION)
     try:
         dtype, entries = np.dtype(manifest["dtype"]), manifest["shards"]
         expected = [size for entry in entries for size in file_sizes(entry, dtype).items()]
-        consistent = manifest["fingerprint"] == fingerprint_of(entries)
+        consistent = manifest["fingerprint"] == fingerprint_of(entries) and manifest.keys() >= _KEYS
     except (KeyError, TypeError, ValueError):
         consistent = False
     if not consistent:
-        raise _damaged(path, "its entries do not add up")
+        raise Damaged(path, "its entries do not add up")
     found = Folder(folder).sizes
     for name, size in expected:
         if found.get(name) != size:
             fault = f"it has {found[name]:,} bytes, not {size:,}" if name in found else "it is gone"
-            raise _damaged(folder / name, fault)
+            raise Damaged(folder / name, fault)
     return manifest
 
 
@@ -170,20 +186,36 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
         raise UserError(
             f"{path} was prepared with tokenizer {used['fingerprint'][:6]} ({used['name']}), but "
             f"this run uses {tokenizer.fingerprint[:6]} ({tokenizer.name}). Set tokenizer.path to "
-            f"{path}, or prepare it again: jaxpt prepare ... --tokenizer {tokenizer.name}"
+            f"{path}, or prepare the text again with this run's tokenizer, into another folder."
         )
-    folder, dtype, files = Folder(path), np.dtype(manifest["dtype"]), files or manifest["files"]
-    end, doubled = tokenizer.end, tokenizer.begin == tokenizer.end
-    shards = [
-        _PreparedShard(folder, f"{e['name']}.bin", e["tokens"], dtype, end, e, files, doubled)
-        for e in manifest["shards"]
-    ]
+    manifest["files"] = files or manifest["files"]
+    shards = _shards(path, manifest, tokenizer.end, doubled=tokenizer.begin == tokenizer.end)
     framed = tokenizer.begin is not None
     return TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
 
 
-def _damaged(path: UPath, fault: str) -> UserError:
-    return UserError(
-        f"{path}: is damaged: {fault}. Restore it, or delete {path.parent} and prepare the text "
-        "again; `jaxpt train` does that itself for a source of text."
-    )
+def damage_in(path: UPath) -> str | None:
+    """What is wrong with a finished folder, if anything, once every token has been checked."""
+    if not (path / MANIFEST).exists():
+        return f"{path / MANIFEST}: is gone"
+    try:
+        manifest = read_manifest(path)
+        if manifest["rejected"] and not (path / REJECTED).exists():
+            raise Damaged(path / REJECTED, "it is gone")
+        for shard in _shards(path, manifest, end=-1, doubled=False):
+            shard.places()
+            for start in range(0, shard.tokens, step := 512 * _CHECKED_TOKENS):
+                shard.read(start, min(start + step, shard.tokens))
+    except UserError as error:
+        return error.what if isinstance(error, Damaged) else f"{path / MANIFEST}: is damaged"
+    finally:
+        _checked.cache_clear()
+    return None
+
+
+def _shards(path: UPath, manifest: dict[str, Any], end: int, doubled: bool) -> list[_PreparedShard]:
+    folder, dtype, files = Folder(path), np.dtype(manifest["dtype"]), manifest["files"]
+    return [
+        _PreparedShard(folder, f"{e['name']}.bin", e["tokens"], dtype, end, e, files, doubled)
+        for e in manifest["shards"]
+    ]

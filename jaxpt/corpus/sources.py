@@ -3,55 +3,67 @@
 from collections.abc import Sequence
 from typing import get_args
 
+import numpy as np
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
-from jaxpt.corpus.foreign_checks import TOKEN_SUFFIXES, open_foreign
-from jaxpt.corpus.inputs import FORMATS, Listing, MissingSource, list_files
-from jaxpt.corpus.prepare import locked, prepare
+from jaxpt.corpus import format1
+from jaxpt.corpus.foreign_checks import open_foreign
+from jaxpt.corpus.inputs import FORMATS, MANIFEST, RUN_FORMAT, TOKEN_SUFFIXES, Listing
+from jaxpt.corpus.listing import MissingSource, list_files
+from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.prepared import FORMAT_VERSION, is_prepared, open_prepared
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.store import TokenStore
-from jaxpt.corpus.survey import digest_of, survey
+from jaxpt.corpus.survey import Corpus, digest_of, survey
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import locate, write_whole
+from jaxpt.system.files import locate, read_json, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 
-__all__ = ["MissingSource", "open_source", "tokenizer_for"]
+__all__ = ["MissingSource", "open_source", "tokenizer_for", "warn_of_unknown"]
+
+_MOST_UNKNOWN = 0.01  # One unknown token often stands for a whole word or phrase.
 
 
-def open_source(source: SourceConfig, tokenizer: Tokenizer, cache: UPath) -> TokenStore:
-    """A source's tokens. A text's are kept in `cache`, by its content and the tokenizer's."""
+def open_source(
+    source: SourceConfig, tokenizer: Tokenizer, cache: UPath, *, run_format: int = RUN_FORMAT
+) -> TokenStore:
+    """A source's tokens, as a run of this format reads them.
+
+    A text's are kept in `cache`, by its content and the tokenizer's.
+    """
     if folder := _prepared_folder(source):
         _refuse_options(source, used=())
-        return open_prepared(folder, tokenizer)
-    listing = _listing(source)
-    if _holds_tokens(source, listing):
+        store = open_prepared(folder, tokenizer)
+    elif _holds_tokens(source, listing := _listing(source, run_format)):
         _refuse_options(source, used=("format",))
-        return open_foreign(listing, source.format, tokenizer)
+        store = open_foreign(listing, source.format, tokenizer)
+    else:
+        corpus = survey(listing, source)
+        folder = _cache_entry(corpus, tokenizer, cache)
+        prepare(corpus, tokenizer, folder)
+        store = open_prepared(folder, tokenizer, [file.name for file in corpus.files])
+    warn_of_unknown(source.path, store, tokenizer)
+    return store
 
-    corpus = survey(listing, source)
-    key = digest_of((), source, corpus.digest, tokenizer.fingerprint, FORMAT_VERSION)
-    folder = cache / "tokens" / key
-    prepare(corpus, tokenizer, folder)
-    return open_prepared(folder, tokenizer, [file.name for file in corpus.files])
 
-
-def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath) -> Tokenizer:
+def tokenizer_for(
+    sources: Sequence[SourceConfig], vocab_size: int, cache: UPath, *, run_format: int = RUN_FORMAT
+) -> Tokenizer:
     """A tokenizer trained on an even sample of the sources, kept in `cache` by their content."""
     corpora = []
     for source in sources:
         if _prepared_folder(source):
             raise UserError(
                 f"{source.path}: holds prepared tokens, so no tokenizer can be trained on it. "
-                f"Use theirs: set tokenizer.path to {source.path}."
+                f"Use theirs: set tokenizer.path to {source.path}, in place of vocab_size."
             )
-        listing = _listing(source)
+        listing = _listing(source, run_format)
         if _holds_tokens(source, listing):
             raise UserError(
                 f"{source.path}: holds tokens, so no tokenizer can be trained on it. "
-                "Set tokenizer.path to the one that made them."
+                "Set tokenizer.path to the one that made them, in place of vocab_size."
             )
         corpora.append(survey(listing, source))
     key = digest_of((), ReadOptions(), [corpus.digest for corpus in corpora], vocab_size)
@@ -68,6 +80,34 @@ def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath
         raise UserError(f"{error} Delete {folder} to have it trained again.") from None
 
 
+def _cache_entry(corpus: Corpus, tokenizer: Tokenizer, cache: UPath) -> UPath:
+    """The folder for a text's tokens, which is sound, unfinished or absent."""
+    key = digest_of((), corpus.options, corpus.digest, tokenizer.fingerprint, FORMAT_VERSION)
+    reopen_if_damaged(folder := cache / "tokens" / key)
+    made = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
+    if made and made.get("run_format", 1) != corpus.run_format:
+        # Format 1 sets aside more JSON lines, so the two agree only where it sets aside none.
+        may_reject = corpus.options.max_bad if corpus.run_format == 1 else made["rejected"]
+        if may_reject and any(span.format == "jsonl" for span in corpus.spans):
+            reopen_if_damaged(folder := folder.with_name(f"{key}-{corpus.run_format}"))
+    return folder
+
+
+def warn_of_unknown(name: str, store: TokenStore, tokenizer: Tokenizer) -> None:
+    """Say so if much of an even sample of the tokens is the unknown token."""
+    if (unknown := tokenizer.vocabulary.unknown) in (None, tokenizer.begin, tokenizer.end):
+        return
+    starts = range(0, store.tokens, max(4096, store.tokens // 16))
+    ids = np.concatenate([store.read(at, min(at + 4096, store.tokens)) for at in starts])
+    if (share := np.mean(ids == unknown)) > _MOST_UNKNOWN:
+        log.warning(
+            "%s: %.0f%% of its tokens are %s, which stands for text that is unknown to %s and "
+            "cannot be learned. Choose a tokenizer for this language, or train one with "
+            "tokenizer.vocab_size.",
+            *(name, 100 * share, tokenizer.vocabulary.pieces[unknown], tokenizer.name),
+        )
+
+
 def _prepared_folder(source: SourceConfig) -> UPath | None:
     if source.path.startswith("builtin:"):
         return None
@@ -75,14 +115,14 @@ def _prepared_folder(source: SourceConfig) -> UPath | None:
     return folder if is_prepared(folder) else None
 
 
-def _listing(source: SourceConfig) -> Listing:
+def _listing(source: SourceConfig, run_format: int) -> Listing:
     """The source's files. Megatron's users name a pair by its prefix or by its index."""
     path = source.path
     if not path.startswith("builtin:"):
         tokens = f"{path.removesuffix('.idx')}.bin"
         if (path.endswith(".idx") or not locate(path).exists()) and locate(tokens).exists():
             path = tokens
-    return list_files([path])
+    return format1.list_files(path) if run_format == 1 else list_files([path])
 
 
 def _holds_tokens(source: SourceConfig, listing: Listing) -> bool:

@@ -14,6 +14,8 @@ from upath import UPath
 from jaxpt.errors import UserError
 from jaxpt.system.files import is_local
 
+_RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
+
 
 class Origin(NamedTuple):
     """Where a document came from. In a Parquet file, the line is the row."""
@@ -42,18 +44,24 @@ class Folder:
     def read(self, name: str, start: int, stop: int) -> bytes:
         if start == stop:
             return b""
+        try:
+            content = self._read(name, start, stop)
+        except (FileNotFoundError, PermissionError) as error:
+            fault = "is gone" if isinstance(error, FileNotFoundError) else "may not be read"
+            raise UserError(f"{self.path / name}: {fault}. {_RESTORE}") from None
+        if len(content) != stop - start:
+            raise UserError(f"{self.path / name}: ends before byte {stop:,}. {_RESTORE}")
+        return content
+
+    def _read(self, name: str, start: int, stop: int) -> bytes:
         if self._local:
             # With more shards than may be open at once, this beats mapping them anew each time.
             descriptor = os.open(f"{self._local}/{name}", os.O_RDONLY)
             try:
-                content = os.pread(descriptor, stop - start, start)
+                return os.pread(descriptor, stop - start, start)
             finally:
                 os.close(descriptor)
-        else:
-            content = self.path.fs.cat_file((self.path / name).path, start=start, end=stop)
-        if len(content) != stop - start:
-            raise UserError(f"{self.path / name}: ends before byte {stop:,}. Restore the file.")
-        return content
+        return self.path.fs.cat_file((self.path / name).path, start=start, end=stop)
 
 
 @dataclass(eq=False)

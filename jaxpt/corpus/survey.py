@@ -3,29 +3,26 @@
 The division depends on the corpus alone, so any number of workers writes the same bytes.
 """
 
-import codecs
-import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import IO, Any, NamedTuple, TypeVar, get_args
+from typing import IO, NamedTuple, TypeVar, get_args
 
 import orjson
 import xxhash
 
 from jaxpt.config.data import ReadOptions, TextFormat
-from jaxpt.corpus.blocks import BLOCK_BYTES, decompressed, open_stored, read_blocks
-from jaxpt.corpus.inputs import FORMATS, Input, Listing, text_files
+from jaxpt.corpus.blocks import BLOCK_BYTES, open_stored, read_blocks
+from jaxpt.corpus.formats import format_of, text_files
+from jaxpt.corpus.inputs import Input, Listing
+from jaxpt.corpus.tables import open_parquet
 from jaxpt.corpus.workers import Advance, in_order, threads
 from jaxpt.errors import UserError
 
 T = TypeVar("T")
-
-_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*,')
-_NOT_JSON_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 
 
 class Span(NamedTuple):
@@ -64,6 +61,10 @@ class Corpus:
         return list(grouped(self.spans, lambda span: span.text_size, self.piece_bytes))
 
     @property
+    def run_format(self) -> int:
+        return self.files[0].run_format
+
+    @property
     def digest(self) -> str:
         return digest_of(self.spans, self.options, self.piece_bytes)
 
@@ -79,7 +80,7 @@ def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = No
     name = listing.name
     if options.format not in ("auto", *get_args(TextFormat)):
         raise UserError(f"{name}: {options.format} files hold tokens, and text is needed here.")
-    files = text_files(listing, options.format)
+    files = text_files(listing, options)
     total = sum(file.size for file in files)
     # Both the size and the number of pieces grow as the root of the corpus's size. As a power of
     # two, the size outlasts small repairs to the files, and so does the work that was done.
@@ -106,21 +107,12 @@ def grouped(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
         yield group
 
 
-@contextmanager
-def open_parquet(file: Input, stored: IO[bytes]) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    try:
-        yield pyarrow.parquet.ParquetFile(
-            stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"{file.name}: is damaged, or is not Parquet: {error}") from None
-
-
 def _require_use(name: str, options: ReadOptions, formats: set[str]) -> None:
     if options.split != "file" and "text" not in formats:
-        raise UserError(f"{name}: split divides plain text, and there is none here. Remove it.")
+        raise UserError(
+            f"{name}: split divides plain text, and there is none here. "
+            "Remove it, or set the format to text."
+        )
     if options.text_key != "text" and formats == {"text"}:
         raise UserError(f"{name}: is plain text, which has no text key. Remove it, or set format.")
 
@@ -131,45 +123,15 @@ def _survey_files(
     spans: list[Span] = []
     for number, file in files:
         with open_stored(file) as stored:
-            whole = Span(number, file, _format_of(file, options), 0, None, 1, file.size, "")
+            whole = Span(number, file, format_of(file, options), 0, None, 1, file.size, "")
             if whole.format == "parquet":
                 spans += _row_groups(whole._replace(digest=_hash(stored, advance)), stored, limit)
-            elif file.compression or file.size <= limit:
+            elif file.compression or file.size <= limit or whole.format not in ("text", "jsonl"):
                 spans.append(whole._replace(digest=_hash(stored, advance)))
             else:
                 split = options.split if whole.format == "text" else "line"
                 spans += _byte_ranges(whole, stored, split, limit, advance)
     return spans
-
-
-def _format_of(file: Input, options: ReadOptions) -> str:
-    with open_stored(file) as stored, decompressed(file, stored) as stream:
-        head = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8)
-    named = FORMATS.get(file.suffix) if options.format == "auto" else options.format
-    if named == "parquet" or head.startswith(b"PAR1\x15"):
-        return "parquet"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:128]:
-        raise UserError(
-            f"{file.name}: is UTF-16, UTF-32 or not text at all. Save it as UTF-8, for example "
-            "with `iconv -f UTF-16 -t UTF-8`, or leave it out."
-        )
-    if named == "text" and options.format == "auto" and _is_json(head):
-        raise UserError(
-            f"{file.name}: is named as plain text but holds JSON. "
-            "Set the format to jsonl, or to text if the JSON itself is to be learned."
-        )
-    format = named or ("jsonl" if _is_json(head) else "text")
-    if format == "jsonl" and _NOT_JSON_LINES.match(head):
-        raise UserError(
-            f"{file.name}: is not JSON Lines, which has one whole object on each line. "
-            "Convert it: `jq -c '.[]'` does so for an array, and `jq -c .` for indented objects."
-        )
-    return format
-
-
-def _is_json(head: bytes) -> bool:
-    """Whether a file starts as JSON does or, if its start is broken, half of its lines do."""
-    return bool(_JSON.match(head)) or 0 < head.count(b"\n") <= 2 * head.count(b'\n{"')
 
 
 def _hash(stored: IO[bytes], advance: Advance) -> str:

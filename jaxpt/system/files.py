@@ -1,12 +1,15 @@
 """Paths that may be local or in a bucket, and writes that a crash cannot leave half done."""
 
+import glob
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import orjson
 import platformdirs
+from fsspec.implementations.local import LocalFileSystem
 from upath import UPath
 
 from jaxpt.errors import UserError
@@ -15,10 +18,12 @@ from jaxpt.errors import UserError
 def locate(name: str | os.PathLike[str] | UPath) -> UPath:
     """The path that a user means by `name`: a local one, `~` expanded, or an fsspec URL."""
     try:
-        path = UPath(name).expanduser()
+        path = UPath(name)
+        with suppress(RuntimeError):  # As in a shell, ~notes is a name unless it is a user's.
+            path = path.expanduser()
         fsspec.get_filesystem_class(path.protocol)  # Says what to install for s3://, say.
         return path
-    except (ImportError, ValueError, RuntimeError) as error:
+    except (ImportError, ValueError) as error:
         raise UserError(f"{name}: {error}") from None
 
 
@@ -44,9 +49,16 @@ def write_whole(path: UPath, content: bytes) -> None:
     partial.replace(path)
 
 
+def remove_file(path: UPath) -> None:
+    """Remove a file if it is there. In a bucket, `unlink` would take its name for a glob."""
+    with suppress(FileNotFoundError):
+        path.fs.rm_file(path.path)
+
+
 def remove_folder(folder: UPath) -> None:
-    if folder.exists():
-        folder.fs.rm(folder.path, recursive=True)
+    if folder.exists():  # Every file system but the local one expands globs here.
+        local = isinstance(folder.fs, LocalFileSystem)
+        folder.fs.rm(folder.path if local else glob.escape(folder.path), recursive=True)
 
 
 def write_json(path: UPath, value: Any) -> None:

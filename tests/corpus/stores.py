@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpt.config.data import ReadOptions
+from jaxpt.corpus.documents import read_texts
 from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.system.files import locate
 
@@ -52,6 +54,20 @@ def prose(documents, words, seed=0):
     known = ["".join(draw.choices("abcdefghiklmnorstué", k=draw.randint(2, 9))) for _ in range(500)]
     texts = (draw.choices(known, k=draw.randint(1, 2 * words)) for _ in range(documents))
     return [f"{number} {' '.join(text)}" for number, text in enumerate(texts)]
+
+
+def write(name, content):
+    locate(name).parent.mkdir(parents=True, exist_ok=True)
+    locate(name).write_bytes(content)
+    return name
+
+
+def read(*paths, **options):
+    return list(read_texts(paths, ReadOptions(**options)))
+
+
+def everything(store):
+    return store.read(0, store.tokens).tolist()
 
 
 def contents(folder):

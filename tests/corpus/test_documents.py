@@ -5,17 +5,18 @@ import json
 import lzma
 import os
 import sysconfig
+from typing import Literal, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.config.data import ReadOptions
-from jaxpt.corpus.documents import read_texts
-from jaxpt.corpus.inputs import MissingSource, list_files
+from jaxpt.cli import options
+from jaxpt.config.data import Split, TextFormat
+from jaxpt.corpus.listing import MissingSource, list_files
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
-from tests.corpus.stores import jsonl, prose
+from tests.corpus.stores import jsonl, prose, read, write
 
 TEXTS = ["Gallia est", "omnis\ndīvīsa\u2028in", "partēs trēs"]
 COMPRESSORS = {
@@ -33,16 +34,6 @@ SAVED = {
 }
 
 pytestmark = pytest.mark.usefixtures("here")
-
-
-def write(name, content):
-    locate(name).parent.mkdir(parents=True, exist_ok=True)
-    locate(name).write_bytes(content)
-    return name
-
-
-def read(*paths, **options):
-    return list(read_texts(paths, ReadOptions(**options)))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "A.JSONL", "wiki_00", "dump.2024"])
@@ -135,8 +126,30 @@ def test_a_stray_byte_costs_only_its_line(split, expected):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_a_wide_encoding_is_named_as_the_cause(name, encoding):
-    with pytest.raises(UserError, match=r"UTF-16.*Save it as UTF-8"):
+    with pytest.raises(UserError, match=rf"is {encoding[:6].upper()}LE. Save it as UTF-8"):
         read(write(name, '{"text": "a"}\n'.encode(encoding)), max_bad=10)
+
+
+@pytest.mark.parametrize(
+    "other", [float("nan"), float("-inf"), "\ud83d", {"\udc00": [1e999]}], ids=ascii
+)
+def test_what_python_writes_in_a_field_that_is_not_used_does_no_harm(other):
+    lines = [json.dumps({"score": other, "text": text}) for text in TEXTS]
+
+    assert read(write("a.jsonl", "\n".join(lines).encode())) == TEXTS
+
+
+def test_zstd_with_the_longest_window_is_read():
+    content = jsonl(TEXTS)
+    # A frame with a window of 2 ** 31 bytes, and one raw block, which is the last.
+    frame = b"\x28\xb5\x2f\xfd\0\xa8" + (len(content) << 3 | 1).to_bytes(3, "little") + content
+
+    assert read(write("a.jsonl.zst", frame)) == TEXTS
+
+
+def test_the_commands_offer_the_choices_that_a_config_has():
+    assert get_args(options.Format)[0] == Literal["auto", TextFormat]
+    assert get_args(options.Split)[0] == Split
 
 
 def test_json_is_read_as_plain_text_only_on_request():

@@ -54,6 +54,8 @@ WRITERS = {
     "llm.c": llmc,
     "llm.c uint32": lambda documents: llmc(documents, magic=20240801, dtype="<u4"),
     "nanoGPT": lambda documents: write("train.bin", flat(documents, "<u2")),
+    "nanoGPT uint32": lambda documents: write("train.bin", flat(documents, "<u4")),
+    "nanoGPT int64": lambda documents: write("train.bin", flat(documents, "<i8")),
 }
 
 
@@ -117,7 +119,7 @@ def test_an_llmc_folder_is_one_stream_without_its_validation_shard(opened, messa
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_file_that_disagrees_with_its_index_is_refused(kind, opened):
     path = WRITERS[kind](DOCUMENTS)
-    write(path, locate(path).read_bytes()[: -1 if kind == "nanoGPT" else -4])
+    write(path, locate(path).read_bytes()[: -1 if "nanoGPT" in kind else -4])
 
     with pytest.raises(UserError, match="bytes, but should have"):
         opened(path)
@@ -180,6 +182,27 @@ def test_bare_ids_need_a_name_or_a_format_that_says_so(opened, cache):
         opened("a.bin")
     with pytest.raises(UserError, match="no tokenizer can be trained"):
         tokenizer_for([SourceConfig(path="train.bin")], 400, cache)
+
+
+def test_wide_ids_are_known_when_they_need_their_width(opened, here):
+    tokenizer = load_tokenizer(write_byte_tokenizer(here / "wide", unused=70_000))
+    ids = [97, 66_000, 98, tokenizer.end]
+
+    assert opened(write("train.bin", flat([ids], "<u4")), tokenizer).read(0, 4).tolist() == ids
+
+
+def test_a_held_out_pair_is_read_only_if_it_is_named_or_alone(opened, here):
+    (here / "alone").mkdir()
+    (here / "all").mkdir()
+    llmc([[END, 6]], "alone/web_val_000000.bin")
+    for name, document in zip(["train", "valid", "test"], DOCUMENTS, strict=True):
+        megatron([document], f"all/{name}_text_document")
+
+    assert [opened(path).tokens for path in ("all", "all/test_text_document", "alone")] == [
+        11,
+        7,
+        2,
+    ]
 
 
 def test_a_stray_binary_file_does_not_turn_a_folder_of_text_into_tokens(opened):

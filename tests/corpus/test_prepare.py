@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from jaxpt.config.data import ReadOptions, SourceConfig
-from jaxpt.corpus.inputs import list_files
+from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.prepare import prepare
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey

@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import resource
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +14,23 @@ import pytest
 import sentencepiece
 
 from jaxpt.config.data import ReadOptions, SourceConfig
-from jaxpt.corpus.inputs import list_files
+from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
-from tests.corpus.stores import END, byte_ids, jsonl, prose, write_byte_tokenizer
+from tests.commands import invoke
+from tests.corpus.stores import (
+    END,
+    byte_ids,
+    contents,
+    everything,
+    jsonl,
+    prose,
+    write_byte_tokenizer,
+)
 
 
 @pytest.fixture
@@ -32,10 +42,6 @@ def stored(here, bytewise, cache):
         return open_source(SourceConfig(path=name, **options), tokenizer, cache)
 
     return open_file
-
-
-def everything(store):
-    return store.read(0, store.tokens).tolist()
 
 
 def random_text(draw):
@@ -189,14 +195,39 @@ def test_a_cache_made_with_bad_lines_allowed_does_not_excuse_them(stored, messag
 
 
 @pytest.mark.parametrize("pattern", ["*.bin", "*.idx", "*.sum", "*.src", "manifest.json"])
-@pytest.mark.parametrize("fault", ["cut", "emptied"])
-def test_a_cut_file_is_noticed_on_opening_with_the_way_to_rebuild(pattern, fault, stored, cache):
+@pytest.mark.parametrize("fault", ["cut", "emptied", "deleted"])
+def test_damaged_tokens_in_the_cache_are_made_again(pattern, fault, stored, cache, messages):
     stored("a.txt", b"text")
-    [path] = cache.rglob(pattern)
+    [path], sound = cache.rglob(pattern), contents(cache)
     path.write_bytes(path.read_bytes()[: -2 if fault == "cut" else 0])
+    if fault == "deleted":
+        path.unlink()
 
-    with pytest.raises(UserError, match=f"{path}: is damaged.*delete {path.parent}"):
-        stored("a.txt", b"text")
+    assert everything(stored("a.txt", b"text")) == [*b"text", END]
+    assert contents(cache) == sound
+    assert f"{path}: is" in messages.text and "tokenized again" in messages.text
+
+
+def test_a_cache_that_is_deleted_under_a_run_is_made_again_by_the_next(stored, cache):
+    store = stored("a.txt", b"text")
+    shutil.rmtree(cache)
+
+    with pytest.raises(UserError, match=r"is gone.*run the command again"):
+        everything(store)
+    assert everything(stored("a.txt", b"text")) == [*b"text", END]
+
+
+def test_much_unknown_text_is_a_warning_at_every_start(stored, here, messages):
+    (here / "bert").mkdir()
+    (here / "bert" / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\n")
+    tokenizer = load_tokenizer("bert")
+
+    stored("known.txt", b"the cat " * 100 + b"dog", tokenizer)
+    assert "unknown" not in messages.text
+    for _ in range(2):
+        stored("thai.txt", "the แมว the สุนัข cat ปลา cat นก".encode(), tokenizer)
+    invoke("prepare", "thai.txt", "--tokenizer", "bert", "--out", "tokens")
+    assert messages.text.count("thai.txt: 40% of its tokens are [UNK]") == 3
 
 
 def test_a_flipped_bit_is_noticed_when_it_is_read(stored, cache):
@@ -209,8 +240,11 @@ def test_a_flipped_bit_is_noticed_when_it_is_read(stored, cache):
 
     assert store.read(0, 4).tolist() == list(b"text")
     for read in (store.read, store.starts, store.origins):
-        with pytest.raises(UserError, match=r"is damaged.*checksum"):
+        with pytest.raises(UserError, match=r"is damaged.*checksum.*run the command again"):
             read(14_990, 15_010)
+    again = stored("a.txt", b"text" * 5000)
+    assert everything(again) == [*b"text" * 5000, END]
+    assert again.origins(14_990, 15_010) == [("a.txt", 1)]
 
 
 def test_text_and_cache_may_both_be_in_a_bucket(bytewise, tmp_path):

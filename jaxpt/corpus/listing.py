@@ -1,0 +1,205 @@
+"""Which files a user's paths stand for: folders are walked, and globs matched as in a shell."""
+
+import fnmatch
+import os
+import sysconfig
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+from glob import has_magic
+from pathlib import Path
+from posixpath import basename
+from typing import Any
+
+from upath import UPath
+
+from jaxpt.corpus import clutter
+from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Input, Listing
+from jaxpt.corpus.splits import held_out
+from jaxpt.errors import UserError
+from jaxpt.system.console import log
+from jaxpt.system.files import is_local, locate
+
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+
+
+class MissingSource(UserError):
+    """A path matches no file."""
+
+
+def list_files(paths: Sequence[str]) -> Listing:
+    """Each file once: path by path, and in order of name within a folder or a glob."""
+    finder, files = Finder(), []
+    for path in paths:
+        files += _without_held_out(path, finder.files(path))
+    return Listing(", ".join(paths), _each_once(files, finder.skipped), finder.skipped)
+
+
+@lru_cache(maxsize=4)  # A source is listed for its tokenizer, and again for its tokens.
+def report(message: str, *names: str) -> None:
+    """Name some files, after a message that has a place for their number."""
+    if names:
+        more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+        log.info("%s: %s%s.", message % len(names), ", ".join(sorted(names)[:20]), more)
+
+
+def report_skipped(*names: str) -> None:
+    report("Skipped %d in folders", *names)
+
+
+class Finder:
+    """Finds the files behind paths, and notes what it passes over."""
+
+    def __init__(self) -> None:
+        self.skipped: list[str] = []
+        self._entered: set[str] = set()
+
+    def files(self, given: str) -> list[Input]:
+        found = _standard_library(given) if given.startswith("builtin:") else self._matches(given)
+        files: dict[str, Input] = {}
+        for file in found:  # A glob may match a folder, and then what is in it.
+            files.setdefault(str(file.path), file)
+        return list(files.values())
+
+    def glob(self, pattern: UPath) -> list[str]:
+        """What a pattern matches, in order. A part that names something is taken as it is."""
+        parts: list[str] = []
+        pattern = pattern.absolute() if is_local(pattern) else pattern
+        while has_magic(pattern.path) and pattern.name and not pattern.is_dir():
+            parts.insert(0, pattern.name)
+            pattern = pattern.parent
+        return sorted({path.path for path in _expand(pattern, parts)})
+
+    def passes_over(self, folder: UPath, names: Collection[str], above: tuple[str, ...]) -> bool:
+        """Whether a folder is no part of the corpus. `above` has the real folders on the way."""
+        real = str(folder.resolve())
+        again = real in self._entered or any(f"{way}/".startswith(f"{real}/") for way in above)
+        self._entered.add(real)
+        return bool(above) and (clutter.is_other_folder(names) or (again and folder.is_symlink()))
+
+    def clutter(self, folder: UPath, names: Collection[str]) -> set[str]:
+        return clutter.among(folder, names)
+
+    def _matches(self, given: str) -> Iterator[Input]:
+        root = locate(given)
+        try:
+            names = [root.path] if root.exists() else []
+            if not names and has_magic(given):
+                names = self.glob(root)
+        except (ImportError, ValueError, OSError) as error:
+            raise UserError(f"{given}: {error}") from None
+        if not names:
+            raise MissingSource(f"{given}: no such file or folder.")
+        relative = is_local(root) and not root.is_absolute()
+        for name in names:
+            path = root.with_segments(name)
+            path = path.absolute() if is_local(root) else path
+            shown = os.path.relpath(path.path) if relative else str(path)
+            if path.is_dir():
+                yield from self._walk(path, shown.rstrip("/"), above=())
+            elif path.is_file():
+                yield Input(shown, path, path.fs.size(path.path), chosen=True)
+            elif path.is_symlink() and not path.exists():
+                raise UserError(f"{shown}: is a link to nothing. Restore its target, or remove it.")
+            else:
+                raise UserError(f"{shown}: is not a regular file. Save its content to one first.")
+
+    def _walk(self, folder: UPath, shown: str, above: tuple[str, ...]) -> Iterator[Input]:
+        try:
+            entries = _entries(folder)
+        except PermissionError:
+            raise UserError(f"{shown}: may not be read. Allow that, or move it away.") from None
+        if clutter.is_tokens(entries) or self.passes_over(folder, entries, above):
+            self.skipped.append(f"{shown}/")
+            return
+        unwanted, above = self.clutter(folder, entries), (*above, str(folder.resolve()))
+        for name, entry in sorted(entries.items()):
+            path = folder / name
+            if name in unwanted:
+                self.skipped.append(f"{shown}/{name}")
+            elif _is_folder(path, entry):
+                yield from self._walk(path, f"{shown}/{name}", above)
+            elif entry["type"] == "file" or path.is_file():
+                yield Input(f"{shown}/{name}", path, entry["size"], chosen=False)
+            else:
+                self.skipped.append(f"{shown}/{name}")
+
+
+def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:
+    """Wildcards match nothing hidden and none of jaxpt's own folders, and `**` follows no link."""
+    if not parts or parts == ["**"]:
+        yield from [path] if path.exists() or path.is_symlink() else []
+        return
+    part, rest = parts[0], parts[1:]
+    if not has_magic(part) or (path / part).exists():
+        yield from _expand(path / part, rest)
+        return
+    if part == "**":
+        yield from _expand(path, rest)
+    entries = _entries(path) if path.is_dir() and _may_enter(path) else {}
+    visible = [name for name in entries if part.startswith(".") or not name.startswith(".")]
+    for name in fnmatch.filter(visible, part) or fnmatch.filter(visible, part.replace("[", "[[]")):
+        child, entry = path / name, entries[name]
+        if not _is_folder(child, entry):
+            yield from [] if rest else [child]
+        elif part == "**" and entry.get("islink"):
+            continue
+        elif _may_enter(child) and not clutter.is_output(_entries(child)):
+            yield from _expand(child, parts if part == "**" else rest)
+
+
+def _may_enter(folder: UPath) -> bool:
+    return not is_local(folder) or os.access(folder.path, os.R_OK | os.X_OK)
+
+
+def _entries(folder: UPath) -> dict[str, dict[str, Any]]:
+    entries = folder.fs.ls(folder.path, detail=True)
+    own = folder.path.strip("/")  # A bucket may list the folder too.
+    return {basename(e["name"].rstrip("/")): e for e in entries if e["name"].strip("/") != own}
+
+
+def _is_folder(path: UPath, entry: dict[str, Any]) -> bool:
+    return entry["type"] == "directory" or bool(entry.get("islink") and path.is_dir())
+
+
+def _without_held_out(given: str, files: list[Input]) -> list[Input]:
+    """A dataset's training split. What a glob names is read, whichever split it is."""
+    held = held_out(files)
+    report("Reading the training split only, and not %d", *(f.name for f in held if not f.chosen))
+    if named := [file.name for file in held if file.chosen]:
+        log.warning("%s matches held-out splits too, such as %s.", given, named[0])
+    skipped = {file.name for file in held if not file.chosen}
+    return [file for file in files if file.name not in skipped]
+
+
+def _each_once(files: list[Input], skipped: list[str]) -> list[Input]:
+    """Of the names that links give one file, the first that says what it holds."""
+
+    def telling(file: Input) -> bool:
+        return file.chosen or bool(file.named_format) or file.suffix in TOKEN_SUFFIXES
+
+    kept: dict[object, Input] = {}
+    for file in files:
+        first = kept.setdefault(identity := _identity(file.path), file)
+        if telling(file) and not telling(first):
+            kept[identity] = file
+        if file.path != first.path:
+            skipped.append((first if kept[identity] is file else file).name)
+    return list(kept.values())
+
+
+def _identity(path: UPath) -> object:
+    if not is_local(path) or not (found := Path(path.path).stat()).st_ino:
+        return str(path)
+    # Some mounted buckets reuse their inode numbers.
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _standard_library(given: str) -> Iterator[Input]:
+    if given != "builtin:python":
+        raise UserError(f"{given}: the only embedded corpus is builtin:python.")
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = sorted(set(folders) - _NOT_LIBRARY)
+        for name in sorted(names):
+            if name.endswith(".py"):
+                path = UPath(folder, name)
+                yield Input(str(path), path, path.stat().st_size, chosen=True)

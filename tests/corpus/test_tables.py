@@ -1,0 +1,129 @@
+import csv
+import gzip
+import io
+
+import pyarrow as pa
+import pyarrow.feather
+import pytest
+
+from jaxpt.errors import UserError
+from jaxpt.system.files import locate
+from tests.corpus.stores import jsonl, read, write
+
+TEXTS = ["Gallia, est; omnis", 'dīvīsa\n\n"in"\tpartēs', " trēs | 3 ", "007", "NA"]
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def sheet(names=("id", "text"), texts=TEXTS, **dialect):
+    saved = io.StringIO()
+    rows = [[text if "ext" in name else "1,5" for name in names] for text in texts]
+    csv.writer(saved, **dialect).writerows([names, *rows])
+    return saved.getvalue().encode()
+
+
+def arrow_stream(texts):
+    table, sink = pa.table({"id": range(len(texts)), "text": texts}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return sink.getvalue().to_pybytes()
+
+
+SAVED = {
+    "plain.csv": sheet(lineterminator="\n"),
+    "bom, text first.CSV": b"\xef\xbb\xbf" + sheet(["text", "id"]),
+    "semicolons.csv": sheet(["a, b, c", "text"], delimiter=";"),
+    "hinted.csv": b"sep=;\r\n" + sheet(delimiter=";"),
+    "all quoted.csv": sheet(quoting=csv.QUOTE_ALL),
+    "crlf within.csv": sheet(lineterminator="\n").replace(b"\n", b"\r\n"),
+    "old mac.csv": sheet(lineterminator="\r"),
+    "one column.csv": sheet(["text"]),
+    "one column, semicolons.csv": sheet(["text"], delimiter=";"),
+    "empty rows.csv": b",\r\n\r\n" + sheet() + b",\r\n\r\n",
+    "capital.csv": sheet(["id", " Text"]),
+    "joined.csv": sheet(texts=TEXTS[:2]) + b"\xef\xbb\xbf" + sheet(texts=TEXTS[2:]),
+    "tabs.tsv": sheet(delimiter="\t"),
+    "packed.csv.gz": gzip.compress(sheet()),
+    "packed.tsv.gz": gzip.compress(sheet(delimiter="\t")),
+    "stream.arrow": arrow_stream(TEXTS),
+    "unnamed": arrow_stream(TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_gives_its_text_column_however_it_was_saved(name):
+    write(f"corpus/{name}", SAVED[name])
+    write("corpus/z.txt", b"last")
+
+    assert read(f"corpus/{name}") == TEXTS
+    assert read("corpus") == [*TEXTS, "last"]
+
+
+def test_a_field_may_be_longer_than_a_block():
+    texts = ["a line\n" * 400_000, "short"]
+
+    assert read(write("a.csv", sheet(texts=texts))) == texts
+
+
+def test_quotes_are_text_in_a_tsv_that_does_not_escape_them():
+    texts = ['"Veni," he said.', '"vidi', 'vici"']
+    write("a.tsv", "\n".join(["id\ttext", *(f"1\t{text}" for text in texts)]).encode())
+
+    assert read("a.tsv") == texts
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [(b"1,a,b", "has 3 fields"), (b"a", "has 1 fields"), (b"1,it\x92s", "0x92 is not UTF-8")],
+)
+def test_a_bad_row_is_named_by_its_line_or_passed_over(row, cause):
+    write("a.csv", b'\nid,text\n1,"a\nb"\n' + row + b"\n2,c\n")
+
+    with pytest.raises(UserError, match=f"a.csv:5: .*{cause}"):
+        read("a.csv")
+    assert read("a.csv", max_bad=1) == ["a\nb", "c"]
+
+
+def test_an_open_quote_stops_the_job_since_it_swallows_other_rows():
+    with pytest.raises(UserError, match=r"a.csv:3: this row's quotes do not pair up"):
+        read(write("a.csv", b'id,text\n1,a\n2,"b\n3,c\n'), max_bad=10)
+
+
+def test_a_table_without_the_column_lists_its_own_and_each_way_out_works():
+    write("corpus/a.csv", b"id;body\n1;a\n")
+
+    with pytest.raises(UserError, match=r"a.csv:1: .*among: id, body.*format to text"):
+        read("corpus")
+    assert read("corpus", text_key="body") == ["a"]
+    assert read("corpus", format="text", split="line") == ["id;body", "1;a"]
+    assert read(write("export.txt", b"id\ttext\n1\ta\n"), format="tsv") == ["a"]
+
+
+def test_labels_and_a_second_copy_beside_the_text_are_skipped(messages):
+    write("corpus/train.jsonl", jsonl(TEXTS))
+    write("corpus/train.csv", sheet())
+    write("corpus/labels.csv", b"file,author\n")
+
+    assert read("corpus") == TEXTS
+    assert "corpus/labels.csv, corpus/train.csv" in messages.text
+
+
+def test_a_feather_file_is_read_and_a_cut_one_is_refused():
+    pyarrow.feather.write_feather(pa.table({"text": TEXTS}), "a.feather", chunksize=2)
+
+    assert read("a.feather") == TEXTS
+    for whole in (locate("a.feather").read_bytes(), arrow_stream(TEXTS)):
+        with pytest.raises(UserError, match=r"cut.arrow: is damaged"):
+            read(write("cut.arrow", whole[:-30]))
+
+
+def test_a_saved_dataset_dict_gives_its_training_split():
+    write("saved/dataset_dict.json", b'{"splits": ["train", "test"]}')
+    for split, texts in {"train": TEXTS, "test": ["held out"]}.items():
+        write(f"saved/{split}/data-00000-of-00001.arrow", arrow_stream(texts))
+        write(f"saved/{split}/cache-0123456789abcdef.arrow", arrow_stream(["mapped"]))
+        write(f"saved/{split}/state.json", b'{\n  "_split": null\n}')
+        write(f"saved/{split}/dataset_info.json", b'{\n  "citation": ""\n}')
+
+    assert read("saved") == read("saved/train") == TEXTS
+    assert read("saved/test") == ["held out"]
