@@ -53,8 +53,8 @@ def among(folder: UPath, names: Collection[str]) -> set[str]:
 
 
 def own_files(names: Collection[str]) -> set[str]:
-    """Compiled programs in the cache, and the files of a run that shares its corpus's folder."""
-    return set(filter(_COMPILED.fullmatch, names)) | (_RUN | _TRACKERS if _is_run(names) else set())
+    """The files of a run that was started in its corpus's own folder."""
+    return _RUN | _TRACKERS if _is_run(names) else set()
 
 
 def is_tokens(names: Collection[str]) -> bool:
@@ -62,9 +62,10 @@ def is_tokens(names: Collection[str]) -> bool:
 
 
 def is_output(names: Collection[str]) -> bool:
-    """Whether these are the entries of a run, a model, a tokenizer or prepared tokens."""
+    """Whether these are the entries of a run, a model, a tokenizer, tokens or programs."""
     model = "config.json" in names and any(name.endswith(".safetensors") for name in names)
-    return is_tokens(names) or model or ROLES_FILE in names or _is_run(names)
+    compiled = any(map(_COMPILED.fullmatch, names))
+    return is_tokens(names) or model or compiled or ROLES_FILE in names or _is_run(names)
 
 
 def is_other_folder(names: Collection[str]) -> bool:

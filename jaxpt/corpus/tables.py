@@ -74,8 +74,12 @@ def csv_records(file: Input, number: int, key: str, lines: Iterator[str]) -> Ite
             f"{file.name}:{above + 1}: {no_such_key(key, names)}. If this line does not name the "
             "columns, start the file with one that does, or set the format to text."
         )
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and _is_unquoted(file) else csv.QUOTE_MINIMAL
-    reader, line = _reader(lines, delimiter, quoting), above + 2
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    if delimiter == "\t" and _is_unquoted(file):
+        dialect["quoting"] = csv.QUOTE_NONE
+    if names[1:] and all(name.startswith(" ") for name in names[1:]):  # Typed as `id, text`.
+        dialect["skipinitialspace"], names = True, [name.lstrip(" ") for name in names]
+    reader, line = _reader(lines, **dialect), above + 2
     try:
         for row in reader:
             if row != names and any(map(str.strip, row)):  # Joined files repeat their heading.
@@ -113,9 +117,9 @@ def _text_of(file: Input) -> Iterator[Iterator[str]]:
         yield iter(lambda: text.readline(MAX_RECORD_BYTES), "")
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> Any:
+def _reader(lines: Iterable[str], **dialect: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    return csv.reader(lines, strict=True, **dialect)
 
 
 def _heading(lines: Iterator[str]) -> tuple[int, str]:
@@ -146,7 +150,7 @@ def _is_unquoted(file: Input) -> bool:
     """Whether quotes are plain text in a TSV: spreadsheets escape them, but most scripts do not."""
     with _text_of(file) as lines:
         try:
-            for _ in _reader(lines, "\t"):
+            for _ in _reader(lines, delimiter="\t"):
                 pass
         except csv.Error:
             with _text_of(file) as again:

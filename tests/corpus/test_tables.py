@@ -40,7 +40,7 @@ SAVED = {
     "one column.csv": sheet(["text"]),
     "one column, semicolons.csv": sheet(["text"], delimiter=";"),
     "empty rows.csv": b",\r\n\r\n" + sheet() + b",\r\n\r\n",
-    "capital.csv": sheet(["id", " Text"]),
+    "capital.csv": sheet(["id", "Text "]),
     "joined.csv": sheet(texts=TEXTS[:2]) + b"\xef\xbb\xbf" + sheet(texts=TEXTS[2:]),
     "tabs.tsv": sheet(delimiter="\t"),
     "packed.csv.gz": gzip.compress(sheet()),
@@ -63,6 +63,10 @@ def test_a_field_may_be_longer_than_a_block():
     texts = ["a line\n" * 400_000, "short"]
 
     assert read(write("a.csv", sheet(texts=texts))) == texts
+
+
+def test_a_space_after_each_comma_is_not_text_if_the_heading_has_it_too():
+    assert read(write("a.csv", b'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
 
 
 def test_quotes_are_text_in_a_tsv_that_does_not_escape_them():
