@@ -84,10 +84,12 @@ def test_real_corpora_give_the_documents_that_their_own_readers_do():
         return [text for line in content.splitlines() if (text := json.loads(line)["text"])]
 
     dolma, wiki = "jsonl/dolma_000.json.gz", public_data("jsonl/wikiextractor_en/AA/wiki_02")
-    tables = [pq.read_table(path) for path in sorted(public_data("parquet").iterdir())]
+    files = sorted(public_data("parquet").iterdir())
+    train, validation = (pq.read_table(path)["text"].to_pylist() for path in files)
     assert read(dolma) == texts(gzip.decompress(public_data(dolma).read_bytes()))
     assert read("jsonl/wiki_02.recompressed.jsonl.zst") == texts(wiki.read_bytes())
-    assert read("parquet") == [text for table in tables for text in table["text"].to_pylist()]
+    assert read("parquet") == train
+    assert read("parquet/*.parquet") == train + validation
     assert len(read("jsonl/wikiextractor_en")) == 105
     assert len(read("latin")) == 319
     assert not read("multilingual/xquad_ru.txt", split="blank_line")[0].startswith("\ufeff")
