@@ -30,6 +30,7 @@ def train(config: "Config") -> dict[str, Any]:
     from jaxpt.job.plan import make_job
     from jaxpt.job.start import run_job
     from jaxpt.job.summary import out_of_memory
+    from jaxpt.system.library_errors import is_lost_host, is_out_of_memory
 
     chips.prepare_runtime()
     hosts.join()
@@ -38,9 +39,9 @@ def train(config: "Config") -> dict[str, Any]:
         try:
             return run_job(job)
         except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            if is_out_of_memory(error):
                 raise RunError(out_of_memory(found)) from None
-            if jax.process_count() > 1 and hosts.is_lost_peer(error):
+            if jax.process_count() > 1 and is_lost_host(error):
                 raise HostLost(f"Lost contact with another host: {error}"[:300]) from None
             raise
         except OSError as error:

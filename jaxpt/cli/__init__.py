@@ -9,6 +9,7 @@ import typer
 from jaxpt.cli import configs, corpus, models, runs
 from jaxpt.errors import Stop
 from jaxpt.system.console import log
+from jaxpt.system.library_errors import is_late_write
 
 app = typer.Typer(
     help="Pretrain a transformer: from a folder of text to transformers and llama.cpp.",
@@ -25,7 +26,7 @@ def _quieten_libraries() -> None:
     """Orbax raises a failed write, but it and TensorStore also print hundreds of lines about it."""
 
     def unless_a_late_write(fault: "sys.UnraisableHookArgs") -> None:
-        if str(fault.exc_value) != "Event loop is closed":
+        if not is_late_write(fault.exc_value):
             sys.__unraisablehook__(fault)
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -106,11 +105,6 @@ def require_agreement(facts: dict[str, Any]) -> None:
                     f"The hosts disagree on {key}: {first.get(key)} on host 0, {other.get(key)} on "
                     f"host {index}. Give every host the same config, data and run folder."
                 )
-
-
-def is_lost_peer(error: Exception) -> bool:
-    """Whether a failed computation is a collective's complaint about its other end."""
-    return bool(re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED", str(error)))
 
 
 def exit_soon(status: int) -> None:

@@ -1,6 +1,5 @@
 """Checkpoints: plain named arrays in Orbax's format, each with a checksum that is verified."""
 
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +20,7 @@ from jaxpt.errors import RunError, UserError
 from jaxpt.runs.folder import saved_steps, unfinished_steps
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, remove_folder
+from jaxpt.system.library_errors import gist
 
 Tree = dict[str, Any]
 T = TypeVar("T")
@@ -47,14 +47,6 @@ def _checksums(tree: Tree) -> dict[str, Array]:
     return {"/".join(part.key for part in path): checksum(array) for path, array in leaves}
 
 
-def _cause(error: Exception) -> str:
-    """The gist of one of Orbax's or TensorStore's long messages."""
-    known = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))
-    first = re.split(r" \[|\n", str(error))[0] or type(error).__name__
-    # The kind of fault comes first, and the cause last.
-    return known[0] if known else first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}"
-
-
 @dataclass(frozen=True)
 class Checkpoints:
     folder: UPath
@@ -73,7 +65,7 @@ class Checkpoints:
         except Exception as error:  # Orbax raises a bare Exception for a cut file.
             if isinstance(error, MemoryError | PermissionError | jax.errors.JaxRuntimeError):
                 raise
-            problem = _cause(error)
+            problem = gist(error)
         if not (problem := next(filter(None, hosts.gather(problem)), None)):
             found = jax.device_get(_checksums(tree))
             wrong = [name for name in found if found[name] != recorded.get(name)]
@@ -183,6 +175,6 @@ class Saver:
         earlier = [step for step in saved_steps(folder) if step < self._step]
         intact = f"Step {earlier[-1]} is intact. " if earlier else ""
         return RunError(
-            f"Could not save step {self._step} in {folder}: {_cause(error)}. {intact}"
+            f"Could not save step {self._step} in {folder}: {gist(error)}. {intact}"
             "Make room or fix the folder, then run the same command."
         )

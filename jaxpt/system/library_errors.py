@@ -1,0 +1,31 @@
+"""Libraries' errors that have no class of their own, and so are recognised by their text."""
+
+import re
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host or on a device, while compiling or running."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def is_lost_host(error: BaseException) -> bool:
+    """Whether a failed computation is a collective's complaint about its other end."""
+    return bool(re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED", str(error)))
+
+
+def is_late_write(error: BaseException | None) -> bool:
+    """Whether this is one of TensorStore's writes, ending after Orbax has given up on the save."""
+    return str(error) == "Event loop is closed"
+
+
+def disk_fault(error: BaseException | str) -> str | None:
+    """The operating system's own words, if the disk is full or may not be written."""
+    found = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))
+    return found[0] if found else None
+
+
+def gist(error: BaseException | str) -> str:
+    """One of Orbax's or TensorStore's long messages, in a line."""
+    first = re.split(r" \[|\n", str(error))[0] or type(error).__name__
+    # The kind of fault comes first, and the cause last.
+    return disk_fault(error) or (first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}")
