@@ -68,5 +68,5 @@ def _sections_of(name: str) -> dict[str, Any]:
 
     folder = split_step(name)[0]
     run = RunDir(locate(folder))
-    model = run.config().whole_model if run.started else read_config(name)[0]
+    model = run.model_config() if run.started else read_model(name).config
     return {"model": model.model_dump(), "tokenizer": {"path": folder}}

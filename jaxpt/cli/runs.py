@@ -98,6 +98,7 @@ def report(
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
 ) -> None:
     """Write one HTML page with the runs' curves, samples and config differences."""
+    from jaxpt.config.load import load
     from jaxpt.report.history import read_history
     from jaxpt.report.page import render
     from jaxpt.runs.folder import RunDir
@@ -110,7 +111,8 @@ def report(
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = runs
-    page = render([read_history(*run) for run in zip(folders, names, strict=True)])
+    configs = [load(str(run.config_file)).model_dump(mode="json") for run in folders]
+    page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)])
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page.encode())
     log.info("Wrote %s.", out)

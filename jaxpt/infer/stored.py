@@ -27,7 +27,7 @@ def open_model(name: str, step: int | None = None) -> Pretrained:
 
 
 def _from_run(run: RunDir, step: int | None) -> Pretrained:
-    config, tokenizer = run.config().whole_model, run.load_tokenizer()
+    config, tokenizer = run.model_config(), run.load_tokenizer()
     network, checkpoints = Network(config, tokenizer.vocab_size), Checkpoints(run.checkpoints)
 
     def read(step: int, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.data.batches import Batches
@@ -55,7 +56,7 @@ def given_tokenizer(config: Config, past: Past | None) -> Tokenizer | None:
     try:
         return load_tokenizer(config.tokenizer.path, config.tokenizer.end_token)
     except UserError as error:
-        if not past or past.run.config().tokenizer != config.tokenizer:
+        if not past or load(str(past.run.config_file)).tokenizer != config.tokenizer:
             raise UserError(f"tokenizer.path: {error}") from None
         log.info("%s is not at hand, so the run's own copy is used.", config.tokenizer.path)
         return past.run.load_tokenizer()

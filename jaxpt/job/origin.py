@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from jaxpt.config.load import load
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.resume import rewrites
 from jaxpt.config.run import Config
@@ -10,7 +11,8 @@ from jaxpt.corpus.store import TokenStore
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import open_model
 from jaxpt.optim.schedule import learning_rate
-from jaxpt.runs.folder import Past, RunDir, saved_steps, split_step
+from jaxpt.runs.checkpoints import Checkpoints
+from jaxpt.runs.folder import Past, RunDir, split_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
@@ -22,13 +24,13 @@ _FREE_AFTER_INIT = {"dropout", "init_std", "rope_theta", "rope_scaling"}
 def find_past(config: Config) -> Past | None:
     """The checkpoint that this run would continue from. A change to its past is refused."""
     run = RunDir(locate(config.run_dir))
-    if run.started and (steps := saved_steps(run.checkpoints)):
+    if run.started and (steps := Checkpoints(run.checkpoints).steps()):
         past = Past(RunDir.open(run.path), steps[-1], is_branch=False)
     elif config.branch_from:
         past = _branch_point(config.branch_from)
     else:
         return None
-    old = past.run.config()
+    old = load(str(past.run.config_file))
     if changes := rewrites(old, config, past.step, branching=past.is_branch):
         raise _refusal(past, changes)
     if config.train.steps < past.step + past.is_branch:
@@ -43,7 +45,7 @@ def find_past(config: Config) -> Past | None:
 def _branch_point(name: str) -> Past:
     folder, step = split_step(name)
     run = RunDir.open(folder)
-    if step not in (steps := saved_steps(run.checkpoints)):
+    if step not in (steps := Checkpoints(run.checkpoints).steps()):
         raise UserError(
             f"branch_from: {name} is not a kept checkpoint. Write {run.checkpoints}/STEP "
             f"with one of these steps: {', '.join(map(str, steps)) or 'none yet'}."

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.errors import UserError
 from jaxpt.job.inputs import open_inputs
@@ -17,8 +18,8 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
         raise UserError(f"--step {step}: the run has only {config.train.steps} steps.")
     run = RunDir(locate(config.run_dir))
     # A run's text is shown only if it is still the text that the run saw.
-    is_that_run = run.started and run.config().data.sources == config.data.sources
-    same_tokens = is_that_run and run.config().tokenizer == config.tokenizer
+    is_that_run = run.started and load(str(run.config_file)).data.sources == config.data.sources
+    same_tokens = is_that_run and load(str(run.config_file)).tokenizer == config.tokenizer
     inputs = open_inputs(config, Past(run, step, is_branch=False) if same_tokens else None)
     shown = []
     for name, index in next(inputs.batches.mixture.steps_from(step)):

@@ -140,7 +140,8 @@ def _open_run_folder(
         for name, rows in job.batches.sources.items()
     }
     run.write(
-        config, {"tokenizer": job.tokenizer.fingerprint, "sources": sources, "starts": starts}
+        config.model_dump(mode="json"),
+        {"tokenizer": job.tokenizer.fingerprint, "sources": sources, "starts": starts},
     )
     if not resuming:
         run.save_tokenizer(job.tokenizer)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from jaxpt.config.run import Config
 from jaxpt.errors import RunError, UserError
-from jaxpt.runs.folder import RunDir, saved_steps
+from jaxpt.runs.checkpoints import Checkpoints
+from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log, size
 from jaxpt.system.files import locate
 
@@ -16,7 +17,8 @@ def check_folder(run: RunDir) -> None:
     if not run.started:
         ours = ("config.yaml", "metrics.jsonl", "tokenizer")
         found = [name for name in ours if (run.path / name).exists()]
-        if found := found + [f"checkpoints/{step}" for step in saved_steps(run.checkpoints)]:
+        found += [f"checkpoints/{step}" for step in Checkpoints(run.checkpoints).steps()]
+        if found:
             raise UserError(
                 f"run_dir: {run.path} has no run.json, so it is not a run, and its {found[0]} "
                 "would be overwritten. Choose another folder."
@@ -32,7 +34,7 @@ def check_room(config: Config, checkpoint_bytes: int) -> None:
     run, keep = RunDir(locate(config.run_dir)), config.checkpoint
     if not (nearest := _nearest_existing(run)):
         return
-    free, there = shutil.disk_usage(nearest).free, len(saved_steps(run.checkpoints))
+    free, there = shutil.disk_usage(nearest).free, len(Checkpoints(run.checkpoints).steps())
     # One more than are kept, because the oldest goes only once the newest is complete.
     kept = min(keep.keep + 1, -(-config.train.steps // keep.every))
     milestones = config.train.steps // keep.keep_every if keep.keep_every else 0

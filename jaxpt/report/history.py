@@ -30,9 +30,9 @@ class History:
     samples: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # By prompt.
 
 
-def read_history(run: RunDir, name: str) -> History:
+def read_history(run: RunDir, name: str, config: dict[str, Any]) -> History:
     """Everything up to the last complete line, so the run may still be going."""
-    history = History(name, run.config().model_dump(mode="json"))
+    history = History(name, config)
     _read_metrics(run, history)
     for start in run.record().get("starts", []):
         if start["step"]:

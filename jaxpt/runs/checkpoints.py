@@ -17,7 +17,6 @@ from upath import UPath
 from jaxpt.config.training import CheckpointConfig
 from jaxpt.devices import hosts
 from jaxpt.errors import RunError, UserError
-from jaxpt.runs.folder import saved_steps, unfinished_steps
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, remove_folder
 from jaxpt.system.library_errors import gist
@@ -54,9 +53,15 @@ class Checkpoints:
     def path(self, step: int) -> UPath:
         return (self.folder / str(step)).absolute()
 
+    def steps(self) -> list[int]:
+        """Those that were saved to the end, oldest first. One may yet turn out to be damaged."""
+        self.folder.fs.invalidate_cache()  # Orbax writes behind the back of a bucket's listing.
+        found = ocp.step.standard_name_format().find_all(str(self.folder.absolute()))
+        return sorted(each.step for each in found)
+
     def restore(self, step: int, like: Tree) -> Tree:
         """The arrays that `like` describes: on its devices, or in NumPy if it names none."""
-        if step not in (steps := saved_steps(self.folder)):
+        if step not in (steps := self.steps()):
             kept = ", ".join(map(str, steps)) or "none"
             raise UserError(f"{self.folder} has no step {step}. The steps there: {kept}.")
         problem = None
@@ -86,7 +91,7 @@ class Checkpoints:
 
     def newest(self, read: Callable[[int], T]) -> tuple[int, T]:
         """The newest step that `read` finds undamaged, and what it read."""
-        for step in reversed(saved_steps(self.folder)):
+        for step in reversed(self.steps()):
             try:
                 return step, read(step)
             except Damaged as damage:
@@ -98,7 +103,7 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Clear the way to save later steps again. Damaged ones are kept, under another name."""
-        for later in saved_steps(self.folder):
+        for later in self.steps():
             if later > step:
                 aside = self.folder / f"damaged-{later}-{time.strftime('%Y%m%d-%H%M%S')}"
                 self.folder.fs.mv(self.path(later).path, aside.absolute().path, recursive=True)
@@ -106,18 +111,21 @@ class Checkpoints:
         self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
-        for path in unfinished_steps(self.folder):
-            remove_folder(path)
+        """What is left of saves and prunes that were cut short."""
+        for unfinished in ocp.step.all_temporary_paths(str(self.folder.absolute())):
+            # In a bucket, Orbax takes any folder that it did not finish for one of its own.
+            if (name := unfinished.get().name).partition(".")[0].isdecimal():
+                remove_folder(self.folder / name)
 
     def prune(self, config: CheckpointConfig) -> None:
-        steps = saved_steps(self.folder)
+        steps = self.steps()
         for step in steps:
             path = self.path(step)
             if config.keep_every and step % config.keep_every == 0:
                 (path / "keep").touch()  # It stays even if keep_every is changed later.
             elif step not in steps[-config.keep :] and not (path / "keep").exists():
                 if is_local(path):  # Renamed first, so that a kill leaves no half of a step.
-                    path = path.rename(path.with_name(f"{step}.pruned-tmp"))
+                    path = path.rename(path.with_name(f"{step}{ocp.step.TMP_DIR_SUFFIX}"))
                 remove_folder(path)
 
 
@@ -172,7 +180,7 @@ class Saver:
         folder = self._checkpoints.folder
         with suppress(OSError):
             self._checkpoints.remove_unfinished()
-        earlier = [step for step in saved_steps(folder) if step < self._step]
+        earlier = [step for step in self._checkpoints.steps() if step < self._step]
         intact = f"Step {earlier[-1]} is intact. " if earlier else ""
         return RunError(
             f"Could not save step {self._step} in {folder}: {gist(error)}. {intact}"

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from jaxpt.config.load import load
-from jaxpt.config.run import Config
+from jaxpt.config.model import ModelConfig
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import (
@@ -55,8 +55,12 @@ class RunDir:
     def checkpoints(self) -> UPath:
         return self.path / "checkpoints"
 
-    def config(self) -> Config:
-        return load(str(self.path / "config.yaml"))
+    @property
+    def config_file(self) -> UPath:
+        return self.path / "config.yaml"
+
+    def model_config(self) -> ModelConfig:
+        return load(str(self.config_file)).whole_model
 
     def load_tokenizer(self) -> Tokenizer:
         """The run's own copy, checked against the fingerprint that it was trained with."""
@@ -78,9 +82,9 @@ class RunDir:
         require_format(self.path / "run.json", record.get("format_version"), FORMAT_VERSION)
         return record
 
-    def write(self, config: Config, record: dict[str, Any]) -> None:
+    def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {**record, "format_version": FORMAT_VERSION})
-        write_whole(self.path / "config.yaml", to_yaml(config.model_dump(mode="json")).encode())
+        write_whole(self.config_file, to_yaml(config).encode())
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The lines of metrics.jsonl, but for a last one that is still being written."""
@@ -128,29 +132,6 @@ class Past:
     run: RunDir
     step: int
     is_branch: bool
-
-
-def saved_steps(checkpoints: UPath) -> list[int]:
-    """The steps in a folder of checkpoints, oldest first. One may yet turn out to be damaged."""
-    folders = _contents(checkpoints)
-    return sorted(int(p.name) for p in folders if p.name.isdecimal() and not _is_unfinished(p))
-
-
-def unfinished_steps(checkpoints: UPath) -> list[UPath]:
-    """What is left of saves and prunes that were cut short."""
-    return [path for path in _contents(checkpoints) if _is_unfinished(path)]
-
-
-def _contents(checkpoints: UPath) -> list[UPath]:
-    checkpoints.fs.invalidate_cache()  # Orbax writes behind the back of a bucket's listing cache.
-    return list(checkpoints.iterdir()) if checkpoints.is_dir() else []
-
-
-def _is_unfinished(step: UPath) -> bool:
-    if is_local(step):
-        return "-tmp" in step.name
-    # A bucket cannot rename a folder, so there Orbax writes in place and adds this file last.
-    return step.name.isdecimal() and not (step / "commit_success.txt").exists()
 
 
 def split_step(name: str) -> tuple[str, int | None]:

@@ -39,10 +39,17 @@ def make_run(folder, lines=None, overrides=(), starts=(0,)):
     folder.mkdir(parents=True)
     run = RunDir(locate(folder))
     config = load("tiny", ["train.steps=300", *overrides])
-    run.write(config, {"starts": [{"step": step, "time": "noon"} for step in starts]})
+    run.write(
+        config.model_dump(mode="json"),
+        {"starts": [{"step": step, "time": "noon"} for step in starts]},
+    )
     if lines is not None:
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return run
+
+
+def history_of(run, name):
+    return read_history(run, name, load(run.config_file).model_dump(mode="json"))
 
 
 def test_condensing_keeps_each_groups_extremes_and_mean():
@@ -55,7 +62,7 @@ def test_condensing_keeps_each_groups_extremes_and_mean():
 def test_one_spike_in_a_long_run_is_on_a_page_that_stays_small(tmp_path):
     lines = [{"step": n, "loss": 2500 if n == 31_234 else 2 + n % 2} for n in range(1, 50_001)]
 
-    html = render([read_history(make_run(tmp_path / "run", lines), "run")])
+    html = render([history_of(make_run(tmp_path / "run", lines), "run")])
 
     assert "1k" in Page(html).after("Training loss", 20)  # The axis reaches up to it.
     assert len(html) < 100_000
@@ -72,7 +79,7 @@ def test_resumes_stages_and_skipped_steps_are_listed_and_marked(tmp_path):
         tmp_path / "run", lines, ["data.sources={a: x}", f"data.stages={stages}"], [0, 8]
     )
 
-    html = render([read_history(run, "run")])
+    html = render([history_of(run, "run")])
 
     assert Page(html).after("Resumes, stages and skipped steps: 3", 9) == [
         *("8", "resumed", "noon"),
@@ -91,7 +98,7 @@ def test_a_live_run_shows_its_newest_complete_values(tmp_path):
     with (run.path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 30, "lo')
 
-    page = Page(render([read_history(run, "live")]))
+    page = Page(render([history_of(run, "live")]))
 
     assert page.after("live", 7) == ["20 of 300", "2k", "4.25", "5.5", "–", "31.4k", "41.2%"]
 
@@ -99,7 +106,7 @@ def test_a_live_run_shows_its_newest_complete_values(tmp_path):
 def test_the_first_and_last_samples_are_among_those_shown(tmp_path):
     lines = [{"step": n, "samples": [{"prompt": "p", "text": f"t{n}"}]} for n in range(1, 51)]
 
-    page = Page(render([read_history(make_run(tmp_path / "run", lines), "run")]))
+    page = Page(render([history_of(make_run(tmp_path / "run", lines), "run")]))
 
     shown = page.after("Samples from “p” (8 of 50)", 16)[1::2]
     assert shown == ["t1", "t8", "t15", "t22", "t29", "t36", "t43", "t50"]
@@ -115,7 +122,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing(tmp_path):
     }
     runs = [make_run(tmp_path / "a", [line], [f"tokenizer.path={text}"]), make_run(tmp_path / "b")]
 
-    page = Page(render([read_history(run, text) for run in runs]))
+    page = Page(render([history_of(run, text) for run in runs]))
 
     assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
     links = [value for _, keys in page.elements for key, value in keys.items() if "href" in key]
@@ -129,7 +136,7 @@ def test_a_line_from_elsewhere_is_named(tmp_path, line):
     run = make_run(tmp_path / "run", [{"step": 5}, line])
 
     with pytest.raises(UserError, match=r"metrics\.jsonl: the line at or after step [56]"):
-        read_history(run, "run")
+        history_of(run, "run")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +147,7 @@ def test_numbers_are_brief(number, text):
 
 
 def test_a_run_without_metrics_says_so(tmp_path):
-    page = Page(render([read_history(make_run(tmp_path / "run"), "run")]))
+    page = Page(render([history_of(make_run(tmp_path / "run"), "run")]))
 
     assert "No metrics have been logged yet." in page.texts
 
