@@ -34,10 +34,12 @@ def _checksums(tree: Tree) -> dict[str, Array]:
     """By name. Any changed value changes one, and none depends on how an array is sharded."""
 
     def checksum(array: Array) -> Array:
-        place = jnp.zeros(array.shape, jnp.uint32)
-        for axis in range(array.ndim):
-            place = (place + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)) * 1_000_003
-        bits = jax.lax.bitcast_convert_type(array, jnp.uint32) + place
+        bits = array.astype(jnp.uint8) if array.dtype == bool else array
+        bits = jax.lax.bitcast_convert_type(bits, f"uint{min(32, 8 * bits.dtype.itemsize)}")
+        place = jnp.zeros(bits.shape, jnp.uint32)
+        for axis in range(bits.ndim):
+            place = (place + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)) * 1_000_003
+        bits = bits.astype(jnp.uint32) + place
         for shift, odd in ((16, 0x7FEB352D), (15, 0x2C1B3C6D)):
             bits = (bits ^ (bits >> shift)) * odd
         return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
