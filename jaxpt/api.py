@@ -62,11 +62,7 @@ def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
 
 
 def _sections_of(name: str) -> dict[str, Any]:
-    from jaxpt.convert.huggingface_config import read_config
-    from jaxpt.runs.folder import RunDir, split_step
-    from jaxpt.system.files import locate
+    from jaxpt.infer.stored import find_model
 
-    folder = split_step(name)[0]
-    run = RunDir(locate(folder))
-    model = run.model_config() if run.started else read_model(name).config
-    return {"model": model.model_dump(), "tokenizer": {"path": folder}}
+    found = find_model(name)
+    return {"model": found.config.model_dump(), "tokenizer": {"path": found.tokenizer_path}}

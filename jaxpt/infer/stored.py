@@ -1,33 +1,52 @@
-"""Any MODEL that a user names, as a Pretrained."""
+"""Any MODEL that a user names. Finding it takes no JAX; opening a run's weights does."""
 
-import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
+import psutil
 
+from jaxpt.config.model import ModelConfig
 from jaxpt.convert.huggingface import read_model
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
-from jaxpt.model.network import Network
-from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.files import locate
 
 
-def open_model(name: str, step: int | None = None) -> Pretrained:
+class StoredModel(NamedTuple):
+    config: ModelConfig
+    tokenizer_path: str
+    open: Callable[[], Pretrained]
+
+
+def find_model(name: str, step: int | None = None) -> StoredModel:
     """A run folder, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name."""
     folder, named_step = split_step(name)
     if RunDir(locate(folder)).started:
         if None not in (step, named_step) and step != named_step:
             raise UserError(f"{name} is step {named_step}, but --step asks for {step}.")
-        return _from_run(RunDir.open(folder), named_step if step is None else step)
+        run, step = RunDir.open(folder), named_step if step is None else step
+        config = run.model_config()
+        return StoredModel(config, folder, lambda: _open_run(run, config, step))
     if step is not None:
         raise UserError(f"{name} is not a run folder, so it has no steps. Leave out --step.")
-    return read_model(name)
+    pretrained = read_model(name)
+    return StoredModel(pretrained.config, folder, lambda: pretrained)
 
 
-def _from_run(run: RunDir, step: int | None) -> Pretrained:
-    config, tokenizer = run.model_config(), run.load_tokenizer()
+def open_model(name: str, step: int | None = None) -> Pretrained:
+    return find_model(name, step).open()
+
+
+def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:
+    import jax
+
+    from jaxpt.devices import hosts
+    from jaxpt.model.network import Network
+    from jaxpt.runs.checkpoints import Checkpoints
+
+    tokenizer = run.load_tokenizer()
     network, checkpoints = Network(config, tokenizer.vocab_size), Checkpoints(run.checkpoints)
 
     def read(step: int, name: str) -> np.ndarray:
@@ -35,11 +54,15 @@ def _from_run(run: RunDir, step: int | None) -> Pretrained:
         stored = checkpoints.restore(step, {"params": {name: like}})["params"][name]
         return stored[: network.real_shape(name)[0]]
 
-    def verify(step: int) -> None:
-        for name in network.weights:
-            read(step, name)
+    def verify(step: int) -> dict[str, np.ndarray]:
+        """Read every weight. They are kept until asked for, if every host has room to spare."""
+        keep = 4 * network.parameters < min(hosts.gather(psutil.virtual_memory().available)) / 4
+        weights = ((name, read(step, name)) for name in network.weights)
+        return {name: values for name, values in weights if keep}
 
-    if step is None:
-        step, _ = checkpoints.newest(verify)
-    name = f"{run.path} at step {step}"
-    return Pretrained(name, config, tokenizer, functools.partial(read, step))
+    chosen, kept = checkpoints.newest(verify) if step is None else (step, {})
+
+    def weight(name: str) -> np.ndarray:
+        return kept.pop(name) if name in kept else read(chosen, name)
+
+    return Pretrained(f"{run.path} at step {chosen}", config, tokenizer, weight)

@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy.special import log_softmax
 import jaxpt
 from jaxpt.evaluate.scoring import score_texts
 from jaxpt.infer.model import pick
+from jaxpt.runs.checkpoints import Checkpoints
 from tests import commands, toy
 
 
@@ -101,3 +103,12 @@ def test_a_masked_model_learns_and_fills_in_masks(bert):
 def test_a_masked_model_is_scored_on_every_token(bert):
     model, texts = jaxpt.load(bert), toy.documents(count=5)
     assert score_texts(model, texts).tokens == sum(len(model.tokenizer.encode(t)) for t in texts)
+
+
+def test_opening_the_newest_step_reads_each_weight_once(_finished):
+    with mock.patch.object(
+        Checkpoints, "restore", autospec=True, side_effect=Checkpoints.restore
+    ) as restore:
+        model = jaxpt.load(_finished)
+    read = [name for call in restore.call_args_list for name in call.args[2]["params"]]
+    assert sorted(read) == sorted(model.params)
