@@ -16,7 +16,7 @@ import jax
 from turns import end_turn, since_start
 
 import jaxpt
-from jaxpt.data.loader import load
+from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import chips
 from jaxpt.job.plan import make_job
 from jaxpt.system.console import log
@@ -45,7 +45,7 @@ def bare(config, task: dict) -> dict:
     chips.prepare_runtime()
     with ExitStack() as stack:
         job, found = make_job(config, stack)
-    batches = list(load(job.batches, range(1, 9), job.step.mesh, count_segments=True))
+    batches = list(train_batches(job.batches, range(1, 9), job.step.mesh, count_segments=True))
     state, endless, seconds = job.step.start(0), cycle(batches), []
 
     def run(steps: int) -> None:

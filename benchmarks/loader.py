@@ -21,7 +21,7 @@ import synthetic
 
 import jaxpt
 from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
-from jaxpt.data.loader import load
+from jaxpt.data.pipeline import train_batches
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.job.inputs import open_inputs
 from jaxpt.system.files import locate, write_json
@@ -63,7 +63,7 @@ def measure(work: Path) -> None:
 
     started = time.perf_counter()
     batches = open_inputs(config, past=None).batches
-    loader = load(batches, range(1_000_000, 2_000_001), mesh)
+    loader = iter(train_batches(batches, range(1_000_000, 2_000_001), mesh))
     next(loader)
     start_up = time.perf_counter() - started
 

@@ -1,6 +1,7 @@
 """Running the real `jaxpt` command, and the outside programs that it is checked against."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,14 @@ def command(*arguments):
 def environment(devices=1, **variables):
     inherited = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
     return {**inherited, "JAX_NUM_CPU_DEVICES": str(devices), **variables}
+
+
+def cluster_environments(hosts, devices=1):
+    """One for each host of a job on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    job = {"JAXPT_COORDINATOR": address, "JAXPT_PROCESSES": str(hosts)}
+    return [environment(devices, **job, JAXPT_PROCESS_ID=str(index)) for index in range(hosts)]
 
 
 def jaxpt(*arguments, status=0, cwd=None, env=None):

@@ -8,11 +8,10 @@ from jaxpt.config.data import DataConfig
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batch import Batch
 from jaxpt.data.mixture import Draw, Mixture
-from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, blank, stack
+from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, TokenIds
 from jaxpt.data.order import derive
 from jaxpt.data.rows import Rows
 from jaxpt.errors import UserError
-from jaxpt.tokenizer import Tokenizer
 
 
 class Batches:
@@ -20,14 +19,14 @@ class Batches:
         self,
         config: DataConfig,
         stores: Mapping[str, TokenStore],
-        tokenizer: Tokenizer,
+        ids: TokenIds,
         *,
         batch_size: int,
         holdout: float,
         seed: int,
     ):
         self.batch_size = batch_size
-        self.objective = _objective(config, stores, tokenizer)
+        self.objective = _objective(config, stores, ids)
         self.mixture = Mixture(config.weights_by_stage(), batch_size)
         window, stride = self.objective.window, self.objective.stride
         self.sources = {
@@ -41,32 +40,29 @@ class Batches:
                     f"to train on, but one row needs {window:,}. Add text, or lower data.seq_len."
                 )
 
-    def read(self, draws: Sequence[Draw]) -> Batch[np.ndarray]:
-        return stack([self.objective(self.sources[name][index]) for name, index in draws])
+    def row(self, draw: Draw) -> Batch[np.ndarray]:
+        name, index = draw
+        return self.objective(self.sources[name][index])
 
     def most_segments(self, draws: Sequence[Draw]) -> int:
         """No row has more segments than this. Every host finds it, from the indexes alone."""
         documents = max(self.sources[name].documents(index) for name, index in draws)
         return documents + (self.objective.window < self.objective.seq_len)  # One for padding.
 
-    def held_out(self, name: str, max_tokens: int, size: int) -> Iterator[Batch[np.ndarray]]:
-        """A source's held-out rows, `size` at a time. The last batch is filled with blank rows."""
+    def held_out(self, name: str, max_tokens: int) -> Iterator[Batch[np.ndarray]]:
         source = self.sources[name]
-        starts = source.held_out_starts(max_tokens)
-        for first in range(0, len(starts), size):
-            rows = [self.objective(source.held_out_row(at)) for at in starts[first : first + size]]
-            yield stack(rows + [blank(self.objective.seq_len)] * (size - len(rows)))
+        return (
+            self.objective(source.held_out_row(at)) for at in source.held_out_starts(max_tokens)
+        )
 
 
-def _objective(
-    config: DataConfig, stores: Mapping[str, TokenStore], tokenizer: Tokenizer
-) -> Objective:
+def _objective(config: DataConfig, stores: Mapping[str, TokenStore], ids: TokenIds) -> Objective:
     if config.mask_rate is None:
         return NextToken(config.seq_len, config.mask_documents)
-    if tokenizer.mask is None or tokenizer.begin is None:
+    if ids.mask is None or ids.begin is None:
         raise UserError(
-            f"tokenizer: the masked objective needs a mask token and a begin token, and "
-            f"{tokenizer.name} lacks one. Use BERT's tokenizer, or set tokenizer.vocab_size."
+            "tokenizer: the masked objective needs a mask token and a begin token, and this "
+            "tokenizer lacks one. Use BERT's tokenizer, or set tokenizer.vocab_size."
         )
     for name, store in stores.items():
         if not store.framed:
@@ -74,4 +70,4 @@ def _objective(
                 f"data.sources.{name}: the masked objective needs each document between a begin "
                 "and an end token, and these are not. Prepare the text with `jaxpt prepare`."
             )
-    return MaskedTokens(config.seq_len, config.mask_documents, config.mask_rate, tokenizer)
+    return MaskedTokens(config.seq_len, config.mask_documents, config.mask_rate, ids)

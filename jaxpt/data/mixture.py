@@ -2,13 +2,16 @@
 
 import heapq
 import math
-from collections import Counter
+import threading
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import islice
 
 Draw = tuple[str, int]
 """A source's name, and how many of its rows came before this one."""
+
+_NEARBY_STEPS = 64  # More than are ever read ahead at once.
 
 
 class Quota:
@@ -58,6 +61,20 @@ class Mixture:
     def __init__(self, weights_by_stage: Mapping[int, Mapping[str, float]], batch_size: int):
         self._stages = {start: Quota(weights) for start, weights in weights_by_stage.items()}
         self._batch_size = batch_size
+        self._lock = threading.Lock()
+        self._recent: deque[list[Draw]] = deque(maxlen=_NEARBY_STEPS)
+        self._next_step, self._upcoming = 1, self.steps_from(1)
+
+    def draws(self, step: int) -> list[Draw]:
+        """The rows of any step, from any thread. One near the last asked for takes no replay."""
+        with self._lock:
+            if not -len(self._recent) <= step - self._next_step < _NEARBY_STEPS:
+                self._next_step, self._upcoming = step, self.steps_from(step)
+                self._recent.clear()
+            while self._next_step <= step:
+                self._recent.append(next(self._upcoming))
+                self._next_step += 1
+            return self._recent[step - self._next_step]
 
     def rows_used(self, steps: int) -> Counter[str]:
         """How many rows each source has given after `steps` steps."""

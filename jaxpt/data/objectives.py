@@ -1,14 +1,23 @@
 """What is predicted. An objective turns a row of tokens into one row of a Batch."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from jaxpt.data.batch import Batch
 from jaxpt.data.order import uniform
 from jaxpt.data.rows import Row
-from jaxpt.tokenizer import Tokenizer
+
+
+class TokenIds(NamedTuple):
+    """All that an objective needs of a tokenizer."""
+
+    vocab_size: int
+    begin: int | None
+    end: int
+    mask: int | None
+    special_ids: frozenset[int]
 
 
 def lay_out(
@@ -52,12 +61,12 @@ class NextToken:
 class MaskedTokens:
     """Predict chosen tokens: 80% are masked, 10% replaced at random and 10% left as they are."""
 
-    def __init__(self, seq_len: int, mask_documents: bool, rate: float, tokenizer: Tokenizer):
+    def __init__(self, seq_len: int, mask_documents: bool, rate: float, ids: TokenIds):
         self.seq_len, self.mask_documents, self.rate = seq_len, mask_documents, rate
         # A document that the window cuts gets its frame back: at both ends, and where it wraps.
         self.window = self.stride = seq_len - 3
-        self.tokenizer = tokenizer
-        self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
+        self.ids = ids
+        self._is_ordinary = ~np.isin(np.arange(ids.vocab_size), list(ids.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
     def __call__(self, row: Row) -> Batch[np.ndarray]:
@@ -66,20 +75,20 @@ class MaskedTokens:
         starts = np.cumsum([len(piece) for piece in pieces])[:-1]
 
         candidates = np.flatnonzero(self._is_ordinary[targets])
-        rank, fate, stranger = uniform((3, len(candidates)), row.seed)
+        rank, action, random_token = uniform((3, len(candidates)), row.seed)
         picks = np.argsort(rank, kind="stable")[: masked_count(len(candidates), self.rate)]
-        chosen, fate = candidates[picks], fate[picks]
-        strangers = self._ordinary[(stranger[picks] * len(self._ordinary)).astype(int)]
+        chosen, action = candidates[picks], action[picks]
+        random_ids = self._ordinary[(random_token[picks] * len(self._ordinary)).astype(int)]
 
         inputs, weights = targets.copy(), np.zeros(len(targets))
-        inputs[chosen] = np.where(fate < 0.9, strangers, targets[chosen])
-        inputs[chosen[fate < 0.8]] = cast(int, self.tokenizer.mask)
+        inputs[chosen] = np.where(action < 0.9, random_ids, targets[chosen])
+        inputs[chosen[action < 0.8]] = cast(int, self.ids.mask)
         weights[chosen] = 1
         starts = starts if self.mask_documents else starts[:0]
         return lay_out(inputs, targets, weights, starts, self.seq_len)
 
     def _framed(self, piece: np.ndarray) -> np.ndarray:
-        begin, end = self.tokenizer.begin, self.tokenizer.end
+        begin, end = self.ids.begin, self.ids.end
         before = np.array([] if piece[0] == begin else [begin], np.int32)
         after = np.array([] if piece[-1] == end else [end], np.int32)
         return np.concatenate([before, piece, after])

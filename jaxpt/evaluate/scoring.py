@@ -2,22 +2,22 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Self, cast
+from dataclasses import astuple, dataclass
+from typing import Any, Self, cast
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxpt.data.batch import Batch
-from jaxpt.data.loader import own_rows, to_devices
-from jaxpt.data.objectives import blank, lay_out, stack
+from jaxpt.data.objectives import lay_out
+from jaxpt.data.pipeline import eval_batches
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
 from jaxpt.model.compute import Compute
-from jaxpt.model.network import Network, Params
+from jaxpt.model.network import Network
 from jaxpt.tokenizer import Tokenizer
 
 MASKED_PASSES = 7  # A masked model sees each text this often, with every seventh token masked.
@@ -29,42 +29,45 @@ Piece = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Score:
-    nats: float = 0.0
+    total_loss: float = 0.0
     tokens: int = 0
     text_bytes: int = 0
 
     def __add__(self, other: Self) -> "Score":
-        return Score(
-            self.nats + other.nats, self.tokens + other.tokens, self.text_bytes + other.text_bytes
-        )
+        return Score(*map(operator.add, astuple(self), astuple(other)))
 
     @property
     def loss(self) -> float:
-        return self.nats / self.tokens if self.tokens else math.nan
+        return self.total_loss / self.tokens if self.tokens else math.nan
 
     @property
     def bits_per_byte(self) -> float:
-        return self.nats / math.log(2) / self.text_bytes if self.text_bytes else math.nan
+        return self.total_loss / math.log(2) / self.text_bytes if self.text_bytes else math.nan
 
 
-class Scorer:
-    def __init__(self, network: Network, compute: Compute, mesh: Mesh, scored: int):
-        nats = functools.partial(network.nats, compute=compute, scored=scored)
-        self._nats, self._mesh = compute.jit(mesh, nats, out_shardings=placed(mesh)), mesh
+def score_rows(
+    model: Model, rows: Iterable[Batch[np.ndarray]], batch_size: int, scored: int
+) -> Score:
+    """Every host passes the same rows, of which none has more than `scored` weighted targets."""
+    tokens = text_bytes = 0
 
-    def __call__(
-        self, params: Params, batches: Iterable[Batch[np.ndarray]], tokenizer: Tokenizer
-    ) -> Score:
-        """Every host passes the same batches."""
-        sums, tokens, text_bytes = [], 0, 0
-        for batch in batches:
-            size = len(batch.inputs)
-            own = Batch(*(array[own_rows(self._mesh, size)] for array in batch))
-            sums.append(self._nats(params, to_devices(own, self._mesh, size)))
-            scored = batch.targets[batch.weights > 0]
-            tokens += len(scored)
-            text_bytes += int(tokenizer.token_bytes[scored].sum())
-        return Score(math.fsum(map(float, sums)), tokens, text_bytes)
+    def counted(row: Batch[np.ndarray]) -> Batch[np.ndarray]:
+        nonlocal tokens, text_bytes
+        targets = row.targets[row.weights > 0]
+        tokens += len(targets)
+        text_bytes += int(model.tokenizer.token_bytes[targets].sum())
+        return row
+
+    total_loss = _compiled_loss(model.network, model.mesh, model.compute, scored)
+    batches = eval_batches(map(counted, rows), batch_size, model.mesh)
+    losses = [total_loss(model.params, batch) for batch in batches]
+    return Score(math.fsum(map(float, losses)), tokens, text_bytes)
+
+
+@functools.cache
+def _compiled_loss(network: Network, mesh: Mesh, compute: Compute, scored: int) -> Any:
+    total_loss = functools.partial(network.nats, compute=compute, scored=scored)
+    return compute.jit(mesh, total_loss, out_shardings=placed(mesh))
 
 
 def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) -> Score:
@@ -85,17 +88,12 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
                 ids, model.tokenizer, seq_len
             )
 
-    def batches() -> Iterator[Batch[np.ndarray]]:
-        size, rows = max(1, _TOKENS_AT_ONCE // seq_len), _packed(pieces(), seq_len)
-        while some := list(islice(rows, size)):
-            yield stack(some + [blank(seq_len)] * (size - len(some)))
-
-    scorer = Scorer(model.network, model.compute, model.mesh, seq_len)
-    score = scorer(model.params, batches(), model.tokenizer)
+    batch_size = max(1, _TOKENS_AT_ONCE // seq_len)
+    score = score_rows(model, _packed(pieces(), seq_len), batch_size, scored=seq_len)
     if not score.tokens:
         raise UserError("There is no text to score.")
     model.tokenizer.report_lost(lost)
-    return Score(score.nats, score.tokens, text_bytes - lost)
+    return Score(score.total_loss, score.tokens, text_bytes - lost)
 
 
 def _next_token_pieces(ids: np.ndarray, tokenizer: Tokenizer, seq_len: int) -> Iterator[Piece]:

@@ -6,6 +6,7 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.data.batches import Batches
+from jaxpt.data.objectives import TokenIds
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
 from jaxpt.job.origin import require_same_inputs
@@ -39,7 +40,7 @@ def open_inputs(config: Config, past: Past | None) -> Inputs:
     batches = Batches(
         config.data,
         stores,
-        tokenizer,
+        TokenIds(*(getattr(tokenizer, name) for name in TokenIds._fields)),
         batch_size=config.train.batch_size,
         holdout=config.eval.holdout,
         seed=config.seed,

@@ -22,7 +22,7 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     same_tokens = is_that_run and load(str(run.config_file)).tokenizer == config.tokenizer
     inputs = open_inputs(config, Past(run, step, is_branch=False) if same_tokens else None)
     shown = []
-    for name, index in next(inputs.batches.mixture.steps_from(step)):
+    for name, index in inputs.batches.mixture.draws(step):
         source = inputs.batches.sources[name]
         row = source[index]
         origins = [origin for span in source.spans(index) for origin in source.store.origins(*span)]

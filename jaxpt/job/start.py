@@ -15,10 +15,13 @@ import numpy as np
 from jaxpt.config.run import Config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.data.batches import Batches
-from jaxpt.data.loader import Loaded, load
 from jaxpt.data.order import derive
+from jaxpt.data.pipeline import StepBatch, train_batches
 from jaxpt.devices import hosts
 from jaxpt.devices.chips import Chip
+from jaxpt.evaluate.evaluations import held_out_loss, samples
+from jaxpt.infer.model import Model
+from jaxpt.job.inputs import Inputs
 from jaxpt.optim.schedule import learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Saver
 from jaxpt.runs.folder import MetricsFile, Past, RunDir
@@ -29,8 +32,8 @@ from jaxpt.training import trackers
 from jaxpt.training.display import display
 from jaxpt.training.journal import Every, Journal, Line
 from jaxpt.training.loop import Observer, train
-from jaxpt.training.observers import Evaluation, profiled
 from jaxpt.training.preemption import Watch
+from jaxpt.training.profiler import profiled
 from jaxpt.training.step import Controls, Metrics, State, TrainStep
 
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
@@ -59,7 +62,7 @@ class Job:
         config = self.config
         return learning_rate(step, config.optimizer.lr, config.schedule, config.train.steps)
 
-    def advance(self, state: State, loaded: Loaded) -> tuple[State, Metrics]:
+    def advance(self, state: State, loaded: StepBatch) -> tuple[State, Metrics]:
         config, step = self.config, loaded.step
         controls = Controls(
             step=np.int32(step),
@@ -92,19 +95,38 @@ def run_job(job: Job) -> Line:
         saver = Saver(Checkpoints(job.run.checkpoints), config.checkpoint)
         stack.enter_context(closing(saver))
         readers.append(stack.enter_context(display(done, last, job.tokens_per_step)))
-        evaluation = Evaluation(config.eval, job.step, job.batches, job.tokenizer)
         journal = _journal(job, readers, sync)
         train(
             state,
             _batches(job, done + 1),
             job.advance,
             journal=journal,
-            observers=[Observer(Every((config.eval.every,), last), evaluation)],
+            observers=_observers(config, job.step, Inputs(job.tokenizer, job.batches)),
             saver=saver,
             saves=Every((config.checkpoint.every, config.checkpoint.keep_every), last),
             watch=watch,
         )
     return journal.latest
+
+
+def _observers(config: Config, step: TrainStep, inputs: Inputs) -> list[Observer]:
+    def observer(evaluation: Callable[..., Line], **settings: Any) -> Observer:
+        def run(state: State) -> Line:
+            model = Model(step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
+            return evaluation(model, **settings)
+
+        return Observer(Every((config.eval.every,), config.train.steps), run)
+
+    return [
+        observer(
+            held_out_loss,
+            batches=inputs.batches,
+            max_tokens=config.eval.max_tokens,
+            batch_size=config.train.batch_size // step.passes,
+            scored=step.scored,
+        ),
+        observer(samples, prompts=config.eval.prompts, tokens=config.eval.sample_tokens),
+    ]
 
 
 def _no_file() -> None:
@@ -173,14 +195,14 @@ def _start_record(job: Job, done: int) -> dict[str, Any]:
 def _compile(job: Job, first: int) -> None:
     """Ahead of the first step, so that its time is not taken for training."""
     started = time.perf_counter()
-    draws = next(job.batches.mixture.steps_from(first))
+    draws = job.batches.mixture.draws(first)
     job.step.compiled(job.slots(job.batches.most_segments(draws)))
     log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
 
 
-def _batches(job: Job, first: int) -> Iterable[Loaded]:
+def _batches(job: Job, first: int) -> Iterable[StepBatch]:
     steps, ladder = range(first, job.config.train.steps + 1), job.step.compute.kernel.ladder
-    batches = load(job.batches, steps, job.step.mesh, count_segments=bool(ladder))
+    batches = train_batches(job.batches, steps, job.step.mesh, count_segments=bool(ladder))
     if window := job.config.log.profile_steps:
         return profiled(batches, *window, str(job.run.path / "profile"))
     return batches

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxpt.data.loader import Loaded
+from jaxpt.data.pipeline import StepBatch
 from jaxpt.errors import Interrupted
 from jaxpt.runs.checkpoints import Saver
 from jaxpt.training.journal import Journal
@@ -19,8 +19,8 @@ class Observer(NamedTuple):
 
 def train(
     state: State,
-    batches: Iterable[Loaded],
-    train_step: Callable[[State, Loaded], tuple[State, Metrics]],
+    batches: Iterable[StepBatch],
+    train_step: Callable[[State, StepBatch], tuple[State, Metrics]],
     *,
     journal: Journal,
     observers: Sequence[Observer],

@@ -1,16 +1,13 @@
 """Token stores in memory, and batches over them."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 from jaxpt.config.data import DataConfig
 from jaxpt.data.batches import Batches
+from jaxpt.data.objectives import TokenIds, stack
 
 BEGIN, END, MASK = 1, 2, 3
-TOKENIZER = SimpleNamespace(
-    name="test", vocab_size=1000, begin=BEGIN, end=END, mask=MASK, special_ids={0, BEGIN, END, MASK}
-)
+IDS = TokenIds(1000, BEGIN, END, MASK, frozenset({0, BEGIN, END, MASK}))
 
 
 class Store:
@@ -34,9 +31,9 @@ def batches_of(sources, *, seq_len=16, batch_size=4, holdout=0, seed=0, weights=
     listed = {name: {"path": name, "weight": dict(weights).get(name, 1)} for name in sources}
     config = DataConfig(seq_len=seq_len, sources=listed, **keys)
     stores = {name: Store(documents) for name, documents in sources.items()}
-    return Batches(config, stores, TOKENIZER, batch_size=batch_size, holdout=holdout, seed=seed)
+    return Batches(config, stores, IDS, batch_size=batch_size, holdout=holdout, seed=seed)
 
 
 def steps(batches, first, count):
     plan = batches.mixture.steps_from(first)
-    return [batches.read(next(plan)) for _ in range(count)]
+    return [stack([batches.row(draw) for draw in next(plan)]) for _ in range(count)]

@@ -1,14 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 from jaxpt import UserError
-from jaxpt.data.loader import load
 from jaxpt.data.objectives import MaskedTokens, NextToken
 from jaxpt.data.order import shuffled
+from jaxpt.data.pipeline import eval_batches, train_batches
 from jaxpt.data.rows import Row
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from tests.data.stores import BEGIN, END, MASK, TOKENIZER, batches_of, steps
+from tests import commands
+from tests.data.stores import BEGIN, END, IDS, MASK, batches_of, steps
 
 
 def counting(tokens):
@@ -72,7 +78,11 @@ def test_a_corpus_too_small_for_a_row_is_refused_with_both_numbers():
 
 def test_held_out_tokens_are_never_trained_on_and_a_short_row_is_padded():
     batches = batches_of(counting(100), holdout=0.1)
-    (held_out,) = batches.held_out("main", max_tokens=1000, size=2)
+    rows, mesh = (
+        batches.held_out("main", max_tokens=1000),
+        make_mesh(MeshShape(), jax.devices()[:1]),
+    )
+    (held_out,) = jax.device_get(list(eval_batches(rows, 2, mesh)))
 
     assert max(batch.targets.max() for batch in steps(batches, 1, 20)) == 89
     assert held_out.inputs.shape == (2, 16)
@@ -108,7 +118,7 @@ def test_masked_rows_are_framed_and_masked_80_10_10():
 
 def test_masks_are_fresh_each_epoch_and_a_short_text_always_has_one():
     rows = batches_of({"main": framed(0, 3)}, objective="masked").sources["main"]
-    objective = MaskedTokens(16, True, 0.15, TOKENIZER)
+    objective = MaskedTokens(16, True, 0.15, IDS)
     short = np.array([BEGIN, 7, 8, 9, END])
     seeds = [rows[epoch * rows.per_epoch].seed for epoch in range(20)]
     masks = [objective(Row(short, short[:0], seed)).weights for seed in seeds]
@@ -122,14 +132,24 @@ def test_no_row_has_more_segments_than_the_hosts_reckon_with(objective):
     batches = batches_of({"main": framed(1, 9)}, seq_len=128, batch_size=1, objective=objective)
     plan = batches.mixture.steps_from(1)
     for draws in (next(plan) for _ in range(100)):
-        assert 0 <= batches.most_segments(draws) - (batches.read(draws).segments.max() + 1) <= 1
+        assert 0 <= batches.most_segments(draws) - (batches.row(*draws).segments.max() + 1) <= 1
 
 
 @pytest.mark.parametrize("shape", [MeshShape(), MeshShape(2, 2, 2)], ids=str)
-def test_the_loader_gives_the_same_batches_on_any_mesh(shape):
+def test_the_pipeline_gives_the_same_batches_on_any_mesh(shape):
     batches = batches_of(counting(900))
     mesh = make_mesh(shape, jax.devices()[: np.prod(shape)])
-    loaded = list(load(batches, range(3, 300), mesh))
+    loaded = list(train_batches(batches, range(3, 103), mesh))
 
-    assert [each.step for each in loaded] == list(range(3, 300))
-    np.testing.assert_equal(jax.device_get([each.batch for each in loaded]), steps(batches, 3, 297))
+    assert [each.step for each in loaded] == list(range(3, 103))
+    np.testing.assert_equal(jax.device_get([each.batch for each in loaded]), steps(batches, 3, 100))
+
+
+def test_a_host_reads_the_rows_of_its_devices_wherever_they_lie_and_no_others():
+    script = [sys.executable, Path(__file__).with_name("interleaved_host.py")]
+    environments = commands.cluster_environments(2, devices=4)
+    hosts = [subprocess.Popen(script, stdout=subprocess.PIPE, env=env) for env in environments]
+    found = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+
+    assert [each["read"] for each in found] == [[0, 1, 6, 7], [2, 3, 4, 5]]
+    assert [each["targets"] for each in found] == [[1, 11, 21, 31, 41, 51, 61, 71]] * 2

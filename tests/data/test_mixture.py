@@ -63,3 +63,10 @@ def test_each_source_carries_on_across_stages_from_any_starting_step():
 
 def test_the_order_in_which_sources_are_written_does_not_matter():
     assert names({"a": 1, "b": 1, "c": 2}, 20) == names({"c": 2, "b": 1, "a": 1}, 20)
+
+
+def test_steps_asked_for_in_any_order_have_the_rows_of_an_unbroken_run():
+    mixture = Mixture({1: {"a": 0.7, "b": 0.3}, 150: {"a": 1, "b": 50}}, batch_size=3)
+    unbroken = dict(zip(range(1, 400), mixture.steps_from(1), strict=False))
+    for step in [*range(1, 100), 36, 35, 98, 399, 398, 140, 160, 141, 203, 139, 1]:
+        assert mixture.draws(step) == unbroken[step]

@@ -1,11 +1,9 @@
-from types import SimpleNamespace
 from unittest import mock
 
 import jax
 import pytest
 
 from jaxpt import UserError
-from jaxpt.data import loader
 from jaxpt.devices import hosts
 
 
@@ -31,10 +29,3 @@ def test_half_of_the_coordinators_settings_is_an_error(monkeypatch):
     monkeypatch.setenv("JAXPT_COORDINATOR", "127.0.0.1:1234")
     with pytest.raises(UserError, match="Set all of JAXPT_COORDINATOR"):
         hosts.join()
-
-
-def test_a_host_owns_the_rows_of_its_devices_wherever_they_lie(monkeypatch):
-    owned = {"a": (slice(6, 8),), "b": (slice(0, 2),), "tensor twin of b": (slice(0, 2),)}
-    sharding = SimpleNamespace(addressable_devices_indices_map=lambda shape: owned)
-    monkeypatch.setattr(loader, "placed", lambda mesh, axes: sharding)
-    assert loader.own_rows(None, 8) == [0, 1, 6, 7]

@@ -1,7 +1,6 @@
 """Several real processes on loopback."""
 
 import signal
-import socket
 
 import numpy as np
 import pytest
@@ -17,12 +16,7 @@ def cluster():
     started = []
 
     def start_hosts(count, *arguments, devices=1, own=lambda index: []):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        for index in range(count):
-            names = {"COORDINATOR": address, "PROCESSES": count, "PROCESS_ID": index}
-            variables = {f"JAXPT_{name}": str(value) for name, value in names.items()}
-            env = commands.environment(devices, **variables)
+        for index, env in enumerate(commands.cluster_environments(count, devices)):
             started.append(start("train", *arguments, *own(index), env=env))
         return started[-count:]
 

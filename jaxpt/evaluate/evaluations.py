@@ -1,0 +1,38 @@
+"""What is measured during a run. Given its settings, each is `(model) -> {metric: value}`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpt.data.batches import Batches
+from jaxpt.evaluate.scoring import Score, score_rows
+from jaxpt.infer.model import Model
+
+
+def held_out_loss(
+    model: Model, *, batches: Batches, max_tokens: int, batch_size: int, scored: int
+) -> dict[str, Any]:
+    scores = {}
+    for name in batches.sources:
+        score = score_rows(model, batches.held_out(name, max_tokens), batch_size, scored)
+        if score.tokens:
+            scores[name] = score
+    if not scores:
+        return {}
+    total = sum(scores.values(), Score())
+    return {
+        "eval_loss": total.loss,
+        "eval_bits_per_byte": total.bits_per_byte,
+        "eval_sources": {
+            name: {"loss": score.loss, "bits_per_byte": score.bits_per_byte}
+            for name, score in scores.items()
+        },
+    }
+
+
+def samples(model: Model, *, prompts: Sequence[str], tokens: int) -> dict[str, Any]:
+    texts = [
+        {"prompt": prompt, "text": model.generate(prompt, tokens=tokens)}
+        for prompt in prompts
+        if prompt or model.network.config.causal  # An empty prompt has no mask to fill.
+    ]
+    return {"samples": texts} if texts else {}
