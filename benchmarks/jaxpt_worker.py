@@ -19,6 +19,7 @@ import jaxpt
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import chips
 from jaxpt.job.plan import make_job
+from jaxpt.job.start import step_function
 from jaxpt.system.console import log
 
 
@@ -48,10 +49,12 @@ def bare(config, task: dict) -> dict:
     batches = list(train_batches(job.batches, range(1, 9), job.step.mesh, count_segments=True))
     state, endless, seconds = job.step.start(0), cycle(batches), []
 
+    advance = step_function(config, job.step)
+
     def run(steps: int) -> None:
         nonlocal state
         for loaded in islice(endless, steps):
-            state, _ = job.advance(state, loaded)
+            state, _ = advance(state, loaded)
         jax.block_until_ready(state)
 
     run(len(batches) if job.step.compute.kernel.ladder else 2)  # Every variant is compiled.

@@ -16,7 +16,7 @@ import machine
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import runs
+from tests import toy
 
 
 def last_step(run: Path) -> int:
@@ -26,7 +26,7 @@ def last_step(run: Path) -> int:
 
 def unbroken(arguments: list, run: Path, steps: int) -> dict[int, float]:
     """The resident MiB at each tenth of the run."""
-    process, resident = runs.start(*arguments, f"run_dir={run}", quiet=True), {}
+    process, resident = toy.start(*arguments, f"run_dir={run}", quiet=True), {}
     for step in [*range(steps // 10, steps, steps // 10), steps - steps // 100]:
         while last_step(run) < step and process.poll() is None:
             time.sleep(0.05)
@@ -40,7 +40,7 @@ def killed(arguments: list, run: Path, kills: int) -> int:
     rng, untidy, start_up = random.Random(0), 0, 5.0
     for _ in range(kills):
         before, started = last_step(run), time.monotonic()
-        process = runs.start(*arguments, f"run_dir={run}", quiet=True)
+        process = toy.start(*arguments, f"run_dir={run}", quiet=True)
         if rng.random() < 0.2:
             time.sleep(rng.uniform(0, start_up))
         else:
@@ -52,7 +52,7 @@ def killed(arguments: list, run: Path, kills: int) -> int:
         process.kill()
         process.wait()
         untidy += any(run.glob("checkpoints/*-tmp*"))
-    assert runs.start(*arguments, f"run_dir={run}", quiet=True).wait() == 0
+    assert toy.start(*arguments, f"run_dir={run}", quiet=True).wait() == 0
     return untidy
 
 
@@ -64,12 +64,12 @@ def main() -> None:
     print(machine.describe("jax", "orbax-checkpoint"))
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        arguments = ["train", runs.write_config(work), f"train.steps={options.steps}"]
+        arguments = ["train", toy.write_config(work), f"train.steps={options.steps}"]
         arguments += ["log.every=10", "checkpoint.every=100", "eval.every=500", "model.dropout=0.1"]
         for step, mebibytes in unbroken(arguments, work / "unbroken", options.steps).items():
             print(f"step {step:>7,}: {mebibytes:.0f} MiB resident", flush=True)
         untidy = killed(arguments, work / "killed", options.kills)
-        runs.assert_identical(work / "killed", work / "unbroken")
+        toy.assert_identical(work / "killed", work / "unbroken")
     print(f"{options.kills} kills, {untidy} inside a save or a prune: the same metrics and bits.")
 
 

@@ -4,11 +4,14 @@ import json
 import random
 import subprocess
 import time
+from unittest import mock
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
 import jaxpt
+from jaxpt.devices.machine import Machine
 from tests import commands
 
 _LINE = "arma virum que cano troiae qui primus ab oris italiam fato profugus venit litora"
@@ -47,9 +50,11 @@ def write_config(folder):
     return folder / "run.yaml"
 
 
-def train(config, *overrides):
-    """In this process, on its eight devices."""
-    return jaxpt.train(jaxpt.load_config(config, overrides))
+def train(config, *overrides, devices=1):
+    """In this process, on the first of its eight devices unless told to take more."""
+    machine = Machine(Machine.at_hand().chip, devices, devices=jax.devices()[:devices])
+    with mock.patch.object(Machine, "at_hand", return_value=machine):
+        return jaxpt.train(jaxpt.load_config(config, overrides))
 
 
 def metrics(run):
@@ -69,8 +74,6 @@ def steps_in(run):
 
 def arrays(run, step):
     """Everything in a checkpoint, read by Orbax alone."""
-    import jax
-
     path, reader = run.absolute() / "checkpoints" / str(step), ocp.PyTreeCheckpointer()
     as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
     how = jax.tree.map(lambda _: as_numpy, reader.metadata(path).item_metadata.tree)

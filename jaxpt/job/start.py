@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -24,17 +24,18 @@ from jaxpt.infer.model import Model
 from jaxpt.job.inputs import Inputs
 from jaxpt.optim.schedule import learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Saver
-from jaxpt.runs.folder import MetricsFile, Past, RunDir
+from jaxpt.runs.folder import Past, RunDir
+from jaxpt.runs.metrics import Line, MetricsFile
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
 from jaxpt.training import trackers
+from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.display import display
-from jaxpt.training.journal import Every, Journal, Line
-from jaxpt.training.loop import Observer, train
-from jaxpt.training.preemption import Watch
+from jaxpt.training.loop import Observer, StepFunction, observe, train
+from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.profiler import profiled
-from jaxpt.training.step import Controls, Metrics, State, TrainStep
+from jaxpt.training.step import Controls, State, TrainStep
 
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
@@ -54,59 +55,34 @@ class Job:
     def run(self) -> RunDir:
         return RunDir(locate(self.config.run_dir))
 
-    @property
-    def tokens_per_step(self) -> int:
-        return self.config.train.batch_size * self.config.data.seq_len
-
-    def learning_rate(self, step: int) -> float:
-        config = self.config
-        return learning_rate(step, config.optimizer.lr, config.schedule, config.train.steps)
-
-    def advance(self, state: State, loaded: StepBatch) -> tuple[State, Metrics]:
-        config, step = self.config, loaded.step
-        controls = Controls(
-            step=np.int32(step),
-            seed=np.int32(config.seed),
-            lr=np.float32(self.learning_rate(step)),
-            spike_threshold=np.float32(config.spikes.threshold or np.inf),
-            skip=np.bool_(step in config.train.skip_steps),
-            new_mix=np.bool_(any(stage.start_step == step for stage in config.data.stages)),
-        )
-        return self.step(state, loaded.batch, controls, self.slots(loaded.most_segments))
-
-    def slots(self, most_segments: int | None) -> int | None:
-        return self.step.compute.kernel.slots_for(most_segments) if most_segments else None
-
 
 def run_job(job: Job) -> Line:
     """Train to the last step. Returns the latest value of each metric."""
-    config, last = job.config, job.config.train.steps
+    config, step, last = job.config, job.step, job.config.train.steps
     done, state = _starting_state(job)
     with ExitStack() as stack:
         with hosts.together():
-            readers, sync = (
-                _open_run_folder(job, done, stack) if hosts.is_first() else ([], _no_file)
-            )
-        if done == last:
+            file, sinks = _open_run_folder(job, done, stack) if hosts.is_first() else (None, [])
+        unfinished = hosts.gather(file and file.unfinished)[0]
+        if done == last and not unfinished:
             return {key: value for line in job.run.metrics() for key, value in line.items()}
-        watch = Watch(job.step.mesh, config.checkpoint.every_minutes)
-        stack.enter_context(watch.catching_signals())
-        _compile(job, done + 1)
-        saver = Saver(Checkpoints(job.run.checkpoints), config.checkpoint)
-        stack.enter_context(closing(saver))
-        readers.append(stack.enter_context(display(done, last, job.tokens_per_step)))
-        journal = _journal(job, readers, sync)
-        train(
-            state,
-            _batches(job, done + 1),
-            job.advance,
-            journal=journal,
-            observers=_observers(config, job.step, Inputs(job.tokenizer, job.batches)),
-            saver=saver,
-            saves=Every((config.checkpoint.every, config.checkpoint.keep_every), last),
-            watch=watch,
+        saver = stack.enter_context(
+            closing(Saver(Checkpoints(job.run.checkpoints), config.checkpoint))
         )
-    return journal.latest
+        checkpointer = Checkpointer(saver, file, last, step.mesh)
+        stack.enter_context(checkpointer.catching_signals())
+        _compile(job, done + 1)
+        sinks.append(
+            stack.enter_context(display(done, last, config.train.batch_size * config.data.seq_len))
+        )
+        logger = metrics_logger(config, step, job.chip, sinks)
+        observers = _observers(config, step, Inputs(job.tokenizer, job.batches))
+        if unfinished:
+            with file.holding(unfinished) if file else nullcontext():
+                observe(state, unfinished, logger, observers)
+        batches = _batches(job, done + 1)
+        train(state, batches, step_function(config, step), logger, observers, checkpointer)
+    return logger.latest
 
 
 def _observers(config: Config, step: TrainStep, inputs: Inputs) -> list[Observer]:
@@ -129,10 +105,6 @@ def _observers(config: Config, step: TrainStep, inputs: Inputs) -> list[Observer
     ]
 
 
-def _no_file() -> None:
-    """What the hosts that write no metrics do to make them last."""
-
-
 def _starting_state(job: Job) -> tuple[int, State]:
     origin, step = job.origin, job.step
     if not isinstance(origin, Past):
@@ -147,10 +119,8 @@ def _starting_state(job: Job) -> tuple[int, State]:
     return done, State(**tree)
 
 
-def _open_run_folder(
-    job: Job, done: int, stack: ExitStack
-) -> tuple[list[Callable[[Line], None]], Callable[[], None]]:
-    """Bring the folder to step `done`. Returns who reads the metrics, and how to make them last."""
+def _open_run_folder(job: Job, done: int, stack: ExitStack) -> tuple[MetricsFile, list[Sink]]:
+    """Bring the folder to step `done`. Returns its metrics file, and where else lines go."""
     config, run = job.config, job.run
     past = job.origin if isinstance(job.origin, Past) else None
     resuming = past is not None and not past.is_branch
@@ -179,8 +149,8 @@ def _open_run_folder(
         run_id = f"{derive(starts[0]['time'], run.path.name):x}"
         keys = config.model_dump(mode="json")
         chosen["Weights & Biases"] = trackers.weights_and_biases(run.path, project, run_id, keys)
-    readers = [stack.enter_context(trackers.guarded(*each)) for each in chosen.items()]
-    return [metrics.append, *readers], metrics.sync
+    sinks = [stack.enter_context(trackers.guarded(*each)) for each in chosen.items()]
+    return metrics, [metrics.append, *sinks]
 
 
 def _start_record(job: Job, done: int) -> dict[str, Any]:
@@ -196,7 +166,7 @@ def _compile(job: Job, first: int) -> None:
     """Ahead of the first step, so that its time is not taken for training."""
     started = time.perf_counter()
     draws = job.batches.mixture.draws(first)
-    job.step.compiled(job.slots(job.batches.most_segments(draws)))
+    job.step.compiled(_slots(job.step, job.batches.most_segments(draws)))
     log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
 
 
@@ -208,17 +178,41 @@ def _batches(job: Job, first: int) -> Iterable[StepBatch]:
     return batches
 
 
-def _journal(job: Job, readers: list[Callable[[Line], None]], sync: Callable[[], None]) -> Journal:
-    config, peak = job.config, job.chip.flops
-    flops = job.step.network.flops_per_token(config.data.seq_len, job.step.scored)
-    return Journal(
+def step_function(config: Config, step: TrainStep) -> StepFunction:
+    """The compiled step, with the config's settings for each step's number."""
+
+    def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
+        controls = Controls(
+            step=np.int32(batch.step),
+            seed=np.int32(config.seed),
+            lr=np.float32(scheduled_rate(config, batch.step)),
+            spike_threshold=np.float32(config.spikes.threshold or np.inf),
+            skip=np.bool_(batch.step in config.train.skip_steps),
+            new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
+        )
+        state, metrics = step(state, batch.batch, controls, _slots(step, batch.most_segments))
+        return state, metrics._asdict()
+
+    return run
+
+
+def _slots(step: TrainStep, most_segments: int | None) -> int | None:
+    return step.compute.kernel.slots_for(most_segments) if most_segments else None
+
+
+def scheduled_rate(config: Config, step: int) -> float:
+    return learning_rate(step, config.optimizer.lr, config.schedule, config.train.steps)
+
+
+def metrics_logger(config: Config, step: TrainStep, chip: Chip, sinks: list[Sink]) -> MetricsLogger:
+    flops = step.network.flops_per_token(config.data.seq_len, step.scored)
+    return MetricsLogger(
         steps=Every((config.log.every,), config.train.steps),
         last_step=config.train.steps,
         run_dir=config.run_dir,
-        learning_rate=job.learning_rate,
-        tokens_per_step=job.tokens_per_step,
-        peak_tokens_per_second=peak * job.step.mesh.size / flops if peak else None,
+        learning_rate=functools.partial(scheduled_rate, config),
+        tokens_per_step=config.train.batch_size * config.data.seq_len,
+        peak_tokens_per_second=chip.flops * step.mesh.size / flops if chip.flops else None,
         max_skipped_in_a_row=config.spikes.max_in_a_row,
-        readers=readers,
-        sync=sync,
+        sinks=sinks,
     )

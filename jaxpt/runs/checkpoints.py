@@ -136,7 +136,7 @@ class Saver:
     step has shown its weights to be sound, so a diverged run never evicts a good one."""
 
     def __init__(self, checkpoints: Checkpoints, config: CheckpointConfig):
-        self._checkpoints, self._config = checkpoints, config
+        self._checkpoints, self.config = checkpoints, config
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # Floats barely compress.
         self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
         self._thread = ThreadPoolExecutor(1)
@@ -155,18 +155,18 @@ class Saver:
             raise self._failure(error) from None
         self._pending = self._thread.submit(self._writer.wait_until_finished)
 
-    def tend(self, sound_before: int) -> None:
-        """Raise if a save has failed, and prune if the time has come. It does not wait."""
+    def prune(self, last_applied: int) -> None:
+        """Raise if a save has failed, and prune once a later step is applied. It does not wait."""
         if self._pending and self._pending.done():
             self.wait()
-        if self._pruned_for < self._step < sound_before and hosts.is_first():
+        if self._pruned_for < self._step < last_applied and hosts.is_first():
             self._pruned_for = self._step
             self._pending = self._thread.submit(self._prune, self._pending)
 
     def _prune(self, saving: Future[None] | None) -> None:
         if saving:
             saving.result()
-        self._checkpoints.prune(self._config)
+        self._checkpoints.prune(self.config)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None

@@ -2,11 +2,10 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import orjson
 from filelock import FileLock, Timeout
@@ -138,40 +137,3 @@ def split_step(name: str) -> tuple[str, int | None]:
     """`RUN/checkpoints/STEP` as the run and the step. Any other name has no step."""
     found = re.fullmatch(r"(?:(.*)/)?checkpoints/(\d+)/?", name)
     return (found[1] or ".", int(found[2])) if found else (name, None)
-
-
-class MetricsFile:
-    """metrics.jsonl, open for appending. A bucket cannot append, so there `sync` uploads it."""
-
-    def __init__(self, run: RunDir, history: RunDir, step: int):
-        """Start with the lines that `history` has up to `step`."""
-        self._path = run.path / "metrics.jsonl"
-        kept = (_encode(line) for line in history.metrics() if line["step"] <= step)
-        content = b"".join(kept) if step else b""
-        write_whole(self._path, content)
-        self._file: IO[bytes]
-        if is_local(self._path):
-            self._file = self._path.open("ab")
-        else:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(content)
-
-    def append(self, line: dict[str, Any]) -> None:
-        self._file.write(_encode(line))
-        self._file.flush()
-
-    def sync(self) -> None:
-        """Make every line so far outlast a crash."""
-        if is_local(self._path):
-            os.fsync(self._file.fileno())
-        else:
-            self._file.seek(0)
-            write_whole(self._path, self._file.read())
-
-    def close(self) -> None:
-        with self._file:
-            self.sync()
-
-
-def _encode(line: dict[str, Any]) -> bytes:
-    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, TextColumn
 
+from jaxpt.runs.metrics import Line
 from jaxpt.system.console import duration, log, progress_bar
-from jaxpt.training.journal import Line
 
 
 @contextmanager

@@ -1,55 +1,58 @@
 """The training loop."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax import Array
 
 from jaxpt.data.pipeline import StepBatch
-from jaxpt.errors import Interrupted
-from jaxpt.runs.checkpoints import Saver
-from jaxpt.training.journal import Journal
-from jaxpt.training.preemption import Watch
-from jaxpt.training.step import Metrics, State
+from jaxpt.runs.metrics import Line
+from jaxpt.training.checkpointer import Checkpointer
+from jaxpt.training.metrics import MetricsLogger
+from jaxpt.training.step import State
+
+StepFunction = Callable[[State, StepBatch], tuple[State, Mapping[str, Array]]]
 
 
 class Observer(NamedTuple):
     steps: Container[int]
-    run: Callable[[State], dict[str, Any]]
+    run: Callable[[State], Line]
     """Returns what to add to the step's line of metrics."""
 
 
 def train(
     state: State,
     batches: Iterable[StepBatch],
-    train_step: Callable[[State, StepBatch], tuple[State, Metrics]],
-    *,
-    journal: Journal,
-    observers: Sequence[Observer],
-    saver: Saver,
-    saves: Container[int],
-    watch: Watch,
+    train_step: StepFunction,
+    logger: MetricsLogger,
+    observers: Sequence[Observer] = (),
+    checkpointer: Checkpointer | None = None,
 ) -> State:
-    """Train until the batches run out or the machine is about to be taken away."""
-    for loaded in batches:
-        step = loaded.step
-        state, metrics = train_step(state, loaded)  # Returns before the device finishes.
-        journal.add(step, metrics)
+    """Train until the batches run out, or a signal asks for a stop."""
+    for batch in batches:
+        step = batch.step
+        state, metrics = train_step(state, batch)  # Returns before the device finishes.
+        logger.add(step, metrics)
 
-        notice = watch.poll(metrics)  # Every host gets the same answer at the same step.
-        saving = notice.signal or notice.overdue or step in saves
-        due = [observer for observer in observers if step in observer.steps]
-        if not (saving or due or step in journal.steps):
+        saving = checkpointer and checkpointer.is_due(step, after=metrics)
+        if not (saving or step in logger.steps or any(step in each.steps for each in observers)):
             continue
 
-        with journal.entry() as line:  # The one place that waits for the device.
-            for observer in due:
-                line |= observer.run(state)
-        saver.tend(sound_before=journal.last_applied)
-        if saving:
-            journal.sync()  # No checkpoint may be ahead of the metrics.
-            saver.save(step, state._asdict())
-            watch.saved()
-        if notice.signal and step < journal.last_step:
-            saver.wait()
-            raise Interrupted(notice.signal, step)
-    saver.tend(sound_before=journal.last_step + 1)
+        line = logger.flush()  # Waits for the device.
+        if checkpointer:
+            checkpointer.saver.prune(last_applied=logger.last_applied)
+        if checkpointer and saving:
+            with checkpointer.saving(state, line):
+                observe(state, line, logger, observers)
+        else:
+            observe(state, line, logger, observers)
     return state
+
+
+def observe(state: State, line: Line, logger: MetricsLogger, observers: Sequence[Observer]) -> None:
+    """Write a step's line, with the results of the observers that are due."""
+    with logger.untimed():
+        for observer in observers:
+            if line["step"] in observer.steps:
+                line = line | observer.run(state)
+        logger.write(line)

@@ -13,8 +13,8 @@ _MEAN_MEMORY, _VARIANCE_MEMORY = 5, 50
 _NARROWEST = 0.01  # A range is at least about 1% wide, so that a flat curve has no false spikes.
 
 
-class Verdict(IntEnum):
-    APPLIED = 0
+class SkipReason(IntEnum):
+    NONE = 0
     LISTED = 1
     NOT_FINITE = 2
     SPIKE = 3
@@ -27,22 +27,22 @@ def no_progress() -> Progress:
     return {name: jnp.zeros((), jnp.int32) for name in counts} | ranges
 
 
-def judge(
+def check_step(
     progress: Progress, loss: Array, norm: Array, *, threshold: Array, listed: Array, new_mix: Array
 ) -> tuple[Array, Progress]:
-    """The step's verdict, and the progress after it. A new mixture has a range of its own."""
+    """Why to skip the step, if at all, and the progress after it. A new mixture has a range of its own."""
     seen = jnp.where(new_mix, 0, progress["recent_steps"])
     mean, variance = progress["recent_mean"], progress["recent_variance"]
     offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean
     is_high = (offset > threshold * jnp.maximum(jnp.sqrt(variance), _NARROWEST)).any()
-    verdict = jnp.select(
+    reason = jnp.select(
         [listed, ~jnp.isfinite(loss + norm), is_high & (seen >= _STEPS_TO_LEARN)],
-        [Verdict.LISTED, Verdict.NOT_FINITE, Verdict.SPIKE],
-        Verdict.APPLIED,
+        [SkipReason.LISTED, SkipReason.NOT_FINITE, SkipReason.SPIKE],
+        SkipReason.NONE,
     )
-    applied = verdict == Verdict.APPLIED
+    applied = reason == SkipReason.NONE
     surprise = jnp.where(seen > 0, offset**2, 0) - variance
-    return verdict, {
+    return reason, {
         "updates": progress["updates"] + applied,
         "skipped_in_a_row": jnp.where(applied, 0, progress["skipped_in_a_row"] + ~listed),
         "recent_steps": seen + applied,

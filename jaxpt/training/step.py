@@ -17,7 +17,7 @@ from jaxpt.devices.mesh import constrain, placed
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
 from jaxpt.optim.optimizer import Optimizer, Slots
-from jaxpt.training.spikes import Progress, Verdict, judge, no_progress
+from jaxpt.training.spikes import Progress, SkipReason, check_step, no_progress
 
 
 class State(NamedTuple):
@@ -124,7 +124,7 @@ class TrainStep:
         key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
         loss, grads = self._gradients(state.params, batch, key, compute)
         norm = optax.tree.norm(grads)
-        verdict, progress = judge(
+        verdict, progress = check_step(
             state.progress,
             loss,
             norm,
@@ -134,7 +134,7 @@ class TrainStep:
         )
         old = (state.params, state.optimizer)
         new = self.optimizer.update(*old, grads, norm, state.progress["updates"], controls.lr)
-        params, slots = optax.tree.where(verdict == Verdict.APPLIED, new, old)
+        params, slots = optax.tree.where(verdict == SkipReason.NONE, new, old)
         metrics = Metrics(loss, norm, verdict, progress["skipped_in_a_row"])
         return State(params, slots, progress), metrics
 

@@ -8,9 +8,9 @@ from typing import Any
 from upath import UPath
 
 from jaxpt.config.yaml_file import flatten
+from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, user_cache
-from jaxpt.training.journal import Line
 
 Send = Callable[[int, dict[str, float]], None]
 
@@ -49,7 +49,7 @@ def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> It
 
 @contextmanager
 def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callable[[Line], None]]:
-    """A reader of metrics lines that hands their numbers to `tracker`, for as long as it works."""
+    """A sink for lines of metrics that hands their numbers to `tracker`, for as long as it works."""
     send: Send | None = None
 
     @contextmanager
@@ -61,7 +61,7 @@ def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callab
             log.warning("%s failed, so training goes on without it: %r", name, error)
             send = None
 
-    def read(line: Line) -> None:
+    def write(line: Line) -> None:
         numbers = {key: value for key, value in flatten(line).items() if _is_number(value)}
         if send:
             with survived():
@@ -71,7 +71,7 @@ def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callab
     with survived():
         send = opened.enter_context(tracker)
     try:
-        yield read
+        yield write
     finally:
         with survived():
             opened.close()

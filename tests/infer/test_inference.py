@@ -71,7 +71,7 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
 
     corpus = toy.write_corpus(tmp_path / "test.jsonl", texts)
     corpus.write_text(corpus.read_text() + "not JSON\n")
-    found = json.loads(commands.jaxpt("eval", _finished, corpus, "--max-bad", 1, "--json").stdout)
+    found = json.loads(commands.invoke("eval", _finished, corpus, "--max-bad", 1, "--json"))
 
     assert found == {
         "tokens": len(nats),
@@ -83,7 +83,7 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
 
 @pytest.mark.end_to_end
 def test_sample_prints_the_text_with_control_characters_spelt_out(model, _finished):
-    printed = commands.jaxpt("sample", _finished, "--prompt", "\x1b[2J[b]", "--tokens", 0).stdout
+    printed = commands.invoke("sample", _finished, "--prompt", "\x1b[2J[b]", "--tokens", 0)
     assert printed == "\\x1b[2J[b]\n"
 
 

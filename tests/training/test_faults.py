@@ -180,16 +180,16 @@ def test_running_out_of_memory_names_the_sizes_and_the_setting(config, monkeypat
         train(config)
 
 
-def test_a_planted_bad_document_is_found_from_the_log_alone(config, tmp_path):
+def test_a_planted_bad_document_is_found_from_the_log_alone(config, tmp_path, messages):
     texts = toy.documents(count=1500)
     rng = random.Random(0)
     texts[700] = "".join(rng.choices("ZXQJKW#@%&0123456789", k=200))
     toy.write_corpus(tmp_path / "corpus.jsonl", texts)
     keys = ["train.steps=260", "spikes.threshold=6", "model.dropout=0.1", "checkpoint.every=1000"]
 
-    said = commands.jaxpt("train", config, *LONGER, *keys).stderr
-    suggested = re.findall(r"far above the recent range. Its text: jaxpt (.*)", said)
-    shown = commands.jaxpt(*shlex.split(suggested[0]), "--json").stdout
+    train(config, *LONGER, *keys)
+    suggested = re.findall(r"far above the recent range. Its text: jaxpt (.*)", messages.text)
+    shown = commands.invoke(*shlex.split(suggested[0]), "--json")
 
     documents = [each for row in json.loads(shown)["rows"] for each in row["documents"]]
     (planted,) = {

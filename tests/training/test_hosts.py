@@ -34,7 +34,7 @@ def finish(hosts, status):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     config = toy.write_config(tmp_path_factory.mktemp("alone"))
-    commands.jaxpt("train", config, *KEYS)
+    toy.train(config, *KEYS)
     return config.with_name("run")
 
 

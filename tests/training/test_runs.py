@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_a_resumed_run_is_bit_identical_to_an_unbroken_one(finished, tmp_path, s
 def test_a_run_resumes_on_another_mesh_with_accumulation(finished):
     expected = losses(finished)
     rewind(finished, 4)
-    train(finished, "mesh.fsdp=2", "mesh.tensor=2", "train.micro_batch_size=1")
+    train(finished, "mesh.fsdp=2", "mesh.tensor=2", "train.micro_batch_size=1", devices=8)
     np.testing.assert_allclose(losses(finished), expected, rtol=1e-4)
 
 
@@ -193,13 +194,22 @@ def test_a_run_from_a_newer_release_is_refused(finished):
             use(finished)
 
 
-def test_the_host_waits_for_the_device_only_to_log_or_save(config, monkeypatch, messages):
-    from jaxpt.training.journal import Journal
+@pytest.mark.parametrize("step", [6, 12])
+def test_a_run_that_dies_between_a_save_and_its_evaluation_is_evaluated_when_resumed(
+    config, finished, tmp_path, step
+):
+    outcomes = [{}] * (step // 6 - 1) + [ZeroDivisionError]
+    with (
+        mock.patch("jaxpt.job.start.samples", side_effect=outcomes),
+        pytest.raises(ZeroDivisionError),
+    ):
+        train(config, "checkpoint.every=6")
+    run = tmp_path / "run"
+    assert (steps_in(run)[-1], metrics(run)[-1]["step"]) == (step, step - 1)
 
-    waits, entry = [], Journal.entry
-    monkeypatch.setattr(Journal, "entry", lambda j: waits.append(max(j._pending)) or entry(j))
-    train(config, "log.every=5", "eval.every=100", "checkpoint.every=7")
-    assert waits == [5, 7, 10, 12]
+    assert train(config)["eval_loss"] == metrics(finished)[-1]["eval_loss"]
+    assert_identical(run, finished)
+    assert {path.name for path in run.iterdir()} == {path.name for path in finished.iterdir()}
 
 
 def test_trackers_and_the_profiler_are_a_key_away(config, tmp_path, monkeypatch):

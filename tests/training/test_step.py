@@ -9,7 +9,7 @@ from jaxpt.config.training import OptimizerConfig, ScheduleConfig
 from jaxpt.model.compute import Compute
 from jaxpt.optim.optimizer import Optimizer
 from jaxpt.optim.schedule import learning_rate
-from jaxpt.training.spikes import Verdict, judge, no_progress
+from jaxpt.training.spikes import SkipReason, check_step, no_progress
 from jaxpt.training.step import Controls
 from tests.model.networks import large_weights, network, random_batch, train_step
 
@@ -68,7 +68,7 @@ def test_a_step_that_is_skipped_changes_nothing_and_dropout_changes_each_step():
     state, first = step(state, batch, Controls(lr=np.float32(1), skip=np.True_))
     state, second = step(state, batch, Controls(np.int32(2), lr=np.float32(1), skip=np.True_))
 
-    assert (broken.verdict, first.verdict) == (Verdict.NOT_FINITE, Verdict.LISTED)
+    assert (broken.verdict, first.verdict) == (SkipReason.NOT_FINITE, SkipReason.LISTED)
     assert (state.progress["updates"], second.skipped_in_a_row) == (0, 1)
     assert first.loss != second.loss
     np.testing.assert_equal(jax.device_get((state.params, state.optimizer)), before)
@@ -122,17 +122,17 @@ def test_muon_moves_each_layers_matrix_as_optax_moves_it_alone_and_the_rest_as_a
 
 def test_a_spike_is_skipped_but_a_new_mixture_may_raise_the_loss():
     progress, rng = no_progress(), np.random.default_rng(0)
-    verdict_of = jax.jit(functools.partial(judge, listed=np.False_))
+    verdict_of = jax.jit(functools.partial(check_step, listed=np.False_))
     usual = {"threshold": 6.0, "new_mix": False}
     for loss, norm in rng.normal([3, 1], [0.05, 0.1], (80, 2)):
         verdict, progress = verdict_of(progress, loss, norm, **usual)
-        assert verdict == Verdict.APPLIED
+        assert verdict == SkipReason.NONE
 
-    assert verdict_of(progress, 4.0, 1.0, **usual)[0] == Verdict.SPIKE
-    assert verdict_of(progress, 3.0, 5.0, **usual)[0] == Verdict.SPIKE
-    assert verdict_of(progress, 1.0, 0.1, **usual)[0] == Verdict.APPLIED
-    assert verdict_of(progress, 4.0, 1.0, threshold=6.0, new_mix=True)[0] == Verdict.APPLIED
-    assert verdict_of(progress, 4.0, 1.0, threshold=np.inf, new_mix=False)[0] == Verdict.APPLIED
+    assert verdict_of(progress, 4.0, 1.0, **usual)[0] == SkipReason.SPIKE
+    assert verdict_of(progress, 3.0, 5.0, **usual)[0] == SkipReason.SPIKE
+    assert verdict_of(progress, 1.0, 0.1, **usual)[0] == SkipReason.NONE
+    assert verdict_of(progress, 4.0, 1.0, threshold=6.0, new_mix=True)[0] == SkipReason.NONE
+    assert verdict_of(progress, 4.0, 1.0, threshold=np.inf, new_mix=False)[0] == SkipReason.NONE
 
 
 def test_cosine_warms_up_from_the_first_step_and_falls_all_the_way_to_its_floor():

@@ -1,25 +1,26 @@
-"""Turns what the device reports into lines of metrics, and stops a run that has diverged."""
+"""Turns each step's metrics into lines for the log, and stops a run that has diverged."""
 
 import shlex
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxpt.errors import RunError
+from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
-from jaxpt.training.spikes import Verdict
-from jaxpt.training.step import Metrics
+from jaxpt.training.spikes import SkipReason
 
-Line = dict[str, Any]
+Sink = Callable[[Line], None]
 
 _REASONS = {
-    Verdict.LISTED: "it is in train.skip_steps",
-    Verdict.NOT_FINITE: "its loss or gradient is not finite",
-    Verdict.SPIKE: "its loss or gradient is far above the recent range",
+    SkipReason.LISTED: "it is in train.skip_steps",
+    SkipReason.NOT_FINITE: "its loss or gradient is not finite",
+    SkipReason.SPIKE: "its loss or gradient is far above the recent range",
 }
 
 
@@ -35,7 +36,7 @@ class Every:
 
 
 @dataclass
-class Journal:
+class MetricsLogger:
     steps: Container[int]
     """Those that get a line of training metrics. A skipped step always does."""
     last_step: int
@@ -44,37 +45,30 @@ class Journal:
     tokens_per_step: int
     peak_tokens_per_second: float | None
     max_skipped_in_a_row: int
-    readers: Sequence[Callable[[Line], None]]
-    sync: Callable[[], None]
+    sinks: Sequence[Sink]
     last_applied: int = 0
     """The latest step known to have been applied, which shows that the weights were sound."""
     latest: Line = field(default_factory=dict)
-    _pending: dict[int, Metrics] = field(default_factory=dict)
+    _pending: dict[int, Mapping[str, Array]] = field(default_factory=dict)
     _since: float = field(default_factory=time.perf_counter)
 
-    def add(self, step: int, metrics: Metrics) -> None:
+    def add(self, step: int, metrics: Mapping[str, Array]) -> None:
+        """`verdict` and `skipped_in_a_row` steer the run. Every other scalar is logged."""
         self._pending[step] = metrics
 
-    @contextmanager
-    def entry(self) -> Iterator[Line]:
-        """Wait for the steps added so far, and yield the last one's line to be added to."""
+    def flush(self) -> Line:
+        """Wait for the steps added so far. The last one's line is returned, for `write`."""
         fetched, self._pending = jax.device_get(self._pending), {}
         rate = len(fetched) * self.tokens_per_step / (time.perf_counter() - self._since)
-        for step, metrics in fetched.items():
-            line = self._line(step, metrics, rate)
-            streak = int(metrics.skipped_in_a_row)
-            if metrics.verdict == Verdict.APPLIED:
-                self.last_applied = step
-            diverged = streak >= self.max_skipped_in_a_row or (
-                step == self.last_step and streak > 1
-            )
-            if step == max(fetched) and not diverged:
-                yield line
-            if len(line) > 1:
-                self.latest |= line
-                for reader in self.readers:
-                    reader(line)
-            if diverged:
+        line: Line = {}
+        for step, arrays in fetched.items():
+            self.write(line)
+            metrics = {name: array.item() for name, array in arrays.items()}
+            reason, streak = _REASONS.get(metrics.pop("verdict")), metrics.pop("skipped_in_a_row")
+            self.last_applied = self.last_applied if reason else step
+            line = self._line(step, metrics, reason, rate)
+            if streak >= self.max_skipped_in_a_row or (step == self.last_step and streak > 1):
+                self.write(line)
                 raise RunError(
                     f"The run has diverged: {streak} steps in a row were skipped, up to step "
                     f"{step}. Its checkpoints are kept. To go on with a lower rate: jaxpt train "
@@ -82,20 +76,34 @@ class Journal:
                     f"branch_from={shlex.quote(self.run_dir)}/checkpoints/STEP"
                 )
         self._since = time.perf_counter()
+        return line
 
-    def _line(self, step: int, metrics: Metrics, rate: float) -> Line:
+    def write(self, line: Line) -> None:
+        if line.keys() - {"step"}:
+            self.latest |= line
+            for sink in self.sinks:
+                sink(line)
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For work that `tokens_per_second` leaves out."""
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+    def _line(self, step: int, metrics: dict[str, Any], reason: str | None, rate: float) -> Line:
         line: Line = {"step": step}
-        if reason := _REASONS.get(Verdict(int(metrics.verdict))):
+        if reason:
             show = f"jaxpt show {shlex.quote(self.run_dir)} --step {step}"
             log.warning("step %d was skipped: %s. Its text: %s", step, reason, show)
             line["skipped"] = reason
         elif step not in self.steps:
             return line
         peak = self.peak_tokens_per_second
-        return line | {
-            "loss": float(metrics.loss),
+        return {
+            **line,
+            **metrics,
             "lr": self.learning_rate(step),
-            "grad_norm": float(metrics.grad_norm),
             "tokens": step * self.tokens_per_step,
             "tokens_per_second": rate,
             "mfu": rate / peak if peak else None,

@@ -1,0 +1,67 @@
+"""Writing metrics.jsonl, so that no checkpoint is ever ahead of it."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import orjson
+
+from jaxpt.runs.folder import RunDir
+from jaxpt.system.files import is_local, read_json, write_json, write_whole
+
+Line = dict[str, Any]
+
+_HELD = ".held-line.json"
+
+
+class MetricsFile:
+    """Open for appending. A bucket cannot append, so there each sync uploads the whole file."""
+
+    def __init__(self, run: RunDir, history: RunDir, step: int):
+        """Start with the lines that `history` has up to `step`."""
+        self._path, self._held = run.path / "metrics.jsonl", run.path / _HELD
+        content, last = bytearray(), 0
+        for line in history.metrics() if step else ():
+            if line["step"] <= step:
+                content += _encode(line)
+                last = line["step"]
+        held = read_json(history.path / _HELD) if (history.path / _HELD).exists() else {}
+        self.unfinished: Line | None = held if last < step == held.get("step") else None
+        """The line of `step`, if the run died after saving that step and before writing it."""
+        write_whole(self._path, bytes(content))
+        self._file: IO[bytes]
+        if is_local(self._path):
+            self._file = self._path.open("ab")
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(content)
+
+    def append(self, line: Line) -> None:
+        self._file.write(_encode(line))
+        self._file.flush()
+
+    @contextmanager
+    def holding(self, line: Line) -> Iterator[None]:
+        """Keep a line, and all before it, safe from a crash until the block has appended it."""
+        self._sync()
+        write_json(self._held, line)
+        yield
+        self._sync()
+        self._held.unlink()
+
+    def close(self) -> None:
+        with self._file:
+            self._sync()
+
+    def _sync(self) -> None:
+        if is_local(self._path):
+            os.fsync(self._file.fileno())
+        else:
+            self._file.seek(0)
+            write_whole(self._path, self._file.read())
+
+
+def _encode(line: Line) -> bytes:
+    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
