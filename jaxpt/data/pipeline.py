@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grain
 import jax
@@ -62,9 +62,8 @@ def to_devices(
     def shard(numbers: range) -> Batch[np.ndarray]:
         return stack([row(number) for number in numbers])
 
-    def array(field: int) -> Array:
-        return jax.make_array_from_callback(
-            shape, placed(mesh, "BT"), lambda at: shard(range(shape[0])[at[0]])[field][:, at[1]]
-        )
+    def part(field: int, index: Any) -> np.ndarray:
+        return shard(range(shape[0])[index[0]])[field][:, index[1]]
 
-    return Batch(*map(array, range(len(Batch._fields))))
+    parts = (functools.partial(part, field) for field in range(len(Batch._fields)))
+    return Batch(*(jax.make_array_from_callback(shape, placed(mesh, "BT"), each) for each in parts))

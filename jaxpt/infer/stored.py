@@ -1,4 +1,4 @@
-"""Any MODEL that a user names. Finding it takes no JAX; opening a run's weights does."""
+"""Any MODEL that a user names. Finding it takes no JAX; opening it does."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.huggingface_config import read_config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
@@ -31,12 +31,17 @@ def find_model(name: str, step: int | None = None) -> StoredModel:
         return StoredModel(config, folder, lambda: _open_run(run, config, step))
     if step is not None:
         raise UserError(f"{name} is not a run folder, so it has no steps. Leave out --step.")
-    pretrained = read_model(name)
-    return StoredModel(pretrained.config, folder, lambda: pretrained)
+    return StoredModel(read_config(name)[0], folder, lambda: _open_huggingface(name))
 
 
 def open_model(name: str, step: int | None = None) -> Pretrained:
     return find_model(name, step).open()
+
+
+def _open_huggingface(name: str) -> Pretrained:
+    from jaxpt.convert.huggingface import read_model
+
+    return read_model(name)
 
 
 def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:

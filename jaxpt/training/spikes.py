@@ -30,7 +30,7 @@ def no_progress() -> Progress:
 def check_step(
     progress: Progress, loss: Array, norm: Array, *, threshold: Array, listed: Array, new_mix: Array
 ) -> tuple[Array, Progress]:
-    """Why to skip the step, if at all, and the progress after it. A new mixture has a range of its own."""
+    """Why to skip the step, and the progress after it. A new mixture has a range of its own."""
     seen = jnp.where(new_mix, 0, progress["recent_steps"])
     mean, variance = progress["recent_mean"], progress["recent_variance"]
     offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean

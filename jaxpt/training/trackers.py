@@ -49,7 +49,7 @@ def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> It
 
 @contextmanager
 def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callable[[Line], None]]:
-    """A sink for lines of metrics that hands their numbers to `tracker`, for as long as it works."""
+    """A sink that hands each line's numbers to `tracker`, for as long as it works."""
     send: Send | None = None
 
     @contextmanager
