@@ -19,7 +19,7 @@ import jaxpt
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import chips
 from jaxpt.job.plan import make_job
-from jaxpt.job.start import step_function
+from jaxpt.job.wiring import step_function
 from jaxpt.system.console import log
 
 

@@ -62,7 +62,7 @@ def measure(work: Path) -> None:
     mesh = make_mesh(MeshShape(), jax.devices()[:1])
 
     started = time.perf_counter()
-    batches = open_inputs(config, past=None).batches
+    batches = open_inputs(config).batches
     loader = iter(train_batches(batches, range(1_000_000, 2_000_001), mesh))
     next(loader)
     start_up = time.perf_counter() - started

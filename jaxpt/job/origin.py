@@ -1,111 +1,131 @@
 """What a run starts from, and whether this config may start from it."""
 
-from collections.abc import Mapping
+import functools
+from dataclasses import dataclass
 
 from jaxpt.config.load import load
-from jaxpt.config.model import ModelConfig
 from jaxpt.config.resume import rewrites
 from jaxpt.config.run import Config
 from jaxpt.convert.pretrained import Pretrained
-from jaxpt.corpus.store import TokenStore
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import open_model
-from jaxpt.optim.schedule import learning_rate
-from jaxpt.runs.checkpoints import Checkpoints
-from jaxpt.runs.folder import Past, RunDir, split_step
+from jaxpt.job.inputs import rewritten_history
+from jaxpt.job.wiring import scheduled_rate
+from jaxpt.runs.checkpoints import Checkpoints, Tree
+from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
+from jaxpt.training.step import State, TrainStep
 
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
 _FREE_AFTER_INIT = {"dropout", "init_std", "rope_theta", "rope_scaling"}
 
 
-def find_past(config: Config) -> Past | None:
-    """The checkpoint that this run would continue from. A change to its past is refused."""
+class Origin:
+    """A fresh start, from random weights. The other origins say how they differ from it."""
+
+    run: RunDir | None = None
+    """The run whose tokenizer, place in the data and metrics carry over, up to `step`."""
+    step: int = 0
+    keeps_folder = False
+    """Whether the run folder has its tokenizer and its earlier starts already."""
+
+    def require_compatible(self, config: Config, tokenizer: Tokenizer) -> None:
+        """Refuse weights that do not suit the model. Every host must call this."""
+
+    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+        """How many steps are done, and the state after them."""
+        return 0, train_step.start(seed)
+
+
+@dataclass
+class FromWeights(Origin):
+    """`init_from`: another model's weights, with a new optimizer and at the start of the data."""
+
+    name: str
+
+    @functools.cached_property
+    def _model(self) -> Pretrained:
+        return open_model(self.name)
+
+    def require_compatible(self, config: Config, tokenizer: Tokenizer) -> None:
+        name, model = self.name, config.whole_model
+        free = _FREE_AFTER_INIT | ({"max_positions"} if model.positions == "rope" else set())
+        theirs, ours = self._model.config.model_dump(exclude=free), model.model_dump(exclude=free)
+        mistakes = [
+            f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
+            for key in ours
+            if ours[key] != theirs[key]
+        ]
+        if tokenizer.fingerprint != self._model.tokenizer.fingerprint:
+            mistakes.append(
+                f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key."
+            )
+        if mistakes:
+            raise UserError("\n".join(mistakes))
+
+    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+        weights = train_step.network.place(self._model.weight, train_step.mesh)
+        return 0, train_step.start(seed, weights)
+
+
+class Branch(Origin):
+    """`branch_from`: a step of another run, with its optimizer state."""
+
+    run: RunDir
+
+    def __init__(self, config: Config, run: RunDir, step: int):
+        """A config that contradicts what `run` did up to `step` is refused."""
+        self.run, self.step = run, step
+        old = load(str(run.config_file))
+        if changes := rewrites(old, config, step, branching=not self.keeps_folder):
+            raise rewritten_history(run, step, changes)
+        if config.train.steps < (step if self.keeps_folder else step + 1):
+            raise UserError(
+                f"train.steps: {config.train.steps} is not past step {step}, which "
+                f"{run.path} has reached. Raise it, or branch from an earlier step."
+            )
+        if old.train.steps != config.train.steps:
+            log.info(
+                "train.steps was %d and is now %d. The schedule is laid over the new length: "
+                "step %d has a learning rate of %.3g rather than %.3g.",
+                *(old.train.steps, config.train.steps, step + 1),
+                *(scheduled_rate(config, step + 1), scheduled_rate(old, step + 1)),
+            )
+
+    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+        step, tree = self._restore(
+            Checkpoints(self.run.checkpoints), train_step.state_like._asdict()
+        )
+        log.info("Continuing from step %d of %s.", step, self.run.path)
+        return step, State(**tree)
+
+    def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
+        return self.step, checkpoints.restore(self.step, like)
+
+
+class Resume(Branch):
+    """The run's own newest step, or the newest that turns out to be undamaged."""
+
+    keeps_folder = True
+
+    def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
+        return checkpoints.newest(lambda step: checkpoints.restore(step, like))
+
+
+def origin_of(config: Config) -> Origin:
     run = RunDir(locate(config.run_dir))
     if run.started and (steps := Checkpoints(run.checkpoints).steps()):
-        past = Past(RunDir.open(run.path), steps[-1], is_branch=False)
-    elif config.branch_from:
-        past = _branch_point(config.branch_from)
-    else:
-        return None
-    old = load(str(past.run.config_file))
-    if changes := rewrites(old, config, past.step, branching=past.is_branch):
-        raise _refusal(past, changes)
-    if config.train.steps < past.step + past.is_branch:
+        return Resume(config, RunDir.open(run.path), steps[-1])
+    if not config.branch_from:
+        return FromWeights(config.init_from) if config.init_from else Origin()
+    folder, step = split_step(config.branch_from)
+    parent = RunDir.open(folder)
+    if step not in (steps := Checkpoints(parent.checkpoints).steps()):
         raise UserError(
-            f"train.steps: {config.train.steps} is not past step {past.step}, which "
-            f"{past.run.path} has reached. Raise it, or branch from an earlier step."
+            f"branch_from: {config.branch_from} is not a kept checkpoint. Write "
+            f"{parent.checkpoints}/STEP with one of these steps: "
+            f"{', '.join(map(str, steps)) or 'none yet'}."
         )
-    _explain_new_rates(old, config, past.step + 1)
-    return past
-
-
-def _branch_point(name: str) -> Past:
-    folder, step = split_step(name)
-    run = RunDir.open(folder)
-    if step not in (steps := Checkpoints(run.checkpoints).steps()):
-        raise UserError(
-            f"branch_from: {name} is not a kept checkpoint. Write {run.checkpoints}/STEP "
-            f"with one of these steps: {', '.join(map(str, steps)) or 'none yet'}."
-        )
-    return Past(run, step, is_branch=True)
-
-
-def _refusal(past: Past, changes: list[str]) -> UserError:
-    return UserError(
-        f"{past.run.path} has trained to step {past.step}, and this would rewrite its past:\n"
-        + "".join(f"  {change}\n" for change in changes)
-        + "Undo that, or start a new run with another run_dir. With branch_from, a new run can "
-        "go on from here under another schedule or learning rate."
-    )
-
-
-def _explain_new_rates(old: Config, new: Config, step: int) -> None:
-    was, now = (learning_rate(step, c.optimizer.lr, c.schedule, c.train.steps) for c in (old, new))
-    if old.train.steps != new.train.steps:
-        log.info(
-            "train.steps was %d and is now %d. The schedule is laid over the new length: "
-            "step %d has a learning rate of %.3g rather than %.3g.",
-            *(old.train.steps, new.train.steps, step, now, was),
-        )
-
-
-def require_same_inputs(
-    past: Past, config: Config, tokenizer: Tokenizer, stores: Mapping[str, TokenStore]
-) -> None:
-    """The tokenizer, and each source that has been read from, must be what they were."""
-    record = past.run.record()
-    changes = []
-    if tokenizer.fingerprint != record["tokenizer"]:
-        was, now = record["tokenizer"][:6], tokenizer.fingerprint[:6]
-        changes.append(f"tokenizer: was {was}, is now {now} ({tokenizer.name}).")
-    stages = [w for start, w in config.data.weights_by_stage().items() if start <= past.step]
-    for name, store in stores.items():
-        old = record["sources"].get(name)
-        if any(weights.get(name) for weights in stages) and old["fingerprint"] != store.fingerprint:
-            changes.append(
-                f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
-                f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
-                f"({store.tokens:,} tokens)."
-            )
-    if changes:
-        raise _refusal(past, changes)
-
-
-def open_start(name: str, model: ModelConfig, tokenizer: Tokenizer) -> Pretrained:
-    """The model that `init_from` names, if the config has its shape and its tokenizer."""
-    start = open_model(name)
-    free = _FREE_AFTER_INIT | ({"max_positions"} if model.positions == "rope" else set())
-    theirs, ours = start.config.model_dump(exclude=free), model.model_dump(exclude=free)
-    mistakes = [
-        f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
-        for key in ours
-        if ours[key] != theirs[key]
-    ]
-    if tokenizer.fingerprint != start.tokenizer.fingerprint:
-        mistakes.append(f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key.")
-    if mistakes:
-        raise UserError("\n".join(mistakes))
-    return start
+    return Branch(config, parent, step)

@@ -9,7 +9,7 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.errors import UserError
 from jaxpt.job.inputs import open_inputs
-from jaxpt.runs.folder import Past, RunDir
+from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 
 
@@ -18,17 +18,20 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
         raise UserError(f"--step {step}: the run has only {config.train.steps} steps.")
     run = RunDir(locate(config.run_dir))
     # A run's text is shown only if it is still the text that the run saw.
-    is_that_run = run.started and load(str(run.config_file)).data.sources == config.data.sources
-    same_tokens = is_that_run and load(str(run.config_file)).tokenizer == config.tokenizer
-    inputs = open_inputs(config, Past(run, step, is_branch=False) if same_tokens else None)
+    saved = load(str(run.config_file)) if run.started else None
+    same = saved and (saved.data.sources, saved.tokenizer) == (
+        config.data.sources,
+        config.tokenizer,
+    )
+    inputs = open_inputs(config, run if same else None, step)
     shown = []
     for name, index in inputs.batches.mixture.draws(step):
         source = inputs.batches.sources[name]
         row = source[index]
-        origins = [origin for span in source.spans(index) for origin in source.store.origins(*span)]
+        places = [place for span in source.spans(index) for place in source.store.origins(*span)]
         documents = [
-            {"file": origin.file, "line": origin.line, "text": inputs.tokenizer.decode(tokens)}
-            for origin, tokens in zip(origins, np.split(row.tokens, row.starts), strict=True)
+            {"file": place.file, "line": place.line, "text": inputs.tokenizer.decode(tokens)}
+            for place, tokens in zip(places, np.split(row.tokens, row.starts), strict=True)
         ]
         shown.append({"source": name, "tokens": row.tokens.tolist(), "documents": documents})
     return shown

@@ -124,15 +124,6 @@ class RunDir:
             yield
 
 
-@dataclass(frozen=True)
-class Past:
-    """The checkpoint that a run continues from: its own newest, or a branch point."""
-
-    run: RunDir
-    step: int
-    is_branch: bool
-
-
 def split_step(name: str) -> tuple[str, int | None]:
     """`RUN/checkpoints/STEP` as the run and the step. Any other name has no step."""
     found = re.fullmatch(r"(?:(.*)/)?checkpoints/(\d+)/?", name)
