@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -18,7 +17,8 @@ from turns import end_turn, since_start
 import jaxpt
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import chips
-from jaxpt.job.plan import make_job
+from jaxpt.devices.machine import Machine
+from jaxpt.job.plan import plan
 from jaxpt.job.wiring import step_function
 from jaxpt.system.console import log
 
@@ -44,12 +44,14 @@ def loop(config, task: dict) -> dict:
 def bare(config, task: dict) -> dict:
     """The same step, on batches that wait on the device, with no logging or saving."""
     chips.prepare_runtime()
-    with ExitStack() as stack:
-        job, found = make_job(config, stack)
-    batches = list(train_batches(job.batches, range(1, 9), job.step.mesh, count_segments=True))
-    state, endless, seconds = job.step.start(0), cycle(batches), []
+    planned = plan(config, Machine.at_hand())
+    step, found, chip = planned.fit.step, planned.summary, planned.machine.chip
+    batches = list(
+        train_batches(planned.inputs.batches, range(1, 9), step.mesh, count_segments=True)
+    )
+    state, endless, seconds = step.start(0), cycle(batches), []
 
-    advance = step_function(config, job.step)
+    advance = step_function(config, step)
 
     def run(steps: int) -> None:
         nonlocal state
@@ -57,7 +59,7 @@ def bare(config, task: dict) -> dict:
             state, _ = advance(state, loaded)
         jax.block_until_ready(state)
 
-    run(len(batches) if job.step.compute.kernel.ladder else 2)  # Every variant is compiled.
+    run(len(batches) if step.compute.kernel.ladder else 2)  # Every variant is compiled.
     for _ in range(task["windows"]):
         end_turn()
         run(task["lead"])
@@ -69,7 +71,7 @@ def bare(config, task: dict) -> dict:
     return {
         "seconds": seconds,
         "device": f"{found['devices']} × {jax.devices()[0].device_kind}, {found['attention']}",
-        "seconds_at_peak": job.chip.flops and flops / job.chip.flops / found["devices"],
+        "seconds_at_peak": chip.flops and flops / chip.flops / found["devices"],
         "kernels": slowest_kernels(lambda: run(1)) if task["kernels"] else [],
     }
 

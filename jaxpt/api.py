@@ -2,10 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
-
-from jaxpt.errors import HostLost, RunError
 
 if TYPE_CHECKING:
     from jaxpt.config.run import Config
@@ -24,31 +21,14 @@ def train(config: "Config") -> dict[str, Any]:
 
     Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
     """
-    import jax
-
     from jaxpt.devices import chips, hosts
-    from jaxpt.job.plan import make_job
-    from jaxpt.job.start import run_job
-    from jaxpt.job.summary import out_of_memory
-    from jaxpt.system.library_errors import is_lost_host, is_out_of_memory
+    from jaxpt.devices.machine import Machine
+    from jaxpt.job.plan import plan
+    from jaxpt.job.start import start
 
     chips.prepare_runtime()
     hosts.join()
-    with ExitStack() as stack:
-        job, found = make_job(config, stack)
-        try:
-            return run_job(job)
-        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-            if is_out_of_memory(error):
-                raise RunError(out_of_memory(found)) from None
-            if jax.process_count() > 1 and is_lost_host(error):
-                raise HostLost(f"Lost contact with another host: {error}"[:300]) from None
-            raise
-        except OSError as error:
-            raise RunError(
-                f"The run in {config.run_dir} stopped: {error}. Its checkpoints are intact. "
-                "Make room or fix the folder, then run the same command."
-            ) from None
+    return start(plan(config, Machine.at_hand()))
 
 
 def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":

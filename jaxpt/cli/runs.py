@@ -63,15 +63,16 @@ def check(
     from jaxpt.corpus.sources import MissingSource
     from jaxpt.devices import chips
     from jaxpt.devices.machine import Machine
-    from jaxpt.job import plan, summary
+    from jaxpt.job.plan import plan
+    from jaxpt.job.summary import describe
 
     chips.prepare_runtime()
     machine = Machine.named(target, compile=not estimate) if target else Machine.at_hand()
-    found, problems = plan.check(config, machine, here=not target, with_data=not no_data)
-    print_json(found) if as_json else print(printable(summary.describe(found)))
+    planned = plan(config, machine, here=not target, with_data=not no_data, strict=False)
+    print_json(planned.summary) if as_json else print(printable(describe(planned.summary)))
     # A recipe's sources stand in for the user's, and a target's data may be over there.
     is_recipe = name in recipes() and config.data.sources == api.load_config(name).data.sources
-    for problem in problems:
+    for problem in planned.problems:
         if not (isinstance(problem, MissingSource) and (target or is_recipe)):
             raise problem
         log.warning("sized without its data: %s", problem)

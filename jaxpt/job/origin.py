@@ -114,11 +114,12 @@ class Resume(Branch):
         return checkpoints.newest(lambda step: checkpoints.restore(step, like))
 
 
-def origin_of(config: Config) -> Origin:
+def origin_of(config: Config, *, here: bool = True) -> Origin:
+    """A run that is not to be `here` has its folder, and any that it branches from, elsewhere."""
     run = RunDir(locate(config.run_dir))
-    if run.started and (steps := Checkpoints(run.checkpoints).steps()):
+    if here and run.started and (steps := Checkpoints(run.checkpoints).steps()):
         return Resume(config, RunDir.open(run.path), steps[-1])
-    if not config.branch_from:
+    if not (here and config.branch_from):
         return FromWeights(config.init_from) if config.init_from else Origin()
     folder, step = split_step(config.branch_from)
     parent = RunDir.open(folder)

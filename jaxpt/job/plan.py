@@ -1,6 +1,6 @@
-"""The checks in order: for `jaxpt check`, and for a run that is about to start."""
+"""Everything that a run will do, checked. `train` starts a plan, and `check` describes one."""
 
-from contextlib import ExitStack
+from dataclasses import dataclass
 
 import jax
 
@@ -11,92 +11,89 @@ from jaxpt.corpus.sources import MissingSource
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
-from jaxpt.fit.search import does_not_fit, find_fit
+from jaxpt.fit.search import Fit, does_not_fit, find_fit
 from jaxpt.job import storage
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
-from jaxpt.job.origin import FromWeights, Origin, origin_of
-from jaxpt.job.start import Job
-from jaxpt.job.summary import Summary, describe, summarise
+from jaxpt.job.origin import Origin, origin_of
+from jaxpt.job.summary import Summary, summarise
 from jaxpt.model.network import Network
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 
 
-def check(
-    config: Config, machine: Machine, *, here: bool, with_data: bool = True
-) -> tuple[Summary, list[UserError]]:
-    """What the run would be, and what would stop it that does not stop it from being sized.
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    machine: Machine
+    run: RunDir
+    folder_state: object
+    """The run folder as the plan found it."""
+    origin: Origin
+    inputs: Inputs | None
+    fit: Fit
+    summary: Summary
+    problems: list[UserError]
+    """What would stop the run, but did not stop it from being sized."""
 
-    The run folder is looked at only if the run is to be `here`.
+
+def plan(
+    config: Config,
+    machine: Machine,
+    *,
+    here: bool = True,
+    with_data: bool = True,
+    strict: bool = True,
+) -> Plan:
+    """Writes nothing to the run folder, and looks at it only if the run is to be `here`.
+
+    Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
-    origin, inputs = Origin(), None
+    run, inputs = RunDir(locate(config.run_dir)), None
     problems: list[UserError] = []
-    if here:
-        storage.check_folder(RunDir(locate(config.run_dir)))
-        origin = origin_of(config)
-    elif config.init_from:
-        origin = FromWeights(config.init_from)
+    hosts.require_agreement(flatten(config.model_dump(mode="json")))
+    with hosts.together():
+        if here and hosts.is_first():
+            storage.check_folder(run, unused=strict)
+        folder_state = here and storage.state_of(run)
+        origin = origin_of(config, here=here)
     try:
-        inputs = open_inputs(config, origin.run, origin.step) if with_data else None
+        inputs = _agreed_inputs(config, origin) if with_data else None
     except MissingSource as missing:
+        if strict:
+            raise
         problems.append(missing)
+
     tokenizer = inputs.tokenizer if inputs else given_tokenizer(config, origin.run)
-    if inputs:
-        _check_weights(config, origin, inputs)
     vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
     network = Network(config.whole_model, vocab_size or 0)
     fit = find_fit(config, network, machine)
+    summary = summarise(config, network, machine, fit, inputs)
+    hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
     if not fit.fits:
         problems.append(does_not_fit(config, network, machine, fit))
-    summary = summarise(config, network, machine, fit, inputs)
-    if here and fit.fits:
-        storage.check_room(config, summary["checkpoint_bytes"])
-    return summary, problems
+    elif here:
+        with hosts.together():
+            if origin.step < config.train.steps:
+                storage.check_room(config, summary["checkpoint_bytes"])
+    return Plan(config, machine, run, folder_state, origin, inputs, fit, summary, problems)
 
 
-def make_job(config: Config, stack: ExitStack) -> tuple[Job, Summary]:
-    """Check the run on the devices at hand, and hold its folder until `stack` closes."""
-    machine, run = Machine.at_hand(), RunDir(locate(config.run_dir))
-    hosts.require_agreement(flatten(config.model_dump(mode="json")))
-    with hosts.together():  # The first host makes the tokenizer and the tokens, once.
-        if hosts.is_first():
-            storage.check_folder(run)
-            stack.enter_context(run.locked())
-            origin = origin_of(config)
-            inputs = open_inputs(config, origin.run, origin.step)
-    with hosts.together():
-        if not hosts.is_first():
-            origin = origin_of(config)
-            inputs = open_inputs(config, origin.run, origin.step)
-    hosts.require_agreement(_facts(run, origin, inputs))
-    _check_weights(config, origin, inputs)
-
-    network = Network(config.whole_model, inputs.tokenizer.vocab_size)
-    fit = find_fit(config, network, machine)
-    summary = summarise(config, network, machine, fit, inputs)
-    log.info("%s", describe(summary))
-    hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
-    if not (fit.fits and fit.step):
-        raise does_not_fit(config, network, machine, fit)
-    with hosts.together():
-        if origin.step < config.train.steps:
-            storage.check_room(config, summary["checkpoint_bytes"])
-    return Job(config, inputs.tokenizer, inputs.batches, fit.step, machine.chip, origin), summary
-
-
-def _facts(run: RunDir, origin: Origin, inputs: Inputs) -> dict[str, object]:
+def _agreed_inputs(config: Config, origin: Origin) -> Inputs:
+    for is_my_turn in (hosts.is_first(), not hosts.is_first()):
+        with hosts.together():  # The first host makes the tokenizer and the tokens, once.
+            if is_my_turn:
+                inputs = open_inputs(config, origin.run, origin.step)
     sources = inputs.batches.sources
-    return {
-        "whether they see the first host's run_dir": run.path.exists(),
-        "the newest checkpoint": origin.step,
-        "the tokenizer": inputs.tokenizer.fingerprint,
-        "the version of JAX": jax.__version__,
-        **{f"the data of source {name}": rows.store.fingerprint for name, rows in sources.items()},
-    }
-
-
-def _check_weights(config: Config, origin: Origin, inputs: Inputs) -> None:
+    hosts.require_agreement(
+        {
+            "the newest checkpoint": origin.step,
+            "the tokenizer": inputs.tokenizer.fingerprint,
+            "the version of JAX": jax.__version__,
+            **{f"the data of source {n}": rows.store.fingerprint for n, rows in sources.items()},
+        }
+    )
     for format, obstacle in export_obstacles(config.whole_model, inputs.tokenizer).items():
         log.warning("this run cannot be exported as %s: %s", format, obstacle)
     origin.require_compatible(config, inputs.tokenizer)
+    return inputs

@@ -12,7 +12,12 @@ from jaxpt.system.console import log, size
 from jaxpt.system.files import locate
 
 
-def check_folder(run: RunDir) -> None:
+def state_of(run: RunDir) -> object:
+    """It changes whenever a process starts to train in the folder, or saves there."""
+    return run.started and (run.record(), Checkpoints(run.checkpoints).steps())
+
+
+def check_folder(run: RunDir, *, unused: bool) -> None:
     """Without making or changing anything."""
     if not run.started:
         ours = ("config.yaml", "metrics.jsonl", "tokenizer")
@@ -28,6 +33,8 @@ def check_folder(run: RunDir) -> None:
             raise UserError(f"run_dir: {nearest} is a file, not a folder. Choose another place.")
         if not os.access(nearest, os.W_OK):
             raise RunError(f"run_dir: cannot write to {nearest}. Fix that, or choose another.")
+    if unused:
+        run.require_unused()
 
 
 def check_room(config: Config, checkpoint_bytes: int) -> None:

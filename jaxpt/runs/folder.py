@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -100,28 +100,39 @@ class RunDir:
                     if line.endswith(b"\n"):
                         raise UserError(f"{path}:{number}: invalid JSON. Remove it.") from None
 
+    def require_unused(self) -> None:
+        if (self.path / ".lock").exists():
+            with self._lock():
+                pass
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder and keep other processes out. A bucket has no locks."""
+        """Make the folder and keep other processes out. If no run starts in it, it goes again."""
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             write_whole(self.path / ".writable", b"ok")
             (self.path / ".writable").unlink(missing_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            raise UserError(f"run_dir: {self.path} is a file, or inside one. Change it.") from None
         except OSError as error:
             raise RunError(f"run_dir: cannot write to {self.path}: {error}") from None
+        with self._lock():
+            try:
+                yield
+            finally:
+                if is_new and is_local(self.path) and not self.started:
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
+
+    def _lock(self) -> AbstractContextManager[object]:
         if not is_local(self.path):
-            yield
-            return
+            return nullcontext()  # A bucket has no locks.
         try:
-            held = FileLock(str(self.path / ".lock")).acquire(blocking=False)
+            return FileLock(str(self.path / ".lock")).acquire(blocking=False)
         except Timeout:
             raise UserError(
                 f"{self.path} is in use by another jaxpt process. Stop it, or change run_dir."
             ) from None
-        with held:
-            yield
 
 
 def split_step(name: str) -> tuple[str, int | None]:

@@ -30,7 +30,8 @@ PUBLISHED = {
 
 def sized(name, target, *overrides):
     config = load_config(name, overrides)
-    return plan.check(config, Machine.named(target, compile=False), here=False, with_data=False)
+    planned = plan.plan(config, Machine.named(target, compile=False), here=False, with_data=False)
+    return planned.summary, planned.problems
 
 
 @pytest.mark.parametrize("name", recipes())

@@ -1,0 +1,47 @@
+import shutil
+
+import jax
+import pytest
+
+from jaxpt import UserError, load_config
+from jaxpt.devices.machine import Machine
+from jaxpt.job.plan import plan
+from jaxpt.job.start import start
+from tests import toy
+
+
+def planned(config, *overrides):
+    machine = Machine(Machine.at_hand().chip, 1, devices=jax.devices()[:1])
+    return plan(load_config(config, overrides), machine)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_planning_writes_nothing_to_the_run_folder(config, finished, tmp_path):
+    before = contents(finished)
+    assert planned(finished, "train.steps=20").origin.step == 12
+    assert planned(config).origin.step == 0
+    assert contents(finished) == before and not (tmp_path / "run").exists()
+
+
+def test_a_refused_run_leaves_no_folder(config, finished, tmp_path):
+    with pytest.raises(UserError, match="nowhere"):
+        toy.train(config, "data.sources=nowhere")
+    shutil.rmtree(finished / "checkpoints/4/ocdbt.process_0")
+    with pytest.raises(UserError, match="4 is damaged"):
+        toy.train(config, f"branch_from={finished}/checkpoints/4")
+    assert not (tmp_path / "run").exists()
+
+
+def test_of_two_plans_for_one_folder_only_the_first_starts(config, tmp_path):
+    first, second = planned(config, "train.steps=2"), planned(config, "seed=1")
+    with first.run.locked(), pytest.raises(UserError, match="in use by another jaxpt process"):
+        start(second)
+
+    start(first)
+    before = contents(tmp_path / "run")
+    with pytest.raises(UserError, match="while this one was getting ready"):
+        start(second)
+    assert contents(tmp_path / "run") == before
