@@ -18,8 +18,7 @@ def command(*arguments):
 
 
 def environment(devices=1, **variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
-    return {**inherited, "JAX_NUM_CPU_DEVICES": str(devices), **variables}
+    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **variables}
 
 
 def cluster_environments(hosts, devices=1):

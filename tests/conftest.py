@@ -19,8 +19,6 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-        # A collective holds one of XLA's threads while it waits, so too few can deadlock.
-        os.environ["PJRT_NPROC"] = "32"
     if config.option.markexpr != "peers":
         os.environ["HF_HUB_OFFLINE"] = "1"
 

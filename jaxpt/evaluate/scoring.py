@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxpt.data.batch import Batch
 from jaxpt.data.objectives import lay_out
 from jaxpt.data.pipeline import eval_batches
+from jaxpt.devices.launches import Throttle
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
@@ -60,7 +61,8 @@ def score_rows(
 
     total_loss = _compiled_loss(model.network, model.mesh, model.compute, scored)
     batches = eval_batches(map(counted, rows), batch_size, model.mesh)
-    losses = [total_loss(model.params, batch) for batch in batches]
+    throttle = Throttle()
+    losses = [throttle(total_loss(model.params, batch)) for batch in batches]
     return Score(math.fsum(map(float, losses)), tokens, text_bytes)
 
 

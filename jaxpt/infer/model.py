@@ -104,7 +104,8 @@ class Model:
 
     def _run(self, ids: Any, start: int, cache: Cache | None) -> tuple[Array, Cache]:
         forward = _compiled_forward(self.network, self.mesh, self.compute)
-        return forward(self.params, np.asarray(ids, np.int32), np.int32(start), cache)
+        result = forward(self.params, np.asarray(ids, np.int32), np.int32(start), cache)
+        return jax.block_until_ready(result)  # Or a long prompt would queue too many launches.
 
 
 @functools.cache

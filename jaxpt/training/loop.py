@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxpt.data.pipeline import StepBatch
+from jaxpt.devices.launches import Throttle
 from jaxpt.runs.metrics import Line
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.metrics import MetricsLogger
@@ -29,10 +30,11 @@ def train(
     checkpointer: Checkpointer | None = None,
 ) -> State:
     """Train until the batches run out, or a signal asks for a stop."""
+    throttle = Throttle()
     for batch in batches:
         step = batch.step
         state, metrics = train_step(state, batch)  # Returns before the device finishes.
-        logger.add(step, metrics)
+        logger.add(step, throttle(metrics))
 
         saving = checkpointer and checkpointer.is_due(step, after=metrics)
         if not (saving or step in logger.steps or any(step in each.steps for each in observers)):

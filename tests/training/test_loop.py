@@ -7,9 +7,9 @@ from jaxpt.training.loop import Observer, train
 from jaxpt.training.metrics import Every, MetricsLogger
 
 
-def run(train_step, lines, steps=12, observers=()):
+def run(train_step, lines, steps=12, every=5, observers=()):
     logger = MetricsLogger(
-        steps=Every((5,), steps),
+        steps=Every((every,), steps),
         last_step=steps,
         run_dir="run",
         learning_rate=lambda step: 0.5,
