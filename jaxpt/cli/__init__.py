@@ -8,7 +8,7 @@ import typer
 
 from jaxpt.cli import configs, corpus, models, runs
 from jaxpt.errors import Stop
-from jaxpt.system.console import log
+from jaxpt.system.console import adopt_warnings, log
 from jaxpt.system.library_errors import is_late_write
 
 app = typer.Typer(
@@ -31,8 +31,8 @@ def _quieten_libraries() -> None:
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     sys.unraisablehook = unless_a_late_write
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    adopt_warnings("absl")  # Orbax's logger.
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ import re
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn
 
+from jaxpt.system.library_errors import disk_fault, gist
+
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("jaxpt")
 
@@ -32,6 +34,19 @@ def progress_bar(*columns: str | ProgressColumn) -> Progress:
     """A bar that shows only on a terminal, below the messages, and leaves nothing behind."""
     hidden = not (stderr.is_terminal and log.isEnabledFor(logging.INFO))
     return Progress(*columns, console=stderr, transient=True, disable=hidden, refresh_per_second=2)
+
+
+def adopt_warnings(library: str) -> None:
+    """Show a library's warnings in our log, a line each, and on every host."""
+
+    def forward(record: logging.LogRecord) -> bool:
+        # A failed write is also raised, and gets its one message then.
+        if not disk_fault(logging.Formatter().format(record)):
+            message = (library, gist(record.getMessage()))
+            log.handle(log.makeRecord(log.name, logging.WARNING, "", 0, "%s: %s", message, None))
+        return False
+
+    logging.getLogger(library).addFilter(forward)
 
 
 class _Handler(logging.Handler):
