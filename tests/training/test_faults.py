@@ -176,7 +176,7 @@ def test_running_out_of_memory_names_the_sizes_and_the_setting(config, monkeypat
     import jax.numpy as jnp
 
     monkeypatch.setattr(TrainStep, "__call__", lambda *_: jnp.ones(2**45).block_until_ready())
-    with pytest.raises(RunError, match=r"Out of memory: .* MiB .* Set compute.remat=full"):
+    with pytest.raises(RunError, match=r"Out of memory: .* MiB .* Set train.micro_batch_size=4"):
         train(config)
 
 
