@@ -76,7 +76,9 @@ def _released_run_dir(typed: str, text: str) -> str | None:
         is_new = not locate(f"{typed}/run.json").is_file()
         if is_new and read_json(locate(f"{folder}/run.json")).get("format_version") == 1:
             log.warning(
-                "run_dir: %s continues the run in %s. Quote it for a new one.", typed, folder
+                "run_dir: %s is read as %s, which holds a run. Quote it for a new one.",
+                typed,
+                folder,
             )
             return folder
     return None

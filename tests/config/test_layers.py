@@ -33,7 +33,7 @@ def test_a_name_that_yaml_would_convert_stays_as_typed(name):
 def test_a_run_that_the_release_put_in_a_renumbered_folder_continues_there(typed, folder, messages):
     begun = start("tiny", f"run_dir={folder}")
     assert load_config(written(f"run_dir: {typed}")) == begun
-    assert f"continues the run in {folder}. Quote it" in messages.text
+    assert f"is read as {folder}, which holds a run. Quote it" in messages.text
     assert load_config(written(f"run_dir: '{typed}'")).run_dir == typed
 
 
