@@ -1,45 +1,59 @@
-"""Exporting a model so that the result is whole or absent, and replaces only another export."""
+"""Exporting a model so that the result is whole or absent, and replaces only what jaxpt wrote."""
 
+import errno
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import xxhash
 from upath import UPath
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert import huggingface, llama_cpp
-from jaxpt.convert.huggingface_config import CONFIG_FILE, config_obstacles
+from jaxpt.convert import huggingface, llama_cpp, safetensors_files
+from jaxpt.convert.huggingface_config import config_obstacles
 from jaxpt.convert.huggingface_tokenizer import tokenizer_obstacles
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE
-from jaxpt.convert.tensors import DTYPES, MARK
-from jaxpt.errors import UserError
+from jaxpt.convert.tensors import DTYPES
+from jaxpt.errors import RunError, UserError
+from jaxpt.families import FAMILIES
 from jaxpt.system import files
+from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
+from jaxpt.tokenizer.tokenizer import ROLES_FILE
+from jaxpt.tokenizer.transformers_files import CONFIG, SETTINGS, find_files
 
 _PARTIAL = ".jaxpt-partial-"
+_RECORD = "jaxpt_export.json"  # Which model and step a folder holds, and a hash of each small file.
+# The small files of an older export, which has no record.
+_UNRECORDED = (CONFIG, SETTINGS, "tokenizer.json", "tokenizer.model", ROLES_FILE)
 
 
 def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
-    """Why this model cannot be exported, for each format in which it cannot."""
-    shared = config_obstacles(config) + tokenizer_obstacles(tokenizer)
-    found = {"hf": shared, "gguf": shared + llama_cpp.obstacles(config, tokenizer)}
+    """Why this model cannot be exported, for each format that its family has and it cannot."""
+    found = {"hf": config_obstacles(config) + tokenizer_obstacles(tokenizer)}
+    if FAMILIES[config.family].gguf:
+        found["gguf"] = found["hf"] + llama_cpp.obstacles(config, tokenizer)
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}
 
 
 def export(model: Pretrained, format: str, out: UPath, dtype: str) -> None:
     """Write a Hugging Face folder ("hf") or a GGUF file ("gguf")."""
+    if format == "gguf" and not FAMILIES[family := model.config.family].gguf:
+        raise UserError(f"{model.name}: GGUF is not written for {family}. Use --format hf.")
     if obstacle := export_obstacles(model.config, model.tokenizer).get(format):
         raise UserError(f"{model.name}: cannot be exported as {format}: {obstacle}.")
     if format == "hf" and dtype not in DTYPES:
         raise UserError(f"--dtype {dtype} is for GGUF. For hf, use one of {', '.join(DTYPES)}.")
     (_export_folder if format == "hf" else _export_file)(model, out, dtype)
+    log.info("Exported %s.", model.name)
 
 
 def _export_file(model: Pretrained, out: UPath, dtype: str) -> None:
-    if out.exists() and not _is_ours(out):
+    if out.exists() and not (out.is_file() and llama_cpp.is_export(out)):
         raise UserError(f"{out}: exists, and is not a GGUF export. Give --out a new file name.")
     with _staging(out.parent) as staged:
         llama_cpp.write_gguf(model, staged / out.name, dtype)
@@ -48,41 +62,67 @@ def _export_file(model: Pretrained, out: UPath, dtype: str) -> None:
 
 def _export_folder(model: Pretrained, out: UPath, dtype: str) -> None:
     taken = out.is_file() or (out.exists() and any(_PARTIAL not in p.name for p in out.iterdir()))
-    if taken and not _is_ours(out / WEIGHTS_FILE):
+    if taken and not safetensors_files.is_export(out / WEIGHTS_FILE):
         raise UserError(
             f"{out}: exists, and is not an hf export. Give --out a new or empty folder."
         )
     with _staging(out) as staged:
-        huggingface.write_model(model, files.locate(staged), dtype)
+        huggingface.write_model(model, folder := files.locate(staged), dtype)
+        hashes = {name: _hash(path) for name, path in find_files(folder).items()}
+        files.write_json(folder / _RECORD, {"model": Path(model.name).name, "files": hashes})
+        if taken:
+            _clear(out)
         # The folder does not load between the old config's going and the new one's coming.
-        for name in (CONFIG_FILE, "tokenizer.model"):
-            (out / name).unlink(missing_ok=True)
-        order = {WEIGHTS_FILE: -1, CONFIG_FILE: 1}
-        for path in sorted(staged.iterdir(), key=lambda path: order.get(path.name, 0)):
-            _move(path, out / path.name)
+        for name in [WEIGHTS_FILE, _RECORD, *sorted(hashes, key=CONFIG.__eq__)]:
+            _move(staged / name, out / name)
 
 
-def _is_ours(weights: UPath) -> bool:
-    if not weights.is_file():
-        return False
-    with weights.open("rb") as file:
-        return MARK.encode() in file.read(256)
+def _clear(out: UPath) -> None:
+    """Leave nothing that transformers would read with the new weights, and lose nobody's work."""
+    found = find_files(out) | {name: out / name for name in _UNRECORDED if (out / name).exists()}
+    if (out / _RECORD).exists():
+        written = files.read_json(out / _RECORD).get("files", {})
+    else:
+        written = {name: _hash(found[name]) for name in _UNRECORDED if name in found}
+    for name in sorted(found, key=CONFIG.__ne__):
+        if written.get(name) != _hash(path := found[name]):
+            backups = (path.with_name(f"{path.name}.bak{n or ''}") for n in itertools.count())
+            backup = next(backup for backup in backups if not backup.exists())
+            files.write_whole(backup, path.read_bytes())
+            log.warning("%s is not as jaxpt left it. It is now %s.", path, backup.name)
+        path.fs.rm_file(path.path)  # In a bucket, `unlink` takes the name for a pattern.
+
+
+def _hash(path: UPath) -> str:
+    return xxhash.xxh3_64_hexdigest(path.read_bytes())
 
 
 @contextmanager
 def _staging(folder: UPath) -> Iterator[Path]:
     """A local folder to write in: on the same disk if it can be, so that a move is a rename."""
+    disk = str(folder) if files.is_local(folder) else tempfile.gettempdir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        beside = str(folder) if files.is_local(folder) else None
-        staging = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=beside)
+        staging = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=disk)
     except OSError as error:
         raise UserError(f"{folder}: cannot be written to: {error.strerror or error}.") from None
-    with staging as name:
-        yield Path(name)
+    try:
+        with staging as name:
+            yield Path(name)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        other = (
+            "give --out another disk" if files.is_local(folder) else "set TMPDIR to another disk"
+        )
+        raise RunError(
+            f"{disk}: has no room for the export ({error.strerror}). "
+            f"Make room, {other}, or use a smaller --dtype."
+        ) from None
 
 
 def _move(source: Path, target: UPath) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
     if not files.is_local(target):
         target.fs.put_file(str(source), target.path)
         return

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from upath import UPath
 
-from jaxpt.convert.huggingface_config import CONFIG_FILE, read_config, write_config
+from jaxpt.convert.huggingface_config import read_config, write_config
 from jaxpt.convert.huggingface_tokenizer import write_tokenizer
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE, Stored, list_tensors, write_tensors
@@ -19,6 +19,7 @@ from jaxpt.model.network import Network
 from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer import load_tokenizer
+from jaxpt.tokenizer.transformers_files import CONFIG
 
 
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
@@ -34,10 +35,10 @@ def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
     arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
     out.mkdir(parents=True, exist_ok=True)
     write_tensors(out / WEIGHTS_FILE, shapes, arrays, dtype)
-    token_ids = write_tokenizer(tokenizer, config, out)
+    generation = write_tokenizer(tokenizer, config, out)
     precision = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype]
     stored = {"vocab_size": tokenizer.vocab_size, "dtype": precision, "torch_dtype": precision}
-    files.write_json(out / CONFIG_FILE, write_config(config) | token_ids | stored)
+    files.write_json(out / CONFIG, write_config(config) | generation | stored)
 
 
 def read_model(name: str) -> Pretrained:
@@ -89,7 +90,7 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
         if tied and stored and copy and not np.array_equal(stored.read(), copy.read()):
             raise UserError(
                 f"{name}: tie_word_embeddings is true, but {stored.name} and {copy.name} differ. "
-                f"Set it to false in {CONFIG_FILE}."
+                f"Set it to false in {CONFIG}."
             )
     ignored = family.ignored
     kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
@@ -111,6 +112,6 @@ def _mismatches(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str
             if not (stored := found.get(name)):
                 yield f"{name} is missing"
             elif stored.shape != tensor.shape:
-                yield f"{name} has shape {stored.shape}, but {CONFIG_FILE} gives {tensor.shape}"
+                yield f"{name} has shape {stored.shape}, but {CONFIG} gives {tensor.shape}"
             elif stored.dtype not in ("F64", "F32", "F16", "BF16"):
                 yield f"{name} is quantised ({stored.dtype})"

@@ -6,16 +6,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxpt.config.model import ModelConfig
+from jaxpt.convert.unsupported import why_unsupported
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
 from jaxpt.families.family import REQUIRED, HuggingFace
 from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer.hub import fetch
+from jaxpt.tokenizer.transformers_files import CONFIG
 
 Settings = dict[str, Any]
 
-CONFIG_FILE = "config.json"
 MAX_LAYERS = 10_000
 
 # Our name for each of theirs. The first that fits is the one written.
@@ -40,12 +41,19 @@ _ALWAYS_FIXED: Settings = {
     "pruned_heads": {},
     "quantization_config": None,
 }
-# Read elsewhere, or about the file, other tasks' heads, generation, or how transformers computes.
+# These go from a model to its export. Older models keep here what generation_config.json now has.
+GENERATION_KEYS = re.compile(
+    r".*_token_id|tokenizer_class|task_specific_params|do_sample|temperature|(top|min|typical)_[kp]"
+    r"|(max|min)_(length|new_tokens)|num_beams|early_stopping|(length|repetition)_penalty"
+    r"|no_repeat_ngram_size|bad_words_ids|(begin_)?suppress_tokens"
+)
+# Read elsewhere, or about the file, other tasks' heads, or how transformers computes.
 _HARMLESS = re.compile(
-    r"_.*|.*_token_id|.*dtype|(output|pooler|summary|classifier)_.*|rope_(theta|scaling|parameters)"
-    r"|architectures|model_type|vocab_size|transformers_version|use_cache|task_specific_params"
+    r"_.*|.*dtype|(output|pooler|summary|classifier)_.*|rope_(theta|scaling|parameters)"
+    r"|architectures|model_type|vocab_size|transformers_version|use_cache"
     r"|id2label|label2id|gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn|n_ctx"
-    r"|is_llama_config|directionality|layer_types|sliding_window|max_window_layers"
+    r"|is_llama_config|directionality|layer_types|sliding_window|max_window_layers|"
+    + GENERATION_KEYS.pattern
 )
 
 
@@ -57,7 +65,7 @@ def write_config(config: ModelConfig) -> Settings:
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
     settings: Settings = {"architectures": [family.architecture], "model_type": family.model_type}
     settings |= {theirs: ours[key] for theirs, (key, _) in family.settings.items()}
-    settings[family.attention_dropout] = 0.0
+    settings |= family.fixed | {family.attention_dropout: 0.0}
     if config.positions != "rope":
         return settings
     scaling, base = ours["rope_scaling"], {"rope_theta": config.rope_theta}
@@ -90,13 +98,16 @@ def config_obstacles(config: ModelConfig) -> list[str]:
 
 def read_config(model: str) -> tuple[ModelConfig, Settings]:
     """The shape of a folder or Hub model, and its `config.json`. Nothing in it is ignored."""
-    path, place = fetch(model, [CONFIG_FILE]) / CONFIG_FILE, f"{model}/{CONFIG_FILE}"
+    path, place = fetch(model, [CONFIG]) / CONFIG, f"{model}/{CONFIG}"
     if not path.is_file():
-        raise UserError(f"{model}: has no {CONFIG_FILE}, so it is not a Hugging Face model folder.")
+        raise UserError(f"{model}: has no {CONFIG}, so it is not a Hugging Face model folder.")
     settings = files.read_json(path)
     names = {family.huggingface.model_type: name for name, family in FAMILIES.items()}
     if not (name := names.get(kind := str(settings.get("model_type")))):
-        raise UserError(f"{place}: model_type is {kind}. Only {', '.join(names)} can be read.")
+        raise UserError(
+            f"{place}: model_type is {kind}, {why_unsupported(kind, settings)}. "
+            f"Only {', '.join(names)} can be read."
+        )
     family = FAMILIES[name].huggingface
     ours: Settings = {"family": name}
     mistakes = _unsupported(settings, family)

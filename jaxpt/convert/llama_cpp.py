@@ -1,14 +1,19 @@
 """Writing a causal model, with its tokenizer, as the GGUF file that llama.cpp runs."""
 
+import os
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import gguf
 import numpy as np
+from upath import UPath
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.llama_cpp_tokenizer import add_tokenizer, tokenizer_obstacles
+from jaxpt.convert.huggingface_tokenizer import is_own_tokenizer
+from jaxpt.convert.llama_cpp_tokenizer import add_generation, add_tokenizer, tokenizer_obstacles
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.tensors import MARK, Tensor, cast, tensors_of
 from jaxpt.families import FAMILIES
@@ -23,8 +28,6 @@ _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 
 def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
     """What llama.cpp cannot do with a model that transformers can run."""
-    if config.family not in _GGUF:
-        return [f"GGUF is written for {', '.join(_GGUF)}, not {config.family}"]
     found = []
     activation = FAMILIES[config.family].preset.get("activation", "silu")
     if config.activation != activation:
@@ -46,9 +49,11 @@ def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
     if halves:
         log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
-        writer.add_uint32(MARK, 1)
+        writer.add_uint32(MARK, 0)  # Filled in last.
         _add_settings(writer, model, dtype)
-        add_tokenizer(writer, model.tokenizer)
+        add_tokenizer(writer, model.tokenizer, config)
+        if is_own_tokenizer(model.tokenizer, config):
+            add_generation(writer, model.tokenizer)
         for tensor in tensors:
             kind = gguf.GGMLQuantizationType[_precision(tensor, dtype).upper()]
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
@@ -60,11 +65,40 @@ def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor in tensors:
-            for name, array in tensor.arrays(model):
-                writer.write_tensor_data(_stored(name, array, config, _precision(tensor, dtype)))
-        if config.rope_scaling:
-            writer.write_tensor_data(slowed)
+    arrays = (
+        _stored(name, array, config, _precision(tensor, dtype))
+        for tensor in tensors
+        for name, array in tensor.arrays(model)
+    )
+    _append(path, chain(arrays, [slowed] if config.rope_scaling else []))
+
+
+def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    """The tensors, after the header. The library's way of writing them hides why a write failed."""
+    with path.open("r+b") as file:
+        mark = _mark_at(file.read(256))
+        file.seek(0, os.SEEK_END)
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        for array in arrays:
+            file.write(array.data)
+            file.write(bytes(-array.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+        size = file.tell()
+        file.seek(mark)
+        file.write((size % 2**32).to_bytes(4, "little"))
+
+
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. llama-quantize keeps the mark, so it holds the file's size."""
+    with path.open("rb") as file:
+        head = file.read(256)
+    if not head.startswith(b"GGUF") or MARK.encode() not in head:
+        return False
+    # An older export has 1 there.
+    return int.from_bytes(head[_mark_at(head) :][:4], "little") in (1, path.stat().st_size % 2**32)
+
+
+def _mark_at(head: bytes) -> int:
+    return head.index(MARK.encode()) + len(MARK) + 4  # After the key comes the value's type.
 
 
 def _precision(tensor: Tensor, dtype: str) -> str:

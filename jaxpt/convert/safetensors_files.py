@@ -1,5 +1,6 @@
 """A model's safetensors files, read and written one tensor at a time."""
 
+import glob
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Stored:
 
 def list_tensors(name: str) -> list[Stored]:
     """What a folder or Hub model holds, in one file or in shards."""
-    folder = fetch(name, [WEIGHTS_FILE, _INDEX_FILE, "model-*.safetensors"])
+    folder = fetch(name, [WEIGHTS_FILE, _INDEX_FILE])
     if (folder / WEIGHTS_FILE).exists():
         return _tensors_in(folder / WEIGHTS_FILE)
     if not (folder / _INDEX_FILE).exists():
@@ -46,20 +47,36 @@ def list_tensors(name: str) -> list[Stored]:
     index = files.read_json(folder / _INDEX_FILE).get("weight_map")
     if not isinstance(index, dict):
         raise UserError(f"{folder / _INDEX_FILE}: has no weight_map.")
-    shards = sorted({UPath(str(shard)).name for shard in index.values()})
+    shards = sorted(set(map(str, index.values())))
+    if outside := [shard for shard in shards if shard.startswith("/") or ".." in shard.split("/")]:
+        raise UserError(f"{folder / _INDEX_FILE}: names {outside[0]}, outside the model's folder.")
+    folder = fetch(name, list(map(glob.escape, shards)))
     return [tensor for shard in shards for tensor in _tensors_in(folder / shard)]
 
 
 def _tensors_in(path: UPath) -> list[Stored]:
     try:
         # The library maps the file, so one in a bucket is copied here first.
-        local = str(path) if files.is_local(path) else fsspec.open_local(f"simplecache::{path}")
+        local = str(path) if files.is_local(path) else _local_copy(path)
         file: Any = safetensors.safe_open(local, "numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path}: is missing or damaged ({error}). Copy it again.") from None
     with file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return [Stored(local, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
+
+
+def _local_copy(path: UPath) -> str:
+    with fsspec.filesystem("simplecache", fs=path.fs).open(path.path) as file:
+        return file.name
+
+
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. transformers does not keep the mark when it saves."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(256)
 
 
 def write_tensors(

@@ -56,6 +56,10 @@ def read_gguf(path: UPath) -> tuple[Vocabulary, Spec]:
         raise ValueError(f"its tokenizer model is {kind}, not llama, gpt2 or bert")
     roles = [f"{role}_token" for role in ("bos", "eos", "mask") if f"{role}_token_id" in fields]
     settings = {role: fields["tokens"][fields[f"{role}_id"]] for role in roles}
+    if "padding_token_id" in fields:
+        settings["pad_token"] = fields["tokens"][fields["padding_token_id"]]
+    if template := fields.get("tokenizer.chat_template"):
+        settings["chat_template"] = template
     usual = kind == "llama" or fields.get("pre") == "llama-bpe"
     settings["add_bos_token"] = fields.get("add_bos_token", usual)
     return (_sentencepiece if kind == "llama" else _byte_pairs)(fields), settings

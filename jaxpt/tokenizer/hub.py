@@ -2,6 +2,7 @@
 
 import logging
 import re
+import textwrap
 
 from upath import UPath
 
@@ -32,8 +33,11 @@ def fetch(name: str | UPath, patterns: list[str]) -> UPath:
     except Exception as error:  # Its errors are those of whichever HTTP library it is built on.
         if isinstance(error, OSError) and error.errno:
             raise  # The fault is here, such as a full disk.
+        # A failure to reach the Hub is wrapped in one about the cache.
+        wraps = isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError)
+        cause = (wraps and error.__cause__) or error
         raise UserError(
-            f"{name}: no such file or folder, and the Hugging Face Hub gave no model of that name "
-            f"({type(error).__name__}). Check the spelling and the network; a private or gated "
-            "model needs HF_TOKEN."
+            f"{name}: no such file or folder, and the Hugging Face Hub did not give it. "
+            f"{type(cause).__name__}: {textwrap.shorten(str(cause), 400)}\n"
+            "Check the spelling and the network; a private or gated model needs HF_TOKEN."
         ) from None

@@ -1,26 +1,43 @@
 """Finding a tokenizer's files, and which of its tokens begin, end and mask."""
 
+import glob
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from upath import UPath
 
 from jaxpt.errors import UserError
 from jaxpt.system import files
+from jaxpt.system.console import log
 from jaxpt.tokenizer import hub, vocab_files
+from jaxpt.tokenizer.amendments import amended
 from jaxpt.tokenizer.gguf_vocabulary import read_gguf
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary, Spec
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
-from jaxpt.tokenizer.tokenizer import FORMAT_VERSION, ROLES_FILE, Tokenizer, Vocabulary
-
-MAX_BYTES = 256 * 2**20
+from jaxpt.tokenizer.tokenizer import (
+    FORMAT_VERSION,
+    ROLES_FILE,
+    SOURCE_FOLDER,
+    Tokenizer,
+    Vocabulary,
+)
+from jaxpt.tokenizer.transformers_files import (
+    NAMES,
+    SETTINGS,
+    TEMPLATES,
+    TransformersFiles,
+    read_bytes,
+    spelling,
+)
 
 # What a folder may hold, the most complete first.
 _VOCABULARIES = ["tokenizer.json", "*.model", "*vocab.json", "*vocab.txt", "*.gguf"]
-_SETTINGS = ["special_tokens_map.json", "tokenizer_config.json"]
-_ON_THE_HUB = ["tokenizer.json", "*.model", "vocab.*", "merges.txt", ROLES_FILE, *_SETTINGS]
+_ON_THE_HUB = [*NAMES, f"{TEMPLATES}/*.jinja", "*.model", ROLES_FILE]
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _USUAL_MASKS = ("[MASK]", "<mask>")
+
+Roles = tuple[int | None, ...]  # The begin and end tokens, and then perhaps the mask.
 
 
 def load_tokenizer(name: str | UPath, end_token: str | None = None) -> Tokenizer:
@@ -31,19 +48,32 @@ def load_tokenizer(name: str | UPath, end_token: str | None = None) -> Tokenizer
     saved = _saved_roles(path if path.is_dir() else path.parent)
     if path.is_dir():
         path = path / saved["file"] if saved else _vocabulary_in(path)
-    vocabulary, settings = _read(path)
-    if saved.get("file") != path.name:
-        return _with_roles(str(name), vocabulary, settings, end_token)
-    begin, end, mask = saved.get("begin"), saved.get("end", -1), saved.get("mask")
-    if any(token not in range(len(vocabulary.pieces)) for token in (begin or 0, end, mask or 0)):
-        raise UserError(f"{path.with_name(ROLES_FILE)}: names a token that {path.name} lacks.")
+    try:
+        if saved.get("file") == path.name:
+            vocabulary, source, roles = _read_saved(path, saved)
+        else:
+            vocabulary, source, frame = _read(path)
+            roles = _roles(str(name), vocabulary, source, frame, end_token)
+    except (ValueError, OSError) as error:
+        raise UserError(f"{path}: cannot be used as a tokenizer: {str(error)[:300]}.") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: is damaged, or not a tokenizer ({error!r:.100}).") from None
+    begin, end, mask = roles
     if end_token is not None:
-        end = _id_of(end_token, vocabulary, f"{name}: the end token")
-    return Tokenizer(str(name), vocabulary, begin, end, mask)
+        own, end = end, _id_of(end_token, vocabulary, f"{name}: the end token")
+        source = source.ending_with(end_token, end) if source.contents and end != own else source
+    if end is None:
+        specials = sorted(vocabulary.pieces[token] for token in vocabulary.special_ids)
+        raise UserError(
+            f"{name}: does not say which token ends a document. Set tokenizer.end_token "
+            f"(--end-token). Its special tokens: {', '.join(specials[:10]) or 'none'}."
+        )
+    return Tokenizer(str(name), vocabulary, begin, end, mask, source)
 
 
 def _saved_roles(folder: UPath) -> Spec:
-    if not (path := folder / ROLES_FILE).exists():
+    # Where transformers has its files, they decide: it may have changed them since an export.
+    if not (path := folder / ROLES_FILE).exists() or (folder / SETTINGS).exists():
         return {}
     saved = files.read_json(path)
     files.require_format(path, saved.get("format_version"), FORMAT_VERSION)
@@ -68,79 +98,85 @@ def _vocabulary_in(folder: UPath) -> UPath:
 
 def _matching(folder: UPath, pattern: str) -> list[UPath]:
     paths = sorted(folder.iterdir(), key=str)
-    return [p for p in paths if UPath(p.name.lower()).match(pattern) and p.name[0] != "."]
+    return [p for p in paths if fnmatchcase(p.name.lower(), pattern) and p.name[0] != "."]
 
 
-def _read(path: UPath) -> tuple[Vocabulary, Spec]:
-    """A vocabulary, and its settings in the keys of `tokenizer_config.json`."""
-    try:
-        if path.suffix.lower() == ".gguf":
-            return read_gguf(path)
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
-        settings: Spec = {}
-        # Settings lying beside a file of any other name may well be another tokenizer's.
-        if path.stem.lower() in ("tokenizer", "vocab", "spiece", "sentencepiece.bpe"):
-            for beside in filter(lambda file: file.exists(), map(path.with_name, _SETTINGS)):
-                settings |= files.read_json(beside)
-        return _read_vocabulary(path, settings), settings
-    except (ValueError, OSError) as error:
-        raise UserError(f"{path}: cannot be used as a tokenizer: {str(error)[:300]}.") from None
-    except (LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: is damaged, or not a tokenizer ({error!r:.100}).") from None
+def _read_saved(path: UPath, saved: Spec) -> tuple[Vocabulary, TransformersFiles, Roles]:
+    vocabulary = _read_vocabulary(path, {})
+    begin, end, mask = saved.get("begin"), saved.get("end", -1), saved.get("mask")
+    if any(token not in range(len(vocabulary.pieces)) for token in (begin or 0, end, mask or 0)):
+        raise UserError(f"{path.with_name(ROLES_FILE)}: names a token that {path.name} lacks.")
+    source, folder = TransformersFiles(), path.with_name(SOURCE_FOLDER)
+    if saved.get("has_source") and folder.is_dir():
+        source = TransformersFiles.read(folder)
+    elif saved.get("has_source"):
+        log.warning("%s is gone, so an export has no chat template or generation config.", folder)
+    return vocabulary, source, (begin, end, mask)
+
+
+def _read(path: UPath) -> tuple[Vocabulary, TransformersFiles, Roles]:
+    """The vocabulary, its settings, and the tokens that its own file puts around a text."""
+    source = TransformersFiles()
+    if path.suffix.lower() == ".gguf":
+        vocabulary, settings = read_gguf(path)
+        return vocabulary, source.edited(SETTINGS, **settings), vocabulary.frame()
+    # Settings lying beside a file of any other name may well be another tokenizer's.
+    if path.name.lower() in NAMES:
+        source = TransformersFiles.read(path.parent)
+    own = _read_vocabulary(path, source.settings)
+    vocabulary, frame = amended(own, source), own.frame()
+    if isinstance(vocabulary, JsonVocabulary) and path.suffix.lower() == ".json":
+        with suppress(OSError, ValueError):
+            original = SentencePieceVocabulary(read_bytes(path.with_suffix(".model")))
+            if original.underlies(vocabulary):
+                begin, end = original.frame()
+                frame = frame[0] if vocabulary.spec.get("post_processor") else begin, end
+            if original.equals(vocabulary):
+                vocabulary = original
+    return vocabulary, source, frame
 
 
 def _read_vocabulary(path: UPath, settings: Spec) -> Vocabulary:
-    name = path.name.lower()
+    name, content = path.name.lower(), read_bytes(path)
     if name.endswith("vocab.json"):
-        merges = _matching(path.parent, name.removesuffix("vocab.json") + "merges.txt")
+        merges = _matching(path.parent, glob.escape(name.removesuffix("vocab.json")) + "merges.txt")
         if not merges:
             raise ValueError("its merges.txt is not beside it")
         return vocab_files.read_byte_pairs(path, merges[0], settings)
     if name.endswith(".json"):
-        converted = JsonVocabulary(files.read_json(path))
-        return _original(path.with_suffix(".model"), converted) or converted
+        spec = files.read_json(path)
+        if spec.get("normalizer") == vocab_files.mask_alias(spelling(settings.get("mask_token"))):
+            spec["normalizer"] = None  # An export adds it for prompts. In a corpus, [MASK] is text.
+        return JsonVocabulary(spec)
     if name.endswith(".txt"):
         return vocab_files.read_word_pieces(path, settings)
-    return SentencePieceVocabulary(path.read_bytes())
+    return SentencePieceVocabulary(content)
 
 
-def _original(path: UPath, converted: Vocabulary) -> Vocabulary | None:
-    """The sentencepiece model that a `tokenizer.json` was made from. Only it has GGUF's scores."""
-    with suppress(OSError, ValueError):
-        original = SentencePieceVocabulary(path.read_bytes())
-        if original.pieces == converted.pieces and not original.peculiarities():
-            return original
-    return None
-
-
-def _with_roles(name: str, vocabulary: Vocabulary, settings: Spec, ending: str | None) -> Tokenizer:
+def _roles(
+    name: str,
+    vocabulary: Vocabulary,
+    source: TransformersFiles,
+    frame: Roles,
+    end_token: str | None,
+) -> Roles:
     """The settings have the first word, then the vocabulary's own file, then the usual names."""
     specials = {vocabulary.pieces[token]: token for token in vocabulary.special_ids}
+    named, (begin, end) = source.special_tokens(), frame
 
     def role(keys: list[str], own: int | None, usual: tuple[str, ...] = ()) -> int | None:
-        for key in filter(settings.get, keys):
-            piece = settings[key]["content"] if isinstance(settings[key], dict) else settings[key]
-            return _id_of(piece, vocabulary, f"{name}: the {key}")
+        for key in filter(named.get, keys):
+            return _id_of(named[key], vocabulary, f"{name}: the {key}")
         return own if own is not None else next((specials[p] for p in usual if p in specials), None)
 
-    for token in settings.get("added_tokens_decoder", {}):
-        if int(token) >= len(vocabulary.pieces):
-            raise UserError(
-                f"{name}: tokenizer_config.json adds token {token}, which the vocabulary lacks. "
-                "Save the tokenizer from transformers, to get a complete tokenizer.json."
-            )
-    begin, end = vocabulary.frame()
-    if settings.get("add_bos_token") is not None:
-        begin = role(["bos_token"], begin) if settings["add_bos_token"] else None
-    if ending is not None:
-        end = _id_of(ending, vocabulary, f"{name}: the end token")
-    elif (end := role(["eos_token", "sep_token"], end, _USUAL_ENDS)) is None:
-        raise UserError(
-            f"{name}: does not say which token ends a document. Set tokenizer.end_token "
-            f"(--end-token). Its special tokens: {', '.join(sorted(specials)[:10]) or 'none'}."
-        )
-    return Tokenizer(name, vocabulary, begin, end, role(["mask_token"], None, _USUAL_MASKS))
+    if (adds := source.settings.get("add_bos_token")) is not None:
+        begin = role(["bos_token"], begin) if adds else None
+    try:
+        end = role(["eos_token", "sep_token"], end, _USUAL_ENDS)
+    except UserError:
+        if end_token is None:  # Otherwise it is replaced anyway.
+            raise
+    return begin, end, role(["mask_token"], None, _USUAL_MASKS)
 
 
 def _id_of(piece: str, vocabulary: Vocabulary, what: str) -> int:

@@ -39,6 +39,7 @@ class SentencePieceVocabulary:
         self.kinds: list[int] = [piece.type for piece in self.model.pieces]
         specials = (Kind.UNKNOWN, Kind.CONTROL)
         self.special_ids = {token for token, kind in enumerate(self.kinds) if kind in specials}
+        self.added = {token for token, kind in enumerate(self.kinds) if kind == Kind.USER_DEFINED}
         self.unknown = self._library.unk_id()
         self.adds_space = self.model.normalizer_spec.add_dummy_prefix
         # sentencepiece reads a "▁" in the text as a space. As bytes it survives, and
@@ -121,6 +122,21 @@ class SentencePieceVocabulary:
         if set("".join(self.pieces[token] for token in self._normal())) - set(self.pieces):
             found.append("pieces whose characters are not pieces")
         return found
+
+    def underlies(self, converted: JsonVocabulary) -> bool:
+        """Whether a `tokenizer.json` starts with this model's pieces, and can merge as it does."""
+        pieces = [piece.replace(" ", SPACE) for piece in converted.pieces[: len(self.pieces)]]
+        return pieces == self.pieces and not self.peculiarities()
+
+    def equals(self, converted: JsonVocabulary) -> bool:
+        """Whether a `tokenizer.json` adds no token to this model, and treats spaces as it does."""
+        return (
+            self.underlies(converted)
+            and len(converted.pieces) == len(self.pieces)
+            and converted.added.keys() == converted.special_ids
+            and converted.stage("normalizer") == self._space_stages().get("normalizer")
+            and converted.stage("pre_tokenizer") is None
+        )
 
     @cached_property
     def spec(self) -> Spec:

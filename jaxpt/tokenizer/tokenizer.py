@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +15,12 @@ from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
+from jaxpt.tokenizer.transformers_files import TransformersFiles
 
 Vocabulary = JsonVocabulary | SentencePieceVocabulary
 
 ROLES_FILE = "jaxpt_tokenizer.json"
+SOURCE_FOLDER = "transformers"
 FORMAT_VERSION = 1
 
 
@@ -30,6 +33,8 @@ class Tokenizer:
     end: int
     """Put after each document."""
     mask: int | None
+    source: TransformersFiles = field(default_factory=TransformersFiles)
+    """The files that it came with. They are no part of the fingerprint."""
 
     @property
     def vocab_size(self) -> int:
@@ -40,6 +45,16 @@ class Tokenizer:
     def special_ids(self) -> frozenset[int]:
         roles = {role for role in (self.begin, self.end, self.mask) if role is not None}
         return frozenset(self.vocabulary.special_ids | roles)
+
+    @cached_property
+    def sentencepiece(self) -> SentencePieceVocabulary | None:
+        """The model that the vocabulary is, or was converted from. Only it has GGUF's scores."""
+        if isinstance(self.vocabulary, SentencePieceVocabulary):
+            return self.vocabulary
+        with suppress(KeyError, ValueError):
+            model = SentencePieceVocabulary(self.source.contents[SentencePieceVocabulary.file_name])
+            return model if model.underlies(self.vocabulary) else None
+        return None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,4 +109,7 @@ class Tokenizer:
         files.write_whole(folder / file, self.vocabulary.content)
         roles = {"begin": self.begin, "end": self.end, "mask": self.mask}
         saved = {"format_version": FORMAT_VERSION, "file": file, **roles}
+        if self.source.contents:
+            self.source.write(folder / SOURCE_FOLDER)
+            saved["has_source"] = True
         files.write_json(folder / ROLES_FILE, saved)

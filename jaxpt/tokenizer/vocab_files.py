@@ -90,6 +90,11 @@ def _casing(name: str, pieces: list[str], settings: Spec) -> Spec:
     return {"lowercase": not cased, "strip_accents": False if accented and not cased else None}
 
 
+def mask_alias(piece: str) -> Spec:
+    """The normalizer with which transformers takes [MASK] for a mask of another spelling."""
+    return {"type": "Replace", "pattern": {"String": "[MASK]"}, "content": piece}
+
+
 def framing(pieces: list[str], begin: int | None, end: int | None) -> Spec:
     """The post-processor that puts these tokens around a text, or around a pair as BERT does."""
 

@@ -1,5 +1,6 @@
 import io
 import json
+import resource
 from dataclasses import replace
 
 import gguf
@@ -8,9 +9,11 @@ import pytest
 import sentencepiece
 
 from jaxpt.convert.export import export, export_obstacles
-from jaxpt.errors import UserError
+from jaxpt.convert.huggingface import read_model
+from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
+from tests.convert.folders import chat
 from tests.convert.models import LLAMA3, random_model
 from tests.tokenizer.samples import PROSE, trained, write_byte_pairs, write_word_pieces
 
@@ -44,8 +47,7 @@ def gguf_tensors(tmp_path, model, dtype="f32"):
         ({"family": "qwen3", "bias": True}, FORMATS, "model.bias"),
         ({"family": "qwen3", "rope_scaling": LLAMA3}, ["gguf"], "model.rope_scaling"),
         ({"activation": "gelu"}, ["gguf"], "model.activation"),
-        ({"family": "bert"}, ["gguf"], "not bert"),
-        ({"family": "bert", "token_types": 0}, FORMATS, "model.token_types is 0"),
+        ({"family": "bert", "token_types": 0}, ["hf"], "model.token_types is 0"),
     ],
 )
 def test_what_a_format_cannot_express_is_named_by_its_key(tmp_path, keys, formats, message):
@@ -159,3 +161,58 @@ def test_a_gguf_whose_pre_tokenizer_is_unknown_is_refused_by_name(tmp_path):
 
     with pytest.raises(UserError, match="its pre-tokenizer is bloom"):
         load_tokenizer(str(path))
+
+
+def test_a_family_with_no_gguf_form_has_no_obstacle_to_warn_of_and_is_refused(tmp_path):
+    model = random_model(family="bert")
+
+    assert export_obstacles(model.config, model.tokenizer) == {}
+    with pytest.raises(UserError, match=r"GGUF is not written for bert\. Use --format hf"):
+        export(model, "gguf", locate(tmp_path / "out"), "f32")
+
+
+def test_an_export_leaves_nothing_of_the_model_that_it_replaces(tmp_path):
+    export(read_model(str(chat(tmp_path / "chat"))), "hf", locate(tmp_path / "a"), "f32")
+    for folder in ("a", "b"):
+        export(random_model(), "hf", locate(tmp_path / folder), "f32")
+
+    replaced, fresh = ({p.name: b for p, b in contents(tmp_path / f).items()} for f in "ab")
+    assert replaced == fresh
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_users_file_in_an_export_is_kept_but_not_applied_to_the_next(tmp_path, messages, name):
+    export(random_model(), "hf", locate(tmp_path), "f32")
+    fresh = contents(tmp_path)
+    (tmp_path / "README.md").write_bytes(b"mine")
+    for edit in (b"first", b"second"):
+        (tmp_path / name).write_bytes(edit)
+        export(random_model(), "hf", locate(tmp_path), "f32")
+
+    kept = {"README.md": b"mine", f"{name}.bak": b"first", f"{name}.bak1": b"second"}
+    assert contents(tmp_path) == fresh | {tmp_path / name: text for name, text in kept.items()}
+    assert f"It is now {name}.bak." in messages.text
+
+
+def test_a_gguf_that_another_tool_has_rewritten_is_not_overwritten(tmp_path):
+    export(random_model(), "gguf", locate(path := tmp_path / "model.gguf"), "f32")
+    path.write_bytes(quantised := path.read_bytes()[:-4096])
+
+    with pytest.raises(UserError, match="is not a GGUF export"):
+        export(random_model(), "gguf", locate(path), "f32")
+    assert path.read_bytes() == quantised
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_disk_is_named_and_leaves_the_earlier_export(tmp_path, format):
+    model, out = random_model(), locate(tmp_path / "out")
+    export(model, format, out, "f16")
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"has no room for the export.*smaller --dtype"):
+            export(model, format, out, "f32")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before

@@ -79,7 +79,10 @@ def test_an_absent_setting_has_transformers_default_and_not_ours(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "mixtral"}, "model_type is mixtral"),
+        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*mixture of experts"),
+        ("llama", {"model_type": "qwen2"}, "biases on queries, keys and values alone. Only llama"),
+        ("llama", {"model_type": "mistral", "sliding_window": 4096}, "sliding-window attention"),
+        ("llama", {"model_type": "distilbert"}, "no table of weight names"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "linear"),
         ("llama", {"rope_theta": 5}, "rope_theta is given as both 5 and 10000"),

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.peers
 
 SENTENCE = "Gallia est omnis divisa in partes tres, quarum unam incolunt Belgae, aliam Aquitani."
 PUBLISHED = ["openai-community/gpt2", "google-bert/bert-base-cased", "HuggingFaceTB/SmolLM2-135M"]
+MASKS = {"angled": "<mask>", "square": "[MASK]"}
 TOKENIZERS = ["own", "own-masked", "mistral", "gpt2", "cased"]
 
 
@@ -59,7 +60,8 @@ def exports(tmp_path_factory, models):
 @pytest.fixture(scope="module", params=[4, 5], ids="transformers{}".format)
 def answers(request, exports, models, texts):
     jobs = {name: {"model": exports / name, "text": SENTENCE, "texts": texts} for name in models}
-    jobs["own-masked"]["fill"] = "return <mask>.name"
+    for name, mask in MASKS.items():
+        jobs[name] = {"model": exports / "own-masked", "text": "", "fill": f"return {mask}.name"}
     return ask_transformers(exports / f"answers{request.param}", jobs, request.param)
 
 
@@ -79,13 +81,14 @@ def test_a_tokenizer_trained_here_is_lossless_in_transformers_too(answers, texts
     assert answers["own"]["texts"] == texts
 
 
-def test_fill_mask_runs_with_a_tokenizer_trained_here(answers, exports):
+@pytest.mark.parametrize("spelling", MASKS)
+def test_fill_mask_runs_with_a_tokenizer_trained_here(answers, exports, spelling):
     tokenizer = trained()
     before = [tokenizer.begin, *tokenizer.encode("return")]
     ids = [*before, tokenizer.mask, *tokenizer.encode(".name"), tokenizer.end]
     logits = jaxpt.load(str(exports / "own-masked")).logits(ids)[len(before)]
 
-    fills = [fill["token"] for fill in answers["own-masked"]["fills"]]
+    fills = [fill["token"] for fill in answers[spelling]["fills"]]
     assert fills == logits.argsort()[::-1][:5].tolist()
 
 

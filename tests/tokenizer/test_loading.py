@@ -232,6 +232,16 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, nam
         load_tokenizer(name)
 
 
-def test_a_name_that_is_neither_here_nor_on_the_hub_says_both():
-    with pytest.raises(UserError, match="no such file or folder, and the Hugging Face Hub"):
-        load_tokenizer("latni")
+def test_an_added_token_out_of_sequence_is_refused_by_its_file(tmp_path):
+    (write_word_pieces(tmp_path, ["roma"]) / "added_tokens.json").write_text('{"rosa": 9}')
+
+    with pytest.raises(
+        UserError, match=r"added_tokens\.json makes 'rosa' token 9, but it would be 6"
+    ):
+        load_tokenizer(str(tmp_path))
+
+
+def test_another_programs_config_beside_a_tokenizer_is_no_obstacle(tmp_path):
+    (write_byte_pairs(tmp_path) / "config.json").write_text("// mine")
+
+    assert load_tokenizer(str(tmp_path)).end == 259
