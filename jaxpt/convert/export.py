@@ -90,7 +90,7 @@ def _clear(out: UPath) -> None:
             backup = next(backup for backup in backups if not backup.exists())
             files.write_whole(backup, path.read_bytes())
             log.warning("%s is not as jaxpt left it. It is now %s.", path, backup.name)
-        path.fs.rm_file(path.path)  # In a bucket, `unlink` takes the name for a pattern.
+        files.remove_file(path)
 
 
 def _hash(path: UPath) -> str:

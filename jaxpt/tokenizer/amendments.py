@@ -38,6 +38,8 @@ def _missing_tokens(vocabulary: Vocabulary, source: TransformersFiles) -> Iterat
     else:
         file, entries = ADDED_TOKENS, []
         for piece, token in source.parsed(ADDED_TOKENS).items():
+            if not isinstance(token, int | float):
+                raise ValueError(f"{file} gives {piece!r} the id {token!r:.40}, not a number")
             flags = {"special": piece in special, "normalized": piece not in special}
             entries.append({"id": token, "content": piece, **flags})
     entries.sort(key=lambda entry: entry["id"])
@@ -55,7 +57,7 @@ def _missing_tokens(vocabulary: Vocabulary, source: TransformersFiles) -> Iterat
         ids[piece], size = token, max(size, token + 1)
         known.add(token)
         usual = special_token(token, piece, special=False)
-        yield {key: entry.get(key, value) for key, value in usual.items()}
+        yield {key: entry.get(key, value) for key, value in usual.items()} | {"id": token}
 
 
 def _casing(spec: Spec, settings: Spec) -> Spec:

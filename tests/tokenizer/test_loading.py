@@ -232,13 +232,23 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, nam
         load_tokenizer(name)
 
 
-def test_an_added_token_out_of_sequence_is_refused_by_its_file(tmp_path):
-    (write_word_pieces(tmp_path, ["roma"]) / "added_tokens.json").write_text('{"rosa": 9}')
+@pytest.mark.parametrize(
+    ("token", "message"),
+    [("9", "makes 'rosa' token 9, but it would be 6"), ("null", "gives 'rosa' the id None")],
+)
+def test_an_added_token_with_a_wrong_id_is_refused_by_its_file(tmp_path, token, message):
+    (write_word_pieces(tmp_path, ["roma"]) / "added_tokens.json").write_text(f'{{"rosa": {token}}}')
 
-    with pytest.raises(
-        UserError, match=r"added_tokens\.json makes 'rosa' token 9, but it would be 6"
-    ):
+    with pytest.raises(UserError, match=rf"added_tokens\.json {message}"):
         load_tokenizer(str(tmp_path))
+
+
+def test_an_id_written_with_a_point_is_the_same_id(tmp_path):
+    def fingerprint(token):
+        (tmp_path / "added_tokens.json").write_text(json.dumps({"rosa": token}))
+        return load_tokenizer(str(write_word_pieces(tmp_path, ["roma"]))).fingerprint
+
+    assert fingerprint(6.0) == fingerprint(6)
 
 
 def test_another_programs_config_beside_a_tokenizer_is_no_obstacle(tmp_path):
