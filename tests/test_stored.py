@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -20,13 +21,18 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads((request.param / "expected.json").read_text())
 
 
+def format_of(run):
+    return json.loads(Path(run, "run.json").read_text())["format_version"]
+
+
 @pytest.mark.end_to_end
 def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path):
     rows = rows_of_step(jaxpt.load_config("run"), step=8)
-    last = toy.train("run")
+    began_with, last = format_of("run"), toy.train("run")
 
     assert [row["tokens"] for row in rows] == expected["tokens_of_step_8"]
     np.testing.assert_allclose(toy.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
+    assert format_of("run") == began_with
     if "eval_loss" in expected:
         assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
 
@@ -47,3 +53,14 @@ def test_a_stored_run_samples_and_exports(expected):
         tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader("model.gguf").tensors}
         norm = exported.get("model.norm.weight", exported.get("transformer.ln_f.weight"))
         assert tensors["output_norm.weight"].tolist() == norm.tolist()
+
+
+@pytest.mark.parametrize(
+    "expected", [commands.ROOT / "tests/stored/format-1-gpt2-adamw-no-begin-token"], indirect=True
+)
+def test_a_branch_keeps_the_format_of_its_parent_and_a_new_run_takes_the_newest(expected):
+    toy.train("run", "run_dir=branch", "branch_from=run/checkpoints/4")
+    np.testing.assert_allclose(toy.losses(Path("branch")), expected["losses"], rtol=1e-4)
+
+    toy.train("run", "run_dir=new", "tokenizer.path=run", "train.steps=1")
+    assert (format_of("branch"), format_of("new")) == (1, 2)

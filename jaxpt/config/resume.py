@@ -18,24 +18,29 @@ Weights = dict[str, float]
 def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[str]:
     """Each difference that contradicts what the run did up to `step`: both values, then advice."""
     folder = new.run_dir.rstrip("/")
-    afresh: dict[str, Any] = {} if branching else {"run_dir": f"{folder}-new"}
-    afresh |= {"branch_from": None} if new.branch_from else {}
     was, now = _values(old, MayChange.NEVER), _values(new, MayChange.NEVER)
     if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
         was["tokenizer.vocab_size"] = old.tokenizer.vocab_size
         now["tokenizer.vocab_size"] = new.tokenizer.vocab_size
     if not branching and new.init_from:
         was["init_from"], now["init_from"] = old.init_from, new.init_from
-    changes = _differences(was, now, f"To train afresh with it, add: {_typed(afresh)}")
+    changes = _differences(was, now, afresh(new, branching=branching))
     if not branching:
         branch = {"run_dir": f"{folder}-branch", "branch_from": f"{old.run_dir}/checkpoints/{step}"}
         longer = "" if new.train.steps > step else "raise train.steps and "
         changes += _differences(
             _values(old, MayChange.IN_A_BRANCH),
             _values(new, MayChange.IN_A_BRANCH),
-            f"To change it from step {step + 1} on, in a branch, {longer}add: {_typed(branch)}",
+            f"To change it from step {step + 1} on, in a branch, {longer}add: {typed(branch)}",
         )
     return changes + _skip_rewrites(old, new, step) + _mixture_rewrites(old.data, new.data, step)
+
+
+def afresh(new: Config, *, branching: bool) -> str:
+    """The advice for a change that no run can go on with."""
+    settings: dict[str, Any] = {} if branching else {"run_dir": f"{new.run_dir.rstrip('/')}-new"}
+    settings |= {"branch_from": None} if new.branch_from else {}
+    return f"To train afresh with it, add: {typed(settings)}"
 
 
 def _values(
@@ -56,7 +61,7 @@ def _values(
 def _differences(was: dict[str, Any], now: dict[str, Any], advice: str) -> list[str]:
     return [
         f"{key}: was {was[key]}, is now {now[key]}.\n"
-        f"    To go on as before, add: {_typed({key: was[key]})}\n    {advice}"
+        f"    To go on as before, add: {typed({key: was[key]})}\n    {advice}"
         for key in was
         if was[key] != now[key]
     ]
@@ -69,7 +74,7 @@ def _skip_rewrites(old: Config, new: Config, step: int) -> list[str]:
     kept = {"train.skip_steps": was + [n for n in new.train.skip_steps if n > step]}
     return [
         f"train.skip_steps: was {was}, is now {now}.\n"
-        f"    To leave the steps up to {step} as they were, add: {_typed(kept)}\n"
+        f"    To leave the steps up to {step} as they were, add: {typed(kept)}\n"
         "    To take them again, give a new run_dir a branch_from before step "
         f"{min({*was} ^ {*now})}."
     ]
@@ -90,7 +95,7 @@ def _mixture_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
     stages = sorted((was | {step + 1: wanted} | later).items())[1:]
     fix = _sources_as_they_began(old, new, was)
     fix["data.stages"] = [{"start_step": start, "weights": weights} for start, weights in stages]
-    advice = f"\n    To change the mixture from step {step + 1} on, add: {_typed(fix)}"
+    advice = f"\n    To change the mixture from step {step + 1} on, add: {typed(fix)}"
     return [*lines[:-1], lines[-1] + advice]
 
 
@@ -121,7 +126,7 @@ def _sources_as_they_began(
     return settings if can_be_dotted else {"data.sources": whole}
 
 
-def _typed(settings: dict[str, Any]) -> str:
+def typed(settings: dict[str, Any]) -> str:
     """Settings as they are typed in a shell."""
     # Within a list, YAML writes any value on one line.
     values = {key: to_yaml([value], one_line=True).strip()[1:-1] for key, value in settings.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxpt.config.data import DataConfig
+from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batch import Batch
 from jaxpt.data.mixture import Draw, Mixture
@@ -24,9 +25,10 @@ class Batches:
         batch_size: int,
         holdout: float,
         seed: int,
+        run_format: int = RUN_FORMAT,
     ):
         self.batch_size = batch_size
-        self.objective = _objective(config, stores, ids)
+        self.objective = _objective(config, stores, ids, run_format)
         self.mixture = Mixture(config.weights_by_stage(), batch_size)
         window, stride = self.objective.window, self.objective.stride
         self.sources = {
@@ -56,9 +58,11 @@ class Batches:
         )
 
 
-def _objective(config: DataConfig, stores: Mapping[str, TokenStore], ids: TokenIds) -> Objective:
+def _objective(
+    config: DataConfig, stores: Mapping[str, TokenStore], ids: TokenIds, run_format: int
+) -> Objective:
     if config.mask_rate is None:
-        return NextToken(config.seq_len, config.mask_documents)
+        return NextToken(config.seq_len, config.mask_documents, ids if run_format > 1 else None)
     if ids.mask is None or ids.begin is None:
         raise UserError(
             "tokenizer: the masked objective needs a mask token and a begin token, and this "

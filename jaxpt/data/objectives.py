@@ -44,18 +44,32 @@ def blank(seq_len: int) -> Batch[np.ndarray]:
 
 
 class NextToken:
-    """Predict each token from those before it. Nothing predicts a document's first token."""
+    """Predict each token from those before it, in its own document.
 
-    def __init__(self, seq_len: int, mask_documents: bool):
+    Given `ids`, a document is predicted from its opening token up to its end token. Where the
+    stream has just one token between two documents, that one serves as both: it is the end token
+    as a target, and the opening token as an input. Runs of format 1 give no `ids`.
+    """
+
+    def __init__(self, seq_len: int, mask_documents: bool, ids: TokenIds | None = None):
         self.seq_len = self.stride = seq_len
         self.window = seq_len + 1
-        self.mask_documents = mask_documents
+        self.mask_documents, self.ids = mask_documents, ids
 
     def __call__(self, row: Row) -> Batch[np.ndarray]:
-        weights = np.ones(len(row.tokens) - 1, np.float32)
-        weights[row.starts - 1] = 0
-        starts = row.starts if self.mask_documents else row.starts[:0]
-        return lay_out(row.tokens[:-1], row.tokens[1:], weights, starts, self.seq_len)
+        inputs, targets, starts = row.tokens[:-1].copy(), row.tokens[1:].copy(), row.starts
+        weights, joints = np.ones(len(inputs), np.float32), row.starts - 1
+        weights[joints] = 0
+        if ids := self.ids:
+            opening = ids.end if ids.begin is None else ids.begin
+            ended = inputs[joints] == ids.end
+            only_end = ended & (targets[joints] != ids.begin)
+            only_opening = ~ended & (targets[joints] == opening) & (starts != row.seam)
+            inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
+            weights[joints] = only_end | only_opening
+            starts = np.setdiff1d(starts - only_end, [0])
+        starts = starts if self.mask_documents else starts[:0]
+        return lay_out(inputs, targets, weights, starts, self.seq_len)
 
 
 class MaskedTokens:

@@ -16,6 +16,8 @@ class Row(NamedTuple):
     """Where in `tokens` a document begins, not counting 0."""
     seed: int
     """For any random choice about this row; a new one each time the row comes round."""
+    seam: int = 0
+    """Where the row runs round to the start of the text, if it does. What precedes may be cut."""
 
 
 class Rows:
@@ -64,4 +66,5 @@ class Rows:
             tokens.append(self.store.read(start, stop))
             starts += [[length], self.store.starts(start + 1, stop) - start + length]
             length += stop - start
-        return Row(np.concatenate(tokens, dtype=np.int32), np.concatenate(starts)[1:], seed)
+        seam = len(tokens[0]) if len(spans) > 1 else 0
+        return Row(np.concatenate(tokens, dtype=np.int32), np.concatenate(starts)[1:], seed, seam)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jaxpt.config.load import load
+from jaxpt.config.resume import afresh, typed
 from jaxpt.config.run import Config
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore
@@ -10,8 +11,7 @@ from jaxpt.data.batches import Batches
 from jaxpt.data.objectives import TokenIds
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
-from jaxpt.runs.folder import RunDir
-from jaxpt.system.console import log
+from jaxpt.runs.folder import FORMAT_VERSION, RunDir
 from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
@@ -20,21 +20,29 @@ from jaxpt.tokenizer import Tokenizer, load_tokenizer
 class Inputs:
     tokenizer: Tokenizer
     batches: Batches
+    run_format: int
 
 
-def open_inputs(config: Config, earlier: RunDir | None = None, step: int = 0) -> Inputs:
-    """The tokenizer, and the text up to `step`, must be those of the run `earlier`."""
+def open_inputs(
+    config: Config, earlier: RunDir | None = None, step: int = 0, *, compare: bool = True
+) -> Inputs:
+    """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
+    run_format = earlier.format_version if earlier else FORMAT_VERSION
+    earlier = earlier if compare else None
     run_dir = locate(config.run_dir)
     cache = user_cache() if is_local(run_dir) else run_dir / "cache"
     cache = locate(config.data.cache_dir) if config.data.cache_dir else cache
 
     if not (tokenizer := given_tokenizer(config, earlier)):
         sources = list(config.data.sources.values())
-        tokenizer = tokenizer_for(sources, config.tokenizer.vocab_size or 0, cache)
+        tokenizer = tokenizer_for(
+            sources, config.tokenizer.vocab_size or 0, cache, run_format=run_format
+        )
     if earlier:  # Before the text is tokenized for nothing.
         _require_same(earlier, step, config, tokenizer, {})
     stores = {
-        name: open_source(source, tokenizer, cache) for name, source in config.data.sources.items()
+        name: open_source(source, tokenizer, cache, run_format=run_format)
+        for name, source in config.data.sources.items()
     }
     if earlier:
         _require_same(earlier, step, config, tokenizer, stores)
@@ -45,32 +53,35 @@ def open_inputs(config: Config, earlier: RunDir | None = None, step: int = 0) ->
         batch_size=config.train.batch_size,
         holdout=config.eval.holdout,
         seed=config.seed,
+        run_format=run_format,
     )
     if not config.model.causal:
         _check_masked_prompts(config, tokenizer)
-    return Inputs(tokenizer, batches)
+    return Inputs(tokenizer, batches, run_format)
 
 
 def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
     """The run's tokenizer, unless it has yet to be trained."""
-    if not config.tokenizer.path:
-        return earlier.load_tokenizer() if earlier else None
-    try:
-        return load_tokenizer(config.tokenizer.path, config.tokenizer.end_token)
-    except UserError as error:
-        if not earlier or load(str(earlier.config_file)).tokenizer != config.tokenizer:
-            raise UserError(f"tokenizer.path: {error}") from None
-        log.info("%s is not at hand, so the run's own copy is used.", config.tokenizer.path)
+    path = config.tokenizer.path
+    if earlier and (not path or load(str(earlier.config_file)).tokenizer == config.tokenizer):
         return earlier.load_tokenizer()
+    try:
+        return load_tokenizer(path, config.tokenizer.end_token) if path else None
+    except UserError as error:
+        raise UserError(f"tokenizer.path: {error}") from None
 
 
 def _require_same(
     run: RunDir, step: int, config: Config, tokenizer: Tokenizer, stores: dict[str, TokenStore]
 ) -> None:
     record, changes = run.record(), []
+    anew = afresh(config, branching=run.path != locate(config.run_dir))
     if tokenizer.fingerprint != record["tokenizer"]:
-        was, now = record["tokenizer"][:6], tokenizer.fingerprint[:6]
-        changes.append(f"tokenizer: was {was}, is now {now} ({tokenizer.name}).")
+        own = typed({"tokenizer": {"path": str(run.tokenizer)}})
+        changes.append(
+            f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
+            f"({tokenizer.name}).\n    To go on as before, add: {own}\n    {anew}"
+        )
     stages = [w for start, w in config.data.weights_by_stage().items() if start <= step]
     for name, store in stores.items():
         old = record["sources"].get(name)
@@ -78,19 +89,17 @@ def _require_same(
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
-                f"({store.tokens:,} tokens)."
+                f"({store.tokens:,} tokens).\n    To go on as before, put the text back as it was. "
+                f"New text can join as another source, by data.stages.\n    {anew}"
             )
     if changes:
         raise rewritten_history(run, step, changes)
 
 
 def rewritten_history(run: RunDir, step: int, changes: list[str]) -> UserError:
-    return UserError(
-        f"{run.path} has trained to step {step}, and this would rewrite its past:\n"
-        + "".join(f"  {change}\n" for change in changes)
-        + "Undo that, or start a new run with another run_dir. With branch_from, a new run can "
-        "go on from here under another schedule or learning rate."
-    )
+    """Each of the `changes` carries its own advice."""
+    heading = f"{run.path} has trained to step {step}, and this would rewrite its past:"
+    return UserError("\n  ".join([heading, *changes]))
 
 
 def _check_masked_prompts(config: Config, tokenizer: Tokenizer) -> None:

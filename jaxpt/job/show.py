@@ -9,7 +9,7 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.errors import UserError
 from jaxpt.job.inputs import open_inputs
-from jaxpt.runs.folder import RunDir
+from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.files import locate
 
 
@@ -17,13 +17,15 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     if step > config.train.steps:
         raise UserError(f"--step {step}: the run has only {config.train.steps} steps.")
     run = RunDir(locate(config.run_dir))
+    if not run.started and config.branch_from:
+        run = RunDir.open(split_step(config.branch_from)[0])
     # A run's text is shown only if it is still the text that the run saw.
     saved = load(str(run.config_file)) if run.started else None
     same = saved and (saved.data.sources, saved.tokenizer) == (
         config.data.sources,
         config.tokenizer,
     )
-    inputs = open_inputs(config, run if same else None, step)
+    inputs = open_inputs(config, run if saved else None, step, compare=bool(same))
     shown = []
     for name, index in inputs.batches.mixture.draws(step):
         source = inputs.batches.sources[name]

@@ -118,7 +118,12 @@ def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
         name: {"fingerprint": rows.store.fingerprint, "tokens": rows.store.tokens}
         for name, rows in inputs.batches.sources.items()
     }
-    record = {"tokenizer": inputs.tokenizer.fingerprint, "sources": sources, "starts": starts}
+    record = {
+        "format_version": inputs.run_format,
+        "tokenizer": inputs.tokenizer.fingerprint,
+        "sources": sources,
+        "starts": starts,
+    }
     run.write(plan.config.model_dump(mode="json"), record)
     if not plan.origin.keeps_folder:
         run.save_tokenizer(inputs.tokenizer)

@@ -14,11 +14,13 @@ from upath import UPath
 from jaxpt.config.load import load
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.yaml_file import to_yaml
+from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import (
     is_local,
     locate,
     read_json,
+    remove_file,
     remove_folder,
     require_format,
     write_json,
@@ -26,7 +28,8 @@ from jaxpt.system.files import (
 )
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = RUN_FORMAT
+"""Of new runs. A run keeps the format that it began with, because that decides its batches."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class RunDir:
     def config_file(self) -> UPath:
         return self.path / "config.yaml"
 
+    @property
+    def format_version(self) -> int:
+        return self.record()["format_version"]
+
     def model_config(self) -> ModelConfig:
         return load(str(self.config_file)).whole_model
 
@@ -82,7 +89,7 @@ class RunDir:
         return record
 
     def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", {**record, "format_version": FORMAT_VERSION})
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
         write_whole(self.config_file, to_yaml(config).encode())
 
     def metrics(self) -> Iterator[dict[str, Any]]:
@@ -112,7 +119,7 @@ class RunDir:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             write_whole(self.path / ".writable", b"ok")
-            (self.path / ".writable").unlink(missing_ok=True)
+            remove_file(self.path / ".writable")
         except OSError as error:
             raise RunError(f"run_dir: cannot write to {self.path}: {error}") from None
         with self._lock():

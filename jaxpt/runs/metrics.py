@@ -9,7 +9,7 @@ from typing import IO, Any
 import orjson
 
 from jaxpt.runs.folder import RunDir
-from jaxpt.system.files import is_local, read_json, write_json, write_whole
+from jaxpt.system.files import is_local, read_json, remove_file, write_json, write_whole
 
 Line = dict[str, Any]
 
@@ -49,7 +49,7 @@ class MetricsFile:
         write_json(self._held, line)
         yield
         self._sync()
-        self._held.unlink()
+        remove_file(self._held)
 
     def close(self) -> None:
         with self._file:
