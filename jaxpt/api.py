@@ -37,10 +37,11 @@ def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
     from jaxpt.devices import chips
     from jaxpt.infer.model import Model
-    from jaxpt.infer.stored import open_model
+    from jaxpt.infer.stored import find_model
 
     chips.prepare_runtime()
-    return Model.of(open_model(str(model), step))
+    found = find_model(str(model), step)
+    return Model.of(found.open(), found.run_format)
 
 
 def _sections_of(name: str) -> dict[str, Any]:

@@ -30,6 +30,14 @@ class Interrupted(Stop):
         self.status = 128 + number
 
 
+class Diverged(RunError):
+    """The weights are ruined. Those before step `last_sound` were not."""
+
+    def __init__(self, reason: str, last_sound: int):
+        super().__init__(f"The run has diverged: {reason}.")
+        self.last_sound = last_sound
+
+
 class HostLost(RunError):
     """Another process of the job has died. A restart continues from the last checkpoint."""
 

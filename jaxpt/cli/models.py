@@ -55,10 +55,11 @@ def evaluate(
 ) -> None:
     """Give the loss, perplexity and bits per byte over every token of a text."""
     from jaxpt.corpus.documents import read_texts
-    from jaxpt.evaluate.scoring import score_texts
+    from jaxpt.evaluate.scoring import in_bits_per_byte, score_texts
 
     texts = read_texts(paths, read_options(format, text_key, split, max_bad))
-    score = score_texts(api.load(name, step=step), texts, seq_len)
+    model = api.load(name, step=step)
+    score, causal = score_texts(model, texts, seq_len), model.network.config.causal
     result = {
         "tokens": score.tokens,
         "loss": score.loss,
@@ -66,11 +67,12 @@ def evaluate(
         "bits_per_byte": score.bits_per_byte,
     }
     if as_json:
-        print_json(result)
+        print_json(result if causal else result | {"masked": True})
     else:
         print(
             f"{score.tokens:,} tokens: loss {score.loss:.4f}, perplexity "
-            f"{result['perplexity']:,.2f}, {score.bits_per_byte:.4f} bits per byte"
+            f"{result['perplexity']:,.2f}, "
+            + in_bits_per_byte(score.bits_per_byte, causal=causal, digits=4)
         )
 
 

@@ -12,7 +12,7 @@ from jaxpt import api
 from jaxpt.cli.options import AsJson, ConfigName, Overrides, print_json
 from jaxpt.config.recipes import recipes
 from jaxpt.errors import UserError
-from jaxpt.system.console import log, printable
+from jaxpt.system.console import log, printable, say
 
 app = typer.Typer()
 
@@ -22,6 +22,7 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
     """Make the tokenizer and tokens, and train. Run it again to continue."""
     config = api.load_config(name, overrides or ())
     from jaxpt.devices import hosts
+    from jaxpt.evaluate.scoring import MASKED_CAVEAT
 
     try:
         last = api.train(config)
@@ -29,11 +30,13 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
         hosts.exit_soon(getattr(error, "status", 1))
         raise
     if hosts.is_first():
-        bits = last.get("eval_bits_per_byte")
-        score = f", at {bits:.3f} held-out bits per byte" if bits else ""
-        prompt = "" if config.model.causal else ' --prompt "A [MASK] day."'
-        print(printable(f"Finished {config.train.steps:,} steps in {config.run_dir}{score}."))
-        print(printable(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}"))
+        bits, causal = last.get("eval_bits_per_byte"), config.model.causal
+        score = ""
+        if bits and "evaluation_failed" not in last:
+            score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
+        prompt = "" if causal else ' --prompt "A [MASK] day."'
+        say(f"Finished {config.train.steps:,} steps in {config.run_dir}{score}.")
+        say(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}")
 
 
 def _program() -> str:
@@ -108,6 +111,8 @@ def report(
     path = locate(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out {out}: give the name of a file that ends in .html.")
+    if path.exists() and (found := path.read_bytes()) and b"<h1>jaxpt report</h1>" not in found:
+        raise UserError(f"--out {out}: exists, and is not a report. Give a new file name.")
     folders = [RunDir.open(run) for run in runs]
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):

@@ -11,6 +11,7 @@ from jaxpt.config.data import DataConfig
 from jaxpt.config.run import Config
 from jaxpt.config.section import MayChange, Section
 from jaxpt.config.yaml_file import to_yaml
+from jaxpt.system.files import locate
 
 Weights = dict[str, float]
 
@@ -25,6 +26,13 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
     if not branching and new.init_from:
         was["init_from"], now["init_from"] = old.init_from, new.init_from
     changes = _differences(was, now, afresh(new, branching=branching))
+    if not branching and _names_another_parent(old, new):
+        changes += _differences(
+            {"branch_from": old.branch_from},
+            {"branch_from": new.branch_from},
+            "A branch needs a folder of its own. For that, add: "
+            + typed({"run_dir": f"{folder}-branch"}),
+        )
     if not branching:
         branch = {"run_dir": f"{folder}-branch", "branch_from": f"{old.run_dir}/checkpoints/{step}"}
         longer = "" if new.train.steps > step else "raise train.steps and "
@@ -41,6 +49,16 @@ def afresh(new: Config, *, branching: bool) -> str:
     settings: dict[str, Any] = {} if branching else {"run_dir": f"{new.run_dir.rstrip('/')}-new"}
     settings |= {"branch_from": None} if new.branch_from else {}
     return f"To train afresh with it, add: {typed(settings)}"
+
+
+def _names_another_parent(old: Config, new: Config) -> bool:
+    """The same one may be spelt in another way, or have been moved."""
+    if not (old.branch_from and new.branch_from):
+        return bool(new.branch_from)
+    was, now = locate(old.branch_from), locate(new.branch_from)
+    if was.exists():
+        return was.resolve() != now.resolve()
+    return was.name != now.name or now.parent.parent.resolve() == locate(new.run_dir).resolve()
 
 
 def _values(

@@ -73,7 +73,8 @@ class ScheduleConfig(Section):
     """The learning rate over the run: warm-up, then the peak, then decay."""
 
     warmup_steps: WholeOrAuto = "auto"
-    """Steps of linear warm-up. `auto` is a tenth of the run, up to 2000."""
+    """Steps of linear warm-up. `auto` is a tenth of the run, up to 2000. In a branch, a step
+    after the branch point has the rate rise from its parent's until then."""
     decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
     """The shape of the decay."""
     decay_steps: Count | None = None
@@ -103,11 +104,11 @@ class SpikeConfig(Section):
     """Also skip a step whose loss or gradient norm is this many standard deviations above its
     recent mean, on a log scale. 6 is a fair start; null turns it off."""
     max_in_a_row: Count = 10
-    """This many skipped steps in a row stop the run."""
+    """This many steps in a row that are skipped, or whose loss has blown up, stop the run."""
 
 
 class CheckpointConfig(Section):
-    """When the run is saved. It is also saved at its end, and on SIGINT or SIGTERM."""
+    """When the run is saved. It is also saved at its end, and on SIGINT, SIGTERM or SIGHUP."""
 
     every: Count = 1000
     """Steps between checkpoints."""

@@ -14,15 +14,16 @@ from jaxpt.corpus.listing import MissingSource, list_files
 from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.prepared import FORMAT_VERSION, is_prepared, open_prepared
 from jaxpt.corpus.sampling import sample
-from jaxpt.corpus.store import TokenStore
+from jaxpt.corpus.store import SourceFile, TokenStore
 from jaxpt.corpus.survey import Corpus, digest_of, survey
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import locate, read_json, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 
-__all__ = ["MissingSource", "open_source", "tokenizer_for", "warn_of_unknown"]
+__all__ = ["MissingSource", "open_source", "report_unknown", "tokenizer_for", "warn_of_unknown"]
 
+_STOCK = 1024  # Files of so few bytes are often alike by chance.
 _MOST_UNKNOWN = 0.01  # One unknown token often stands for a whole word or phrase.
 
 
@@ -44,6 +45,10 @@ def open_source(
         folder = _cache_entry(corpus, tokenizer, cache)
         prepare(corpus, tokenizer, folder)
         store = open_prepared(folder, tokenizer, [file.name for file in corpus.files])
+        store.made_from = [
+            SourceFile(span.file.path, source.text_key, span.digest if span.size > _STOCK else None)
+            for span in corpus.spans
+        ]
     warn_of_unknown(source.path, store, tokenizer)
     return store
 
@@ -95,15 +100,23 @@ def _cache_entry(corpus: Corpus, tokenizer: Tokenizer, cache: UPath) -> UPath:
 
 def warn_of_unknown(name: str, store: TokenStore, tokenizer: Tokenizer) -> None:
     """Say so if much of an even sample of the tokens is the unknown token."""
-    if (unknown := tokenizer.vocabulary.unknown) in (None, tokenizer.begin, tokenizer.end):
-        return
-    starts = range(0, store.tokens, max(4096, store.tokens // 16))
-    ids = np.concatenate([store.read(at, min(at + 4096, store.tokens)) for at in starts])
-    if (share := np.mean(ids == unknown)) > _MOST_UNKNOWN:
+    if tokenizer.vocabulary.unknown is not None:
+        starts = range(0, store.tokens, max(4096, store.tokens // 16))
+        ids = np.concatenate([store.read(at, min(at + 4096, store.tokens)) for at in starts])
+        report_unknown(name, float(np.mean(ids == tokenizer.vocabulary.unknown)), tokenizer)
+
+
+def report_unknown(name: str, share: float, tokenizer: Tokenizer) -> None:
+    unknown = tokenizer.vocabulary.unknown
+    if (
+        share > _MOST_UNKNOWN
+        and unknown is not None
+        and unknown not in (tokenizer.begin, tokenizer.end)
+    ):
         log.warning(
             "%s: %.0f%% of its tokens are %s, which stands for text that is unknown to %s and "
-            "cannot be learned. Choose a tokenizer for this language, or train one with "
-            "tokenizer.vocab_size.",
+            "is neither learned nor counted in bits per byte. Choose a tokenizer for this "
+            "language, or train one with tokenizer.vocab_size.",
             *(name, 100 * share, tokenizer.vocabulary.pieces[unknown], tokenizer.name),
         )
 

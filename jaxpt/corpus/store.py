@@ -24,6 +24,14 @@ class Origin(NamedTuple):
     line: int | None
 
 
+class SourceFile(NamedTuple):
+    """A file that a source's tokens were read or made from."""
+
+    path: UPath
+    text_key: str = "text"
+    digest: str | None = None
+
+
 class Folder:
     """Reads byte ranges of the files in a folder, and keeps none of them open."""
 
@@ -107,6 +115,7 @@ class TokenStore:
         self.remote = any(not is_local(shard.folder.path) for shard in self._shards)
         self.framed = framed
         """Whether each document starts with the begin token and finishes with the end token."""
+        self.made_from: list[SourceFile] = [SourceFile(shard.path) for shard in self._shards]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The ids in [start, stop), as int32. A damaged shard or a stray id is an error."""

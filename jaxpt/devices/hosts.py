@@ -53,17 +53,17 @@ def _cluster_settings() -> dict[str, Any] | None:
 
 def is_first() -> bool:
     """Whether this is the host that writes logs, metrics and the run's other small files."""
-    return _is_alone() or jax.process_index() == 0
+    return is_alone() or jax.process_index() == 0
 
 
-def _is_alone() -> bool:
+def is_alone() -> bool:
     """A process that has joined no cluster need not open its devices to know."""
     return not jax.distributed.is_initialized() or jax.process_count() == 1
 
 
 def gather(value: Any) -> list[Any]:
     """Every host's JSON value, in host order."""
-    if _is_alone():
+    if is_alone():
         return [value]
     encoded = orjson.dumps(value)
     longest = multihost_utils.process_allgather(np.int32(len(encoded))).max()
@@ -77,7 +77,7 @@ def together() -> Iterator[None]:
 
     The block may take hours, but must not use the devices.
     """
-    if _is_alone():
+    if is_alone():
         yield
         return
     finished = threading.Event()

@@ -1,9 +1,11 @@
 """What is measured during a run. Given its settings, each is `(model) -> {metric: value}`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxpt.data.batch import Batch
 from jaxpt.data.batches import Batches
+from jaxpt.devices import hosts
 from jaxpt.evaluate.scoring import Score, score_rows
 from jaxpt.infer.model import Model
 
@@ -13,7 +15,11 @@ def held_out_loss(
 ) -> dict[str, Any]:
     scores = {}
     for name in batches.sources:
-        score = score_rows(model, batches.held_out(name, max_tokens), batch_size, scored)
+        rows: Iterable[Batch[Any]] = batches.held_out(name, max_tokens)
+        if not hosts.is_alone():
+            with hosts.together():  # If one host cannot read them, none starts to score them.
+                rows = list(rows)
+        score = score_rows(model, rows, batch_size, scored)
         if score.tokens:
             scores[name] = score
     if not scores:

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Self, cast
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxpt.corpus.sources import report_unknown
 from jaxpt.data.batch import Batch
 from jaxpt.data.objectives import lay_out
 from jaxpt.data.pipeline import eval_batches
@@ -22,6 +24,7 @@ from jaxpt.model.network import Network
 from jaxpt.tokenizer import Tokenizer
 
 MASKED_PASSES = 7  # A masked model sees each text this often, with every seventh token masked.
+MASKED_CAVEAT = " (masked: not comparable with a causal model's)"
 _TOKENS_AT_ONCE = 4096
 
 Piece = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -32,6 +35,8 @@ Piece = tuple[np.ndarray, np.ndarray, np.ndarray]
 class Score:
     total_loss: float = 0.0
     tokens: int = 0
+    text_loss: float = 0.0
+    """The loss of the targets that stand for text: an end token or an unknown one does not."""
     text_bytes: int = 0
 
     def __add__(self, other: Self) -> "Score":
@@ -43,33 +48,56 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
-        return self.total_loss / math.log(2) / self.text_bytes if self.text_bytes else math.nan
+        return self.text_loss / math.log(2) / self.text_bytes if self.text_bytes else math.nan
+
+
+def in_bits_per_byte(value: float, *, causal: bool, digits: int = 3) -> str:
+    return f"{value:.{digits}f} bits per byte{'' if causal else MASKED_CAVEAT}"
 
 
 def score_rows(
     model: Model, rows: Iterable[Batch[np.ndarray]], batch_size: int, scored: int
 ) -> Score:
     """Every host passes the same rows, of which none has more than `scored` weighted targets."""
-    tokens = text_bytes = 0
+    tokenizer, tokens, text_bytes = model.tokenizer, 0, 0
+    lengths = tokenizer.token_bytes.copy()
+    if (unknown := tokenizer.vocabulary.unknown) is not None:
+        lengths[unknown] = 0
 
     def counted(row: Batch[np.ndarray]) -> Batch[np.ndarray]:
         nonlocal tokens, text_bytes
-        targets = row.targets[row.weights > 0]
-        tokens += len(targets)
-        text_bytes += int(model.tokenizer.token_bytes[targets].sum())
+        is_scored = row.weights > 0
+        tokens += int(is_scored.sum())
+        text_bytes += int(lengths[row.targets[is_scored]].sum())
+        before = row.inputs if model.network.config.causal else np.roll(row.targets, 1)
+        for first in row.targets[is_scored & (before == model.opening)]:
+            # A document's first token may have a space that the text has not.
+            text_bytes -= max(0, int(lengths[first]) - len(tokenizer.decode([first]).encode()))
         return row
 
-    total_loss = _compiled_loss(model.network, model.mesh, model.compute, scored)
-    batches = eval_batches(map(counted, rows), batch_size, model.mesh)
-    throttle = Throttle()
-    losses = [throttle(total_loss(model.params, batch)) for batch in batches]
-    return Score(math.fsum(map(float, losses)), tokens, text_bytes)
+    losses_of = _compiled_losses(model.network, model.mesh, model.compute, scored)
+    throttle, losses = Throttle(), []
+    for batch in eval_batches(map(counted, rows), batch_size, model.mesh):
+        losses.append(throttle(losses_of(model.params, batch, lengths > 0)))
+        model.between_launches(losses[-1])
+    total, of_text = np.array(jax.device_get(losses), np.float64).reshape(-1, 2).sum(0).tolist()
+    return Score(total, tokens, of_text, text_bytes)
 
 
 @functools.cache
-def _compiled_loss(network: Network, mesh: Mesh, compute: Compute, scored: int) -> Any:
-    total_loss = functools.partial(network.nats, compute=compute, scored=scored)
-    return compute.jit(mesh, total_loss, out_shardings=placed(mesh))
+def _compiled_losses(network: Network, mesh: Mesh, compute: Compute, scored: int) -> Any:
+    def losses(params: Any, batch: Batch[Any], is_text_V: Any) -> Any:
+        """Of all targets, and of those that stand for text. The model runs once for both."""
+
+        def loss(weights_BT: Any) -> Any:
+            return network.nats(
+                params, batch._replace(weights=weights_BT), compute=compute, scored=scored
+            )
+
+        text_BT = batch.weights * is_text_V[batch.targets]
+        return jax.vmap(loss)(jax.numpy.stack([batch.weights, text_BT]))
+
+    return compute.jit(mesh, losses, out_shardings=placed(mesh))
 
 
 def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) -> Score:
@@ -78,31 +106,34 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
     seq_len = min(context, 2048) if seq_len is None else seq_len
     if not 4 <= seq_len <= context:
         raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {context} tokens.")
-    text_bytes = lost = 0
+    tokenizer, unknown, lost = model.tokenizer, 0, 0
 
     def pieces() -> Iterator[Piece]:
-        nonlocal text_bytes, lost
+        nonlocal unknown, lost
         for text in texts:
-            text_bytes += len(text.encode())
-            lost += model.tokenizer.count_lost(text)
-            ids = np.asarray(model.tokenizer.encode_batch([text])[0], np.int32)
-            yield from (_next_token_pieces if causal else _masked_pieces)(
-                ids, model.tokenizer, seq_len
-            )
+            lost += tokenizer.count_lost(text)
+            ids = np.asarray(tokenizer.encode_batch([text])[0], np.int32)
+            unknown += int(np.count_nonzero(ids == tokenizer.vocabulary.unknown))
+            if causal:
+                yield from _next_token_pieces(ids, model.opening, seq_len)
+            else:
+                yield from _masked_pieces(ids, tokenizer, seq_len)
 
     batch_size = max(1, _TOKENS_AT_ONCE // seq_len)
     score = score_rows(model, _packed(pieces(), seq_len), batch_size, scored=seq_len)
     if not score.tokens:
         raise UserError("There is no text to score.")
-    model.tokenizer.report_lost(lost)
-    return Score(score.total_loss, score.tokens, text_bytes - lost)
+    tokenizer.report_lost(lost)
+    report_unknown("the text", unknown / score.tokens, tokenizer)
+    return score
 
 
-def _next_token_pieces(ids: np.ndarray, tokenizer: Tokenizer, seq_len: int) -> Iterator[Piece]:
-    inputs = np.insert(ids, 0, tokenizer.end if tokenizer.begin is None else tokenizer.begin)[:-1]
-    for at in range(0, len(ids), seq_len):
-        targets = ids[at : at + seq_len]
-        yield inputs[at : at + seq_len], targets, np.ones(len(targets))
+def _next_token_pieces(ids: np.ndarray, opening: int | None, seq_len: int) -> Iterator[Piece]:
+    """With no opening token, nothing predicts the first, as in training."""
+    ids = ids if opening is None else np.insert(ids, 0, opening)
+    for at in range(0, len(ids) - 1, seq_len):
+        window = ids[at : at + seq_len + 1]
+        yield window[:-1], window[1:], np.ones(len(window) - 1)
 
 
 def _masked_pieces(ids: np.ndarray, tokenizer: Tokenizer, seq_len: int) -> Iterator[Piece]:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,11 +12,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxpt.convert.pretrained import Pretrained
+from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
+from jaxpt.infer.stored import opening_token
 from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
+from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 
 _PROMPT_CHUNK = 32  # A prompt goes in by chunks and single tokens, so only two shapes compile.
@@ -29,14 +32,19 @@ class Model:
     params: Params
     mesh: Mesh
     compute: Compute
+    opening: int | None
+    """The token from which training predicted a document's first, if there was one."""
+    between_launches: Callable[[Any], None] = lambda result: None
+    """Called with each result of the devices. A run's signal ends an evaluation from here."""
 
     @classmethod
-    def of(cls, pretrained: Pretrained) -> Self:
+    def of(cls, pretrained: Pretrained, run_format: int = RUN_FORMAT) -> Self:
         """In float32, on one device."""
         network = Network(pretrained.config, pretrained.tokenizer.vocab_size)
         mesh = make_mesh(MeshShape(), jax.local_devices()[:1])
         params = network.place(pretrained.weight, mesh)
-        return cls(network, pretrained.tokenizer, params, mesh, Compute())
+        opening = opening_token(pretrained.tokenizer, run_format)
+        return cls(network, pretrained.tokenizer, params, mesh, Compute(), opening)
 
     def logits(self, text: str | Sequence[int]) -> np.ndarray:
         """[tokens, vocab_size]. Text is framed as in training; ids are taken as they are."""
@@ -68,6 +76,8 @@ class Model:
         if tokens < 0 or seed < 0 or not temperature >= 0 or not 0 < top_p <= 1:
             raise UserError("tokens, seed and temperature must be 0 or more, and top_p in (0, 1].")
         ids = prompt_ids(prompt, self.tokenizer, self._causal)
+        if not prompt and self.opening is None:
+            log.warning("this run never learned how a document starts. Give it a prompt.")
         never = sorted(
             self.tokenizer.special_ids - ({self.tokenizer.end} if self._causal else set())
         )
@@ -105,6 +115,7 @@ class Model:
     def _run(self, ids: Any, start: int, cache: Cache | None) -> tuple[Array, Cache]:
         forward = _compiled_forward(self.network, self.mesh, self.compute)
         result = forward(self.params, np.asarray(ids, np.int32), np.int32(start), cache)
+        self.between_launches(result[0])
         return jax.block_until_ready(result)  # Or a long prompt would queue too many launches.
 
 
@@ -118,7 +129,10 @@ def _compiled_forward(network: Network, mesh: Mesh, compute: Compute) -> Any:
 
 
 def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool) -> list[int]:
-    """A prompt as the model saw documents in training. A masked model's may spell out masks."""
+    """A prompt as the model saw text in training. A masked model's may spell out masks.
+
+    With no begin token, only an empty prompt follows the end token, as in transformers.
+    """
     begin = [] if tokenizer.begin is None else [tokenizer.begin]
     if causal or tokenizer.mask is None:
         return begin + tokenizer.encode(prompt) or [tokenizer.end]

@@ -9,15 +9,29 @@ import psutil
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert.huggingface_config import read_config
 from jaxpt.convert.pretrained import Pretrained
+from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.system.console import log
 from jaxpt.system.files import locate
+from jaxpt.tokenizer import Tokenizer
 
 
 class StoredModel(NamedTuple):
     config: ModelConfig
     tokenizer_path: str
     open: Callable[[], Pretrained]
+    run: RunDir | None = None
+
+    @property
+    def run_format(self) -> int:
+        """Other trainers frame documents as new runs do."""
+        return self.run.format_version if self.run else RUN_FORMAT
+
+
+def opening_token(tokenizer: Tokenizer, run_format: int) -> int | None:
+    """The token from which training predicted a document's first, if there was one."""
+    return tokenizer.end if tokenizer.begin is None and run_format > 1 else tokenizer.begin
 
 
 def find_model(name: str, step: int | None = None) -> StoredModel:
@@ -28,14 +42,22 @@ def find_model(name: str, step: int | None = None) -> StoredModel:
             raise UserError(f"{name} is step {named_step}, but --step asks for {step}.")
         run, step = RunDir.open(folder), named_step if step is None else step
         config = run.model_config()
-        return StoredModel(config, folder, lambda: _open_run(run, config, step))
+        return StoredModel(config, folder, lambda: _open_run(run, config, step), run)
     if step is not None:
         raise UserError(f"{name} is not a run folder, so it has no steps. Leave out --step.")
     return StoredModel(read_config(name)[0], folder, lambda: _open_huggingface(name))
 
 
 def open_model(name: str, step: int | None = None) -> Pretrained:
-    return find_model(name, step).open()
+    """For use elsewhere, where a text with no begin token is taken to follow an end token."""
+    model = (found := find_model(name, step)).open()
+    if opening_token(model.tokenizer, found.run_format) is None:
+        log.warning(
+            "%s has format 1 and no begin token, so it never learned how a document starts. "
+            "An empty prompt, and lm-eval's perplexity, start from a token that is new to it.",
+            name,
+        )
+    return model
 
 
 def _open_huggingface(name: str) -> Pretrained:

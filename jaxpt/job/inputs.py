@@ -77,7 +77,7 @@ def _require_same(
     record, changes = run.record(), []
     anew = afresh(config, branching=run.path != locate(config.run_dir))
     if tokenizer.fingerprint != record["tokenizer"]:
-        own = typed({"tokenizer": {"path": str(run.tokenizer)}})
+        own = typed({"tokenizer": str(run.tokenizer)})
         changes.append(
             f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
             f"({tokenizer.name}).\n    To go on as before, add: {own}\n    {anew}"

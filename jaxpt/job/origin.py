@@ -4,18 +4,18 @@ import functools
 from dataclasses import dataclass
 
 from jaxpt.config.load import load
-from jaxpt.config.resume import rewrites
+from jaxpt.config.resume import rewrites, typed
 from jaxpt.config.run import Config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
-from jaxpt.infer.stored import open_model
-from jaxpt.job.inputs import rewritten_history
+from jaxpt.infer.stored import StoredModel, find_model
+from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.job.wiring import scheduled_rate
+from jaxpt.optim.schedule import BranchPoint, branch_point
 from jaxpt.runs.checkpoints import Checkpoints, Tree
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
-from jaxpt.tokenizer import Tokenizer
 from jaxpt.training.step import State, TrainStep
 
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
@@ -30,9 +30,19 @@ class Origin:
     step: int = 0
     keeps_folder = False
     """Whether the run folder has its tokenizer and its earlier starts already."""
+    branch_point: BranchPoint | None = None
 
-    def require_compatible(self, config: Config, tokenizer: Tokenizer) -> None:
+    def require_compatible(self, config: Config, inputs: Inputs) -> None:
         """Refuse weights that do not suit the model. Every host must call this."""
+
+    def recorded(self, config: Config) -> Config:
+        """The config as the run folder is to hold it."""
+        return config
+
+    def protect(self, config: Config) -> None:
+        """Before the run folder is written to, put by whatever this start would cost it."""
+        if (run := RunDir(locate(config.run_dir))).started:
+            _keep_earlier_attempt(run, self.step)
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
         """How many steps are done, and the state after them."""
@@ -46,11 +56,15 @@ class FromWeights(Origin):
     name: str
 
     @functools.cached_property
-    def _model(self) -> Pretrained:
-        return open_model(self.name)
+    def _stored(self) -> StoredModel:
+        return find_model(self.name)
 
-    def require_compatible(self, config: Config, tokenizer: Tokenizer) -> None:
-        name, model = self.name, config.whole_model
+    @functools.cached_property
+    def _model(self) -> Pretrained:
+        return self._stored.open()
+
+    def require_compatible(self, config: Config, inputs: Inputs) -> None:
+        name, model, tokenizer = self.name, config.whole_model, inputs.tokenizer
         free = _FREE_AFTER_INIT | ({"max_positions"} if model.positions == "rope" else set())
         theirs, ours = self._model.config.model_dump(exclude=free), model.model_dump(exclude=free)
         mistakes = [
@@ -64,6 +78,8 @@ class FromWeights(Origin):
             )
         if mistakes:
             raise UserError("\n".join(mistakes))
+        if self._stored.run:
+            _warn_of_replay(self._stored.run, config, inputs)
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
         weights = train_step.network.place(self._model.weight, train_step.mesh)
@@ -78,7 +94,7 @@ class Branch(Origin):
     def __init__(self, config: Config, run: RunDir, step: int):
         """A config that contradicts what `run` did up to `step` is refused."""
         self.run, self.step = run, step
-        old = load(str(run.config_file))
+        self._old = old = load(str(run.config_file))
         if changes := rewrites(old, config, step, branching=not self.keeps_folder):
             raise rewritten_history(run, step, changes)
         if config.train.steps < (step if self.keeps_folder else step + 1):
@@ -86,13 +102,35 @@ class Branch(Origin):
                 f"train.steps: {config.train.steps} is not past step {step}, which "
                 f"{run.path} has reached. Raise it, or branch from an earlier step."
             )
-        if old.train.steps != config.train.steps:
+        stored = run.record().get("branch_point")
+        self._old_point = BranchPoint(**stored) if stored else None
+        self.branch_point = self._join_schedules(config)
+
+    def _join_schedules(self, config: Config) -> BranchPoint | None:
+        """A branch's rate goes on from its parent's, and rises only by a warm-up."""
+        old, inherited, step = self._old, self._old_point, self.step
+        ratio, shape = config.optimizer.lr / old.optimizer.lr, config.schedule
+        is_as_before = old.schedule.model_copy(update={"min_lr": shape.min_lr}) == shape
+        if inherited and is_as_before and old.train.steps == config.train.steps and ratio <= 1:
+            return inherited._replace(rate=inherited.rate * ratio)
+        # The parent may have been given another length, and so other rates, since that step.
+        logged = (line.get("lr") for line in self.run.metrics() if line["step"] == step)
+        if (rate := next(logged, None)) is None:
+            rate = scheduled_rate(old, step, inherited)
+        point = branch_point(
+            step, rate, config.optimizer.lr, shape, config.train.steps, raised=ratio > 1
+        )
+        if point and point.warmup_steps:
             log.info(
-                "train.steps was %d and is now %d. The schedule is laid over the new length: "
-                "step %d has a learning rate of %.3g rather than %.3g.",
-                *(old.train.steps, config.train.steps, step + 1),
-                *(scheduled_rate(config, step + 1), scheduled_rate(old, step + 1)),
+                "The learning rate warms up from %.3g over %d steps.", rate, point.warmup_steps
             )
+        elif point:
+            log.info(
+                "The learning rate decays from %.3g, where step %d left it. For a branch that "
+                "warms up again, set schedule.warmup_steps to a later step.",
+                *(rate, step),
+            )
+        return point
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
         step, tree = self._restore(
@@ -110,8 +148,56 @@ class Resume(Branch):
 
     keeps_folder = True
 
+    def _join_schedules(self, config: Config) -> BranchPoint | None:
+        old, point, step = self._old, self._old_point, self.step + 1
+        if old.train.steps != config.train.steps:
+            now, was = scheduled_rate(config, step, point), scheduled_rate(old, step, point)
+            (log.warning if now > 2 * was else log.info)(
+                "train.steps was %d and is now %d. The schedule is laid over the new length: "
+                "step %d has a learning rate of %.3g rather than %.3g.%s",
+                *(old.train.steps, config.train.steps, step, now, was),
+                " A branch would go on without that jump." if now > 2 * was else "",
+            )
+        return point
+
+    def recorded(self, config: Config) -> Config:
+        """A resume need not repeat how the run began."""
+        origin = {key: getattr(self._old, key) for key in ("init_from", "branch_from")}
+        return config.model_copy(update={k: v for k, v in origin.items() if not getattr(config, k)})
+
+    def protect(self, config: Config) -> None:
+        old = self._old
+        if self.step == old.train.steps < config.train.steps and old.schedule.decay != "constant":
+            Checkpoints(self.run.checkpoints).keep(self.step)
+            log.info("Step %d ended the decay, so its checkpoint is kept for good.", self.step)
+
     def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
         return checkpoints.newest(lambda step: checkpoints.restore(step, like))
+
+
+def _keep_earlier_attempt(run: RunDir, step: int) -> None:
+    """A run with no checkpoint starts again. It died early, or its checkpoints were deleted."""
+    if (reached := max((line["step"] for line in run.metrics()), default=0)) > step:
+        log.warning(
+            "%s had reached step %d, but has no checkpoint, so it starts again from step %d. "
+            "Its metrics and config so far are kept in %s.",
+            *(run.path, reached, step, run.copy_history()),
+        )
+
+
+def _warn_of_replay(earlier: RunDir, config: Config, inputs: Inputs) -> None:
+    read = earlier.record()["sources"]
+    same = [
+        name
+        for name, rows in inputs.batches.sources.items()
+        if read.get(name, {}).get("fingerprint") == rows.store.fingerprint
+    ]
+    if same and load(str(earlier.config_file)).seed == config.seed:
+        log.warning(
+            "%s read source %s with the same seed, so this run repeats its rows from the first. "
+            "branch_from would carry on where it was. For another order, add: %s",
+            *(earlier.path, same[0], typed({"seed": config.seed + 1})),
+        )
 
 
 def origin_of(config: Config, *, here: bool = True) -> Origin:

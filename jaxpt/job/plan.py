@@ -13,6 +13,7 @@ from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
 from jaxpt.fit.search import Fit, does_not_fit, find_fit
 from jaxpt.job import storage
+from jaxpt.job.doubts import doubts_about_data
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
 from jaxpt.job.summary import Summary, summarise
@@ -57,6 +58,8 @@ def plan(
             storage.check_folder(run, unused=strict)
         folder_state = here and storage.state_of(run)
         origin = origin_of(config, here=here)
+        if here:
+            storage.check_copies(run, range(origin.step + 1, config.train.steps + 1))
     try:
         inputs = _agreed_inputs(config, origin) if with_data else None
     except MissingSource as missing:
@@ -95,5 +98,7 @@ def _agreed_inputs(config: Config, origin: Origin) -> Inputs:
     )
     for format, obstacle in export_obstacles(config.whole_model, inputs.tokenizer).items():
         log.warning("this run cannot be exported as %s: %s", format, obstacle)
-    origin.require_compatible(config, inputs.tokenizer)
+    origin.require_compatible(config, inputs)
+    for doubt in doubts_about_data(config, inputs.batches):
+        log.warning("%s", doubt)
     return inputs

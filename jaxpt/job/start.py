@@ -1,24 +1,28 @@
 """From a plan to a running loop. This is where the run folder is first written to."""
 
+import shlex
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from datetime import UTC, datetime
 from importlib.metadata import version
 
 import jax
 
+from jaxpt.config.resume import typed
 from jaxpt.config.run import Config
+from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.order import derive
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import hosts
-from jaxpt.errors import HostLost, RunError, UserError
+from jaxpt.errors import Diverged, HostLost, RunError, UserError
 from jaxpt.job import storage, wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.summary import describe, out_of_memory
-from jaxpt.runs.checkpoints import Checkpoints, Saver
+from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
 from jaxpt.runs.metrics import Line, MetricsFile
+from jaxpt.runs.saver import Saver
 from jaxpt.system.console import log
 from jaxpt.system.library_errors import is_lost_host, is_out_of_memory
 from jaxpt.training import trackers
@@ -44,6 +48,8 @@ def start(plan: Plan) -> Line:
         with ExitStack() as stack:
             _claim_folder(plan, stack)
             return _train(plan, plan.inputs, plan.fit.step, stack)
+    except Diverged as diverged:
+        raise RunError(f"{diverged} {_way_back(plan, diverged.last_sound)}") from None
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if is_out_of_memory(error):
             raise RunError(out_of_memory(plan.summary)) from None
@@ -55,6 +61,27 @@ def start(plan: Plan) -> Line:
             f"The run in {plan.config.run_dir} stopped: {error}. Its checkpoints are intact. "
             "Make room or fix the folder, then run the same command."
         ) from None
+
+
+def _way_back(plan: Plan, last_sound: int) -> str:
+    """The command that takes a diverged run up again, with a lower rate."""
+    config, kept = plan.config, Checkpoints(plan.run.checkpoints).steps()
+    # If no step since the resume was sound, the oldest checkpoint is the best hope.
+    sound = [step for step in kept if step < last_sound] or [
+        step for step in kept[:1] if step <= plan.origin.step
+    ]
+    lr = float(f"{min(config.optimizer.lr / 10, OptimizerConfig().lr):.3g}")
+    settings: dict[str, object] = {
+        "run_dir": f"{config.run_dir.rstrip('/')}-lower",
+        "optimizer.lr": lr,
+    }
+    if floor := config.schedule.min_lr:
+        settings["schedule.min_lr"] = float(f"{floor * lr / config.optimizer.lr:.3g}")
+    if sound:
+        settings["branch_from"] = str(plan.run.checkpoints / str(sound[-1]))
+    aim = f"go on from step {sound[-1]}" if sound else "start again"
+    command = f"jaxpt train {shlex.quote(config.run_dir)} {typed(settings)}"
+    return f"Its checkpoints are kept. To {aim} with a lower rate: {command}"
 
 
 def _claim_folder(plan: Plan, stack: ExitStack) -> None:
@@ -83,21 +110,24 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Lin
         return {key: value for line in run.metrics() for key, value in line.items()}
 
     saver = stack.enter_context(closing(Saver(Checkpoints(run.checkpoints), config.checkpoint)))
-    checkpointer = Checkpointer(saver, file, last, step.mesh)
+    checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh)
     stack.enter_context(checkpointer.catching_signals())
     wiring.compile_step(step, inputs.batches, done + 1)
-    sinks.append(stack.enter_context(display(done, last, plan.summary["tokens_per_step"])))
-    logger = wiring.metrics_logger(config, step, plan.machine.chip, sinks)
-    observers = wiring.observers(config, step, inputs)
+    tokens, branch = plan.summary["tokens_per_step"], plan.origin.branch_point
+    sinks.append(stack.enter_context(display(done, last, tokens, causal=config.model.causal)))
+    logger = wiring.metrics_logger(config, step, plan.machine.chip, sinks, branch)
+    observers = wiring.observers(config, step, inputs, checkpointer.leave_if_signalled)
     if unfinished:
-        with file.holding(unfinished) if file else nullcontext():
+        with checkpointer.observing(state, unfinished, save=False):
             observe(state, unfinished, logger, observers)
 
     steps, ladder = range(done + 1, last + 1), step.compute.kernel.ladder
     batches = train_batches(inputs.batches, steps, step.mesh, count_segments=bool(ladder))
     if window := config.log.profile_steps:
         batches = profiled(batches, *window, str(run.path / "profile"))
-    train(state, batches, wiring.step_function(config, step), logger, observers, checkpointer)
+    train(
+        state, batches, wiring.step_function(config, step, branch), logger, observers, checkpointer
+    )
     return logger.latest
 
 
@@ -124,7 +154,10 @@ def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
         "sources": sources,
         "starts": starts,
     }
-    run.write(plan.config.model_dump(mode="json"), record)
+    if point := plan.origin.branch_point:
+        record["branch_point"] = point._asdict()
+    plan.origin.protect(plan.config)
+    run.write(plan.origin.recorded(plan.config).model_dump(mode="json"), record)
     if not plan.origin.keeps_folder:
         run.save_tokenizer(inputs.tokenizer)
     run.checkpoints.mkdir(exist_ok=True)

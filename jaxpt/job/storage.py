@@ -37,6 +37,18 @@ def check_folder(run: RunDir, *, unused: bool) -> None:
         run.require_unused()
 
 
+def check_copies(run: RunDir, steps: range) -> None:
+    """A checkpoint that was copied under another number is never used, pruned or overwritten."""
+    for number, step in Checkpoints(run.checkpoints).copies().items():
+        problem = f"{run.checkpoints / str(number)} holds step {step}"
+        if number in steps:
+            raise UserError(
+                f"{problem}, and is in the way of step {number}. Give it back its number, or a "
+                f"name that is none, such as copy-of-{step}."
+            )
+        log.warning("%s, so it is left alone.", problem)
+
+
 def check_room(config: Config, checkpoint_bytes: int) -> None:
     run, keep = RunDir(locate(config.run_dir)), config.checkpoint
     if not (nearest := _nearest_existing(run)):

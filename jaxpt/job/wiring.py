@@ -1,6 +1,7 @@
 """The parts that the loop is given, made from the config. None of them needs a run folder."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,9 @@ from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices.chips import Chip
 from jaxpt.evaluate.evaluations import held_out_loss, samples
 from jaxpt.infer.model import Model
+from jaxpt.infer.stored import opening_token
 from jaxpt.job.inputs import Inputs
-from jaxpt.optim.schedule import learning_rate
+from jaxpt.optim.schedule import BranchPoint, learning_rate
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
 from jaxpt.training.loop import Observer, StepFunction
@@ -23,14 +25,16 @@ from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
 
 
-def step_function(config: Config, step: TrainStep) -> StepFunction:
+def step_function(
+    config: Config, step: TrainStep, branch: BranchPoint | None = None
+) -> StepFunction:
     """The compiled step, with the config's settings for each step's number."""
 
     def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
         controls = Controls(
             step=np.int32(batch.step),
             seed=np.int32(config.seed),
-            lr=np.float32(scheduled_rate(config, batch.step)),
+            lr=np.float32(scheduled_rate(config, batch.step, branch)),
             spike_threshold=np.float32(config.spikes.threshold or np.inf),
             skip=np.bool_(batch.step in config.train.skip_steps),
             new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
@@ -52,29 +56,40 @@ def _slots(step: TrainStep, most_segments: int | None) -> int | None:
     return step.compute.kernel.slots_for(most_segments) if most_segments else None
 
 
-def scheduled_rate(config: Config, step: int) -> float:
-    return learning_rate(step, config.optimizer.lr, config.schedule, config.train.steps)
+def scheduled_rate(config: Config, step: int, branch: BranchPoint | None = None) -> float:
+    return learning_rate(step, config.optimizer.lr, config.schedule, config.train.steps, branch)
 
 
-def metrics_logger(config: Config, step: TrainStep, chip: Chip, sinks: list[Sink]) -> MetricsLogger:
+def metrics_logger(
+    config: Config,
+    step: TrainStep,
+    chip: Chip,
+    sinks: list[Sink],
+    branch: BranchPoint | None = None,
+) -> MetricsLogger:
     flops = step.network.flops_per_token(config.data.seq_len, step.scored)
     return MetricsLogger(
         steps=Every((config.log.every,), config.train.steps),
         last_step=config.train.steps,
         run_dir=config.run_dir,
-        learning_rate=functools.partial(scheduled_rate, config),
+        learning_rate=functools.partial(scheduled_rate, config, branch=branch),
         tokens_per_step=config.train.batch_size * config.data.seq_len,
         peak_tokens_per_second=chip.flops * step.mesh.size / flops if chip.flops else None,
         max_skipped_in_a_row=config.spikes.max_in_a_row,
         sinks=sinks,
+        guessing_loss=math.log(step.network.vocab_size),
     )
 
 
-def observers(config: Config, step: TrainStep, inputs: Inputs) -> list[Observer]:
+def observers(
+    config: Config, step: TrainStep, inputs: Inputs, between_launches: Callable[[Any], None]
+) -> list[Observer]:
     def observer(evaluation: Callable[..., Line], **settings: Any) -> Observer:
         def run(state: State) -> Line:
-            model = Model(step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
-            return evaluation(model, **settings)
+            between_launches(state.progress)
+            parts = (step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
+            opening = opening_token(inputs.tokenizer, inputs.run_format)
+            return evaluation(Model(*parts, opening, between_launches), **settings)
 
         return Observer(Every((config.eval.every,), config.train.steps), run)
 

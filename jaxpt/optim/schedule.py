@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxpt.config.training import ScheduleConfig
 
@@ -14,8 +15,42 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def learning_rate(step: int, peak: float, schedule: ScheduleConfig, steps: int) -> float:
+class BranchPoint(NamedTuple):
+    """Where a branch left its parent, if its own schedule would have been higher there."""
+
+    step: int
+    rate: float
+    warmup_steps: int
+    """How long the rate takes to rise to the branch's schedule. With 0, it decays from `rate`."""
+
+
+def branch_point(
+    step: int, rate: float, peak: float, schedule: ScheduleConfig, steps: int, *, raised: bool
+) -> BranchPoint | None:
+    """How to go on from `rate` with no jump upwards. `raised` says that the peak is higher."""
+    if learning_rate(step, peak, schedule, steps) <= rate * (1 + 1e-9):
+        return None
+    if (rest_of_warmup := schedule.warmup(steps) - step) > 0:
+        return BranchPoint(step, rate, rest_of_warmup)
+    rises = raised or rate <= schedule.min_lr
+    return BranchPoint(step, rate, max(1, ScheduleConfig().warmup(steps - step)) if rises else 0)
+
+
+def learning_rate(
+    step: int, peak: float, schedule: ScheduleConfig, steps: int, branch: BranchPoint | None = None
+) -> float:
     """The rate that step `step` of `steps` applies. Steps count from 1, so the first one moves."""
+    rate, floor = _scheduled(step, peak, schedule, steps), schedule.min_lr
+    if branch and step < branch.step + branch.warmup_steps:
+        return branch.rate + (rate - branch.rate) * (step - branch.step) / branch.warmup_steps
+    if branch and not branch.warmup_steps:
+        there = _scheduled(branch.step, peak, schedule, steps)
+        if there > max(branch.rate, floor):
+            return floor + (rate - floor) * (branch.rate - floor) / (there - floor)
+    return rate
+
+
+def _scheduled(step: int, peak: float, schedule: ScheduleConfig, steps: int) -> float:
     warmup = schedule.warmup(steps)
     if step <= warmup:
         return peak * step / warmup

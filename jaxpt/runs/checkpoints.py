@@ -1,8 +1,9 @@
 """Checkpoints: plain named arrays in Orbax's format, each with a checksum that is verified."""
 
+import glob
+import re
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import orjson
+from etils import epath
 from jax import Array
 from upath import UPath
 
@@ -18,8 +21,8 @@ from jaxpt.config.training import CheckpointConfig
 from jaxpt.devices import hosts
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import is_local, remove_folder
-from jaxpt.system.library_errors import gist
+from jaxpt.system.files import is_local, move_folder, remove_folder
+from jaxpt.system.library_errors import gist, is_unreachable
 
 Tree = dict[str, Any]
 T = TypeVar("T")
@@ -29,8 +32,15 @@ class Damaged(UserError):
     """A checkpoint cannot be read back as it was written."""
 
 
+class _LiteralPath(epath.gpath.PosixGPath):
+    """Orbax finds a checkpoint's parts by a glob, in which the folder's own name is no pattern."""
+
+    def glob(self, pattern: str) -> Iterator[Any]:
+        return epath.Path(glob.escape(str(self))).glob(pattern)
+
+
 @jax.jit
-def _checksums(tree: Tree) -> dict[str, Array]:
+def checksums(tree: Tree) -> dict[str, Array]:
     """By name. Any changed value changes one, and none depends on how an array is sharded."""
 
     def checksum(array: Array) -> Array:
@@ -55,30 +65,63 @@ class Checkpoints:
     def path(self, step: int) -> UPath:
         return (self.folder / str(step)).absolute()
 
+    def for_orbax(self, step: int) -> epath.Path:
+        name = str(self.path(step))
+        return _LiteralPath(name) if glob.escape(name) != name else epath.Path(name)
+
     def steps(self) -> list[int]:
         """Those that were saved to the end, oldest first. One may yet turn out to be damaged."""
+        return [step for step in self._numbers() if self._saved_as(step) in (step, None)]
+
+    def copies(self) -> dict[int, int]:
+        """The folders that hold another step than their name says, and that step."""
+        found = {number: self._saved_as(number) for number in self._numbers()}
+        return {number: step for number, step in found.items() if step and step != number}
+
+    def _numbers(self) -> list[int]:
         self.folder.fs.invalidate_cache()  # Orbax writes behind the back of a bucket's listing.
         found = ocp.step.standard_name_format().find_all(str(self.folder.absolute()))
         return sorted(each.step for each in found)
 
+    def _saved_as(self, number: int) -> int | None:
+        """The step that jaxpt saved in a folder. None if it is damaged, or somebody else's."""
+        path = self.path(number)
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            own = orjson.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
+            if "step" in own or "checksums" not in own:
+                return own.get("step")
+            # Release 0.1 did not record it, but Orbax notes where it wrote the folder.
+            noted = re.search(r"/(\d+)$", (path / "commit_success.txt").read_text())
+            return int(noted[1]) if noted else number
+        return None
+
     def restore(self, step: int, like: Tree) -> Tree:
         """The arrays that `like` describes: on its devices, or in NumPy if it names none."""
-        if step not in (steps := self.steps()):
-            kept = ", ".join(map(str, steps)) or "none"
+        if step not in self._numbers() or self._saved_as(step) not in (step, None):
+            kept = ", ".join(map(str, self.steps())) or "none"
             raise UserError(f"{self.folder} has no step {step}. The steps there: {kept}.")
-        problem = None
+        with suppress(Damaged, RunError):  # Only a fault that repeats is believed.
+            return self._verified(step, like)
+        return self._verified(step, like)
+
+    def _verified(self, step: int, like: Tree) -> Tree:
+        failure, name = None, self.folder / str(step)
         try:
             tree, recorded = self._read(step, like)
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
         except Exception as error:  # Orbax raises a bare Exception for a cut file.
-            if isinstance(error, MemoryError | PermissionError | jax.errors.JaxRuntimeError):
-                raise
-            problem = gist(error)
-        if not (problem := next(filter(None, hosts.gather(problem)), None)):
-            found = jax.device_get(_checksums(tree))
-            wrong = [name for name in found if found[name] != recorded.get(name)]
-            problem = f"the checksum of {wrong[0]} is wrong" if wrong else None
-        if problem:
-            raise Damaged(f"{self.folder / str(step)} is damaged or incomplete: {problem}.")
+            failure = (is_unreachable(error), gist(error))
+        for unreachable, problem in sorted(filter(None, hosts.gather(failure)), reverse=True):
+            if unreachable:
+                raise RunError(
+                    f"{name} could not be read: {problem}. It is left as it is: run the same "
+                    f"command again. If it stays unreadable, move it out of {self.folder}."
+                )
+            raise Damaged(f"{name} is damaged or incomplete: {problem}.")
+        found = jax.device_get(checksums(tree))
+        if wrong := [array for array in found if found[array] != recorded.get(array)]:
+            raise Damaged(f"{name} is damaged or incomplete: the checksum of {wrong[0]} is wrong.")
         return tree
 
     def _read(self, step: int, like: Tree) -> tuple[Tree, dict[str, int]]:
@@ -87,7 +130,7 @@ class Checkpoints:
                 return ocp.RestoreArgs(restore_type=np.ndarray)
             return ocp.ArrayRestoreArgs(sharding=array.sharding, global_shape=array.shape)
 
-        reader, path = ocp.PyTreeCheckpointer(), str(self.path(step))
+        reader, path = ocp.PyTreeCheckpointer(), self.for_orbax(step)
         wanted = ocp.args.PyTreeRestore(like, jax.tree.map(how, like), partial_restore=True)
         return reader.restore(path, args=wanted), reader.metadata(path).custom_metadata["checksums"]
 
@@ -108,7 +151,7 @@ class Checkpoints:
         for later in self.steps():
             if later > step:
                 aside = self.folder / f"damaged-{later}-{time.strftime('%Y%m%d-%H%M%S')}"
-                self.folder.fs.mv(self.path(later).path, aside.absolute().path, recursive=True)
+                move_folder(self.path(later), aside.absolute())
                 log.warning("Moved it to %s; continuing from step %d.", aside, step)
         self.remove_unfinished()
 
@@ -116,75 +159,24 @@ class Checkpoints:
         """What is left of saves and prunes that were cut short."""
         for unfinished in ocp.step.all_temporary_paths(str(self.folder.absolute())):
             # In a bucket, Orbax takes any folder that it did not finish for one of its own.
-            if (name := unfinished.get().name).partition(".")[0].isdecimal():
+            name = unfinished.get().name
+            if re.fullmatch(rf"\d+({re.escape(ocp.step.TMP_DIR_SUFFIX)}[-\d]*)?", name):
                 remove_folder(self.folder / name)
 
+    def keep(self, step: int) -> None:
+        """Spare a step from all pruning, whatever the config says later."""
+        (self.path(step) / "keep").touch()
+
     def prune(self, config: CheckpointConfig) -> None:
-        steps = self.steps()
+        """Only what jaxpt saved here counts, and only that is removed."""
+        steps = [number for number in self._numbers() if self._saved_as(number) == number]
         for step in steps:
             path = self.path(step)
             if config.keep_every and step % config.keep_every == 0:
-                (path / "keep").touch()  # It stays even if keep_every is changed later.
-            elif step not in steps[-config.keep :] and not (path / "keep").exists():
+                self.keep(step)
+            elif not (
+                step in steps[-config.keep :] or (path / "keep").exists() or path.is_symlink()
+            ):
                 if is_local(path):  # Renamed first, so that a kill leaves no half of a step.
                     path = path.rename(path.with_name(f"{step}{ocp.step.TMP_DIR_SUFFIX}"))
                 remove_folder(path)
-
-
-class Saver:
-    """Writes in the background. Old checkpoints go only once the newest is complete and a later
-    step has shown its weights to be sound, so a diverged run never evicts a good one."""
-
-    def __init__(self, checkpoints: Checkpoints, config: CheckpointConfig):
-        self._checkpoints, self.config = checkpoints, config
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # Floats barely compress.
-        self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-        self._step = self._pruned_for = 0
-
-    def save(self, step: int, tree: Tree) -> None:
-        """Returns once the arrays are copied, so that the next step may overwrite them."""
-        self.wait()
-        self._step = step
-        checksums = {name: int(value) for name, value in jax.device_get(_checksums(tree)).items()}
-        path = str(self._checkpoints.path(step))
-        try:
-            self._writer.save(path, tree, custom_metadata={"checksums": checksums})
-        except (OSError, ValueError) as error:
-            raise self._failure(error) from None
-        self._pending = self._thread.submit(self._writer.wait_until_finished)
-
-    def prune(self, last_applied: int) -> None:
-        """Raise if a save has failed, and prune once a later step is applied. It does not wait."""
-        if self._pending and self._pending.done():
-            self.wait()
-        if self._pruned_for < self._step < last_applied and hosts.is_first():
-            self._pruned_for = self._step
-            self._pending = self._thread.submit(self._prune, self._pending)
-
-    def _prune(self, saving: Future[None] | None) -> None:
-        if saving:
-            saving.result()
-        self._checkpoints.prune(self.config)
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending and isinstance(error := pending.exception(), Exception):
-            raise self._failure(error) from None
-
-    def close(self) -> None:
-        with self._thread:
-            self.wait()
-        self._writer.close()
-
-    def _failure(self, error: Exception) -> RunError:
-        folder = self._checkpoints.folder
-        with suppress(OSError):
-            self._checkpoints.remove_unfinished()
-        earlier = [step for step in self._checkpoints.steps() if step < self._step]
-        intact = f"Step {earlier[-1]} is intact. " if earlier else ""
-        return RunError(
-            f"Could not save step {self._step} in {folder}: {gist(error)}. {intact}"
-            "Make room or fix the folder, then run the same command."
-        )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -30,6 +31,9 @@ from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = RUN_FORMAT
 """Of new runs. A run keeps the format that it began with, because that decides its batches."""
+
+_METRICS = frozenset({"loss", "lr", "skipped", "eval_loss", "samples", "evaluation_failed"})
+"""Each line that jaxpt writes has one of these."""
 
 
 @dataclass(frozen=True)
@@ -92,20 +96,38 @@ class RunDir:
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
         write_whole(self.config_file, to_yaml(config).encode())
 
+    @property
+    def metrics_file(self) -> UPath:
+        return self.path / "metrics.jsonl"
+
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """The lines of metrics.jsonl, but for a last one that is still being written."""
-        path = self.path / "metrics.jsonl"
-        if not path.exists():
+        """The lines of metrics.jsonl that jaxpt wrote."""
+        return (line for _, line in self.metrics_as_written() if line)
+
+    def metrics_as_written(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+        """Each line, and its metrics unless it is a user's own. A half-written end is left out."""
+        if not self.metrics_file.exists():
             return
-        with path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                if not line.strip():
-                    continue
+        with self.metrics_file.open("rb") as file:
+            for written in filter(bytes.strip, file):
                 try:
-                    yield orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
+                    line = orjson.loads(written := written.removeprefix(b"\xef\xbb\xbf"))
                 except orjson.JSONDecodeError:
-                    if line.endswith(b"\n"):
-                        raise UserError(f"{path}:{number}: invalid JSON. Remove it.") from None
+                    if not written.endswith(b"\n") and b'{"step"'.startswith(written[:7]):
+                        return
+                    line = None
+                has_step = isinstance(line, dict) and type(line.get("step")) is int
+                is_ours = has_step and not _METRICS.isdisjoint(line)
+                yield written.rstrip() + b"\n", line if is_ours else None
+
+    def copy_history(self) -> UPath:
+        """Copy the config, the record and the metrics to a new folder, which is returned."""
+        folder = self.checkpoints / f"restarted-{time.strftime('%Y%m%d-%H%M%S')}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (self.config_file, self.path / "run.json", self.metrics_file):
+            if path.exists():
+                write_whole(folder / path.name, path.read_bytes())
+        return folder
 
     def require_unused(self) -> None:
         if (self.path / ".lock").exists():
@@ -115,7 +137,8 @@ class RunDir:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder and keep other processes out. If no run starts in it, it goes again."""
-        is_new = not self.path.exists()
+        above = self.path.absolute().parents if is_local(self.path) else ()
+        new = [folder for folder in (self.path, *above) if not folder.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             write_whole(self.path / ".writable", b"ok")
@@ -126,10 +149,11 @@ class RunDir:
             try:
                 yield
             finally:
-                if is_new and is_local(self.path) and not self.started:
+                if new and is_local(self.path) and not self.started:
                     with suppress(OSError):
                         (self.path / ".lock").unlink()
-                        self.path.rmdir()
+                        for folder in new:
+                            folder.rmdir()
 
     def _lock(self) -> AbstractContextManager[object]:
         if not is_local(self.path):

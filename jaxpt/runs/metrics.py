@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
 import orjson
@@ -20,16 +18,16 @@ class MetricsFile:
     """Open for appending. A bucket cannot append, so there each sync uploads the whole file."""
 
     def __init__(self, run: RunDir, history: RunDir, step: int):
-        """Start with the lines that `history` has up to `step`."""
-        self._path, self._held = run.path / "metrics.jsonl", run.path / _HELD
+        """Start with the lines that `history` has up to `step`, and any of the user's own."""
+        self._path, self._held = run.metrics_file, run.path / _HELD
         content, last = bytearray(), 0
-        for line in history.metrics() if step else ():
-            if line["step"] <= step:
-                content += _encode(line)
-                last = line["step"]
+        for written, line in history.metrics_as_written():
+            if not line or line["step"] <= step:
+                content += written
+                last = line["step"] if line else last
         held = read_json(history.path / _HELD) if (history.path / _HELD).exists() else {}
         self.unfinished: Line | None = held if last < step == held.get("step") else None
-        """The line of `step`, if the run died after saving that step and before writing it."""
+        """The line of `step`, if the run stopped after saving that step and before writing it."""
         write_whole(self._path, bytes(content))
         self._file: IO[bytes]
         if is_local(self._path):
@@ -42,12 +40,12 @@ class MetricsFile:
         self._file.write(_encode(line))
         self._file.flush()
 
-    @contextmanager
-    def holding(self, line: Line) -> Iterator[None]:
-        """Keep a line, and all before it, safe from a crash until the block has appended it."""
+    def hold(self, line: Line) -> None:
+        """Keep a line, and all before it, safe from a crash until it is appended and released."""
         self._sync()
         write_json(self._held, line)
-        yield
+
+    def release(self) -> None:
         self._sync()
         remove_file(self._held)
 

@@ -1,15 +1,64 @@
 """Messages and progress bars. They go to stderr, and users' text in them stays text."""
 
 import logging
+import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn
 
 from jaxpt.system.library_errors import disk_fault, gist
 
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("jaxpt")
+
+
+class _Unfailing:
+    """A stream whose reader may go away, as `tee` does at Ctrl-C, or a terminal with its ssh."""
+
+    def __init__(self, name: str):
+        self._name = name
+
+    @property
+    def _stream(self) -> IO[str]:
+        stream = getattr(sys, self._name)  # A progress bar puts a proxy in its place.
+        return getattr(stream, "rich_proxied_file", stream)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BlockingIOError:
+            pass
+        except OSError:  # What is still buffered would fail again at exit, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+_stderr: Any = _Unfailing("stderr")
+stderr = Console(file=_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    """A line on stdout, from a command whose work counts whether or not anyone reads it."""
+    _Unfailing("stdout").write(f"{printable(text)}\n")
+
+
+@contextmanager
+def optional(name: str) -> Iterator[None]:
+    """For work that a run can do without. Its failure is a warning."""
+    try:
+        yield
+    except Exception as error:  # Whatever another program's client may raise.
+        log.warning("%s failed, so training goes on without it: %r", name, error)
 
 
 def printable(text: str) -> str:

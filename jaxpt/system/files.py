@@ -61,6 +61,15 @@ def remove_folder(folder: UPath) -> None:
         folder.fs.rm(folder.path if local else glob.escape(folder.path), recursive=True)
 
 
+def move_folder(folder: UPath, to: UPath) -> None:
+    if is_local(folder):
+        folder.rename(to)
+        return
+    for name in folder.fs.find(folder.path):  # A bucket's `mv` would take the names for globs.
+        folder.fs.cp_file(name, to.path + name.removeprefix(folder.path))
+    remove_folder(folder)
+
+
 def write_json(path: UPath, value: Any) -> None:
     write_whole(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 

@@ -18,6 +18,20 @@ def is_late_write(error: BaseException | None) -> bool:
     return str(error) == "Event loop is closed"
 
 
+def is_unreachable(error: BaseException | None) -> bool:
+    """Whether a read failed in the disk or the network, and so says nothing about the content."""
+    if error is None:
+        return False
+    absent = FileNotFoundError | NotADirectoryError | IsADirectoryError
+    statuses = "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED"
+    words = "Input/output error|Stale file handle|Too many open files|Permission denied"
+    return (
+        (isinstance(error, OSError) and not isinstance(error, absent))
+        or bool(re.search(rf"({statuses}):|{words}|\b(429|50[0234]) [A-Z]", str(error)))
+        or is_unreachable(error.__cause__ or error.__context__)
+    )
+
+
 def disk_fault(error: BaseException | str) -> str | None:
     """The operating system's own words, if the disk is full or may not be written."""
     found = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -14,18 +14,23 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import Interrupted
-from jaxpt.runs.checkpoints import Saver
 from jaxpt.runs.metrics import Line, MetricsFile
+from jaxpt.runs.saver import Saver
 from jaxpt.training.metrics import Every
 from jaxpt.training.step import State
 
 
+class _Signalled(BaseException):
+    """Leaves an evaluation. It is no failure of one, so it is no Exception."""
+
+
 class Checkpointer:
-    def __init__(self, saver: Saver, metrics: MetricsFile | None, last_step: int, mesh: Mesh):
-        """Only the first host has `metrics`."""
-        self.saver, self._metrics, self._last_step = saver, metrics, last_step
+    def __init__(self, saver: Saver, metrics: MetricsFile | None, steps: range, mesh: Mesh):
+        """For the `steps` that are still to run. Only the first host has `metrics`."""
+        self.saver, self._metrics = saver, metrics
+        self._saved_step, self._last_step = steps.start - 1, steps.stop - 1
         config = saver.config
-        self._steps = Every((config.every, config.keep_every), last_step)
+        self._steps = Every((config.every, config.keep_every), self._last_step)
         self._interval = 60 * (config.every_minutes or np.inf)
         self._saves, self._last_save = 0, time.monotonic()
         self._own_signal = self._signal = 0
@@ -37,15 +42,17 @@ class Checkpointer:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Make SIGINT and SIGTERM ask for a save. A second Ctrl-C is not held back."""
+        """Make SIGINT, SIGTERM and SIGHUP ask for a save. A second Ctrl-C is not held back."""
 
         def note(number: int, _: FrameType | None) -> None:
             self._own_signal = number
             signal.signal(signal.SIGINT, signal.SIG_DFL if number == signal.SIGINT else note)
 
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # nohup has it ignored, so that the run goes on.
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        earlier = {number: signal.signal(number, note) for number in numbers}
+        earlier = {number: signal.signal(number, note) for number in numbers if is_main}
         try:
             yield
         finally:
@@ -58,6 +65,13 @@ class Checkpointer:
         own = [self._own_signal, self._saves + overdue]
         self._signal, saves_wanted = self._max_over_hosts(own, after)
         return bool(self._signal) or saves_wanted > self._saves or step in self._steps
+
+    def leave_if_signalled(self, after: Any) -> None:
+        """For every host to call between an evaluation's launches, within `observing`."""
+        if not self._signal:
+            self._signal, _ = self._max_over_hosts([self._own_signal, 0], after)
+        if self._signal:
+            raise _Signalled
 
     def _max_over_hosts(self, own: list[int], after: Any) -> list[int]:
         """Several hosts reduce on the devices, behind `after`, and get the previous step's result.
@@ -73,15 +87,30 @@ class Checkpointer:
         return previous
 
     @contextmanager
-    def saving(self, state: State, line: Line) -> Iterator[None]:
-        """Save, let the block finish the step's line, and then stop if a signal has asked to."""
+    def observing(self, state: State, line: Line, *, save: bool) -> Iterator[None]:
+        """Save first if asked, let the block finish the step's line, and obey any signal.
+
+        A signal cuts an evaluation short. The line is then still held, and a resume finishes it.
+        """
         step = line["step"]
-        with self._metrics.holding(line) if self._metrics else nullcontext():
-            self.saver.save(step, state._asdict())
-            self._saves, self._last_save = self._saves + 1, time.monotonic()
+        if save:
+            self._save(state, line)
+        try:
             yield
-        if step == self._last_step:
-            self.saver.prune(last_applied=step + 1)  # No later step will vouch for this one.
-        elif self._signal:
-            self.saver.wait()
-            raise Interrupted(self._signal, step)
+        except _Signalled:
+            self._save(state, line)
+        else:
+            if self._metrics and step == self._saved_step:
+                self._metrics.release()
+            if step == self._last_step or not self._signal:
+                return
+        self.saver.wait()
+        raise Interrupted(self._signal, step)
+
+    def _save(self, state: State, line: Line) -> None:
+        if line["step"] != self._saved_step:
+            if self._metrics:
+                self._metrics.hold(line)
+            self.saver.save(line["step"], state._asdict())
+            self._saved_step = line["step"]
+            self._saves, self._last_save = self._saves + 1, time.monotonic()

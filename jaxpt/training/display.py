@@ -6,18 +6,25 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, TextColumn
 
+from jaxpt.evaluate.scoring import in_bits_per_byte
 from jaxpt.runs.metrics import Line
-from jaxpt.system.console import duration, log, progress_bar
+from jaxpt.system.console import duration, log, optional, progress_bar
 
 
 @contextmanager
-def display(first: int, last: int, tokens_per_step: int) -> Iterator[Callable[[Line], None]]:
+def display(
+    first: int, last: int, tokens_per_step: int, *, causal: bool
+) -> Iterator[Callable[[Line], None]]:
+    def score(loss: float, bits_per_byte: float) -> str:
+        return f"loss {loss:.4f}, {in_bits_per_byte(bits_per_byte, causal=causal)}"
+
     with progress_bar(BarColumn(bar_width=12), TextColumn("{task.description}")) as bar:
         task = bar.add_task(f"step {first}/{last}", total=last, completed=first)
 
+        @optional("Showing a step")
         def show(line: Line) -> None:
             step = line["step"]
-            if "loss" in line:
+            if line.get("loss") is not None:
                 status = _status(line, last, tokens_per_step)
                 bar.update(task, completed=step, description=status)
                 if bar.disable:
@@ -26,11 +33,11 @@ def display(first: int, last: int, tokens_per_step: int) -> Iterator[Callable[[L
                 log.info(
                     "step %d  held-out %s",
                     step,
-                    _score(line["eval_loss"], line["eval_bits_per_byte"]),
+                    score(line["eval_loss"], line["eval_bits_per_byte"]),
                 )
             for name, own in line.get("eval_sources", {}).items():
                 if len(line["eval_sources"]) > 1:
-                    log.info("  %s: %s", name, _score(own["loss"], own["bits_per_byte"]))
+                    log.info("  %s: %s", name, score(own["loss"], own["bits_per_byte"]))
             for sample in line.get("samples", []):
                 text = textwrap.indent(sample["text"], "  | ", lambda _: True)
                 log.info("step %d  sample:\n%s", step, text)
@@ -48,7 +55,3 @@ def _status(line: Line, last: int, tokens_per_step: int) -> str:
         f"{duration((last - line['step']) * tokens_per_step / rate)} left",
     ]
     return "  ".join(parts)
-
-
-def _score(loss: float, bits_per_byte: float) -> str:
-    return f"loss {loss:.4f}, {bits_per_byte:.3f} bits per byte"

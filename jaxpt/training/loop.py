@@ -6,8 +6,11 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxpt.data.pipeline import StepBatch
+from jaxpt.devices import hosts
 from jaxpt.devices.launches import Throttle
+from jaxpt.errors import Stop
 from jaxpt.runs.metrics import Line
+from jaxpt.system.console import log
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.metrics import MetricsLogger
 from jaxpt.training.step import State
@@ -36,18 +39,19 @@ def train(
         state, metrics = train_step(state, batch)  # Returns before the device finishes.
         logger.add(step, throttle(metrics))
 
-        saving = checkpointer and checkpointer.is_due(step, after=metrics)
+        saving = bool(checkpointer and checkpointer.is_due(step, after=metrics))
         if not (saving or step in logger.steps or any(step in each.steps for each in observers)):
             continue
 
         line = logger.flush()  # Waits for the device.
         if checkpointer:
-            checkpointer.saver.prune(last_applied=logger.last_applied)
-        if checkpointer and saving:
-            with checkpointer.saving(state, line):
+            checkpointer.saver.prune(logger.last_sound)
+            with checkpointer.observing(state, line, save=saving):
                 observe(state, line, logger, observers)
         else:
             observe(state, line, logger, observers)
+    if checkpointer and not logger.unsound_steps:
+        checkpointer.saver.prune(logger.last_step + 1)  # No later step will vouch for the last.
     return state
 
 
@@ -56,5 +60,18 @@ def observe(state: State, line: Line, logger: MetricsLogger, observers: Sequence
     with logger.untimed():
         for observer in observers:
             if line["step"] in observer.steps:
-                line = line | observer.run(state)
+                line = line | _result_of(observer, state, line["step"])
         logger.write(line)
+
+
+def _result_of(observer: Observer, state: State, step: int) -> Line:
+    try:
+        return observer.run(state)
+    except Exception as error:
+        if not (isinstance(error, Stop) or hosts.is_alone()):
+            raise  # The other hosts do not know of it, and are no longer in step with this one.
+        reason = str(error) if isinstance(error, Stop) else repr(error)
+        log.warning(
+            "an evaluation of step %d failed, so training goes on without it: %s", step, reason
+        )
+        return {"evaluation_failed": reason}

@@ -1,5 +1,6 @@
 """Turns each step's metrics into lines for the log, and stops a run that has diverged."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxpt.errors import RunError
+from jaxpt.errors import Diverged
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
 from jaxpt.training.spikes import SkipReason
@@ -46,10 +47,15 @@ class MetricsLogger:
     peak_tokens_per_second: float | None
     max_skipped_in_a_row: int
     sinks: Sequence[Sink]
-    last_applied: int = 0
-    """The latest step known to have been applied, which shows that the weights were sound."""
+    guessing_loss: float = math.inf
+    """The loss of a model that finds every token equally likely."""
+    last_sound: int = 0
+    """The latest step that was applied with a sane loss, so the weights before it were sound."""
+    unsound_steps: int = 0
+    """How many steps in a row, up to the latest, were skipped unasked or had a hopeless loss."""
     latest: Line = field(default_factory=dict)
     _pending: dict[int, Mapping[str, Array]] = field(default_factory=dict)
+    _has_blown_up: bool = False
     _since: float = field(default_factory=time.perf_counter)
 
     def add(self, step: int, metrics: Mapping[str, Array]) -> None:
@@ -65,16 +71,10 @@ class MetricsLogger:
             self.write(line)
             metrics = {name: array.item() for name, array in arrays.items()}
             reason, streak = _REASONS.get(metrics.pop("verdict")), metrics.pop("skipped_in_a_row")
-            self.last_applied = self.last_applied if reason else step
             line = self._line(step, metrics, reason, rate)
-            if streak >= self.max_skipped_in_a_row or (step == self.last_step and streak > 1):
+            if sign := self._divergence(step, metrics.get("loss", 0), reason, streak):
                 self.write(line)
-                raise RunError(
-                    f"The run has diverged: {streak} steps in a row were skipped, up to step "
-                    f"{step}. Its checkpoints are kept. To go on with a lower rate: jaxpt train "
-                    f"{shlex.quote(self.run_dir)} run_dir=NEW optimizer.lr=LOWER "
-                    f"branch_from={shlex.quote(self.run_dir)}/checkpoints/STEP"
-                )
+                raise Diverged(f"{sign}, up to step {step}", self.last_sound)
         self._since = time.perf_counter()
         return line
 
@@ -90,6 +90,28 @@ class MetricsLogger:
         started = time.perf_counter()
         yield
         self._since += time.perf_counter() - started
+
+    def _divergence(
+        self, step: int, loss: float, reason: str | None, skipped_in_a_row: int
+    ) -> str | None:
+        if reason:
+            # The device's count outlasts a resume, and leaves out the steps of train.skip_steps.
+            self.unsound_steps = max(
+                skipped_in_a_row, self.unsound_steps + (reason != _REASONS[SkipReason.LISTED])
+            )
+        elif loss > self.guessing_loss * (0.99 if self._has_blown_up else 3):
+            # Ruined weights often collapse to mere guessing, which is no recovery.
+            if not self._has_blown_up:
+                log.warning("step %d has a loss of %.3g, far worse than guessing.", step, loss)
+            self.unsound_steps, self._has_blown_up = self.unsound_steps + 1, True
+        else:
+            self.last_sound, self.unsound_steps, self._has_blown_up = step, 0, False
+        count = self.unsound_steps
+        if count < self.max_skipped_in_a_row and not (step == self.last_step and count > 1):
+            return None
+        if count == skipped_in_a_row:
+            return f"{count} steps in a row were skipped"
+        return f"{count} steps in a row did no better than guessing"
 
     def _line(self, step: int, metrics: dict[str, Any], reason: str | None, rate: float) -> Line:
         line: Line = {"step": step}

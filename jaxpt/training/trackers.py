@@ -9,7 +9,7 @@ from upath import UPath
 
 from jaxpt.config.yaml_file import flatten
 from jaxpt.runs.metrics import Line
-from jaxpt.system.console import log
+from jaxpt.system.console import optional
 from jaxpt.system.files import is_local, user_cache
 
 Send = Callable[[int, dict[str, float]], None]
@@ -52,28 +52,22 @@ def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callab
     """A sink that hands each line's numbers to `tracker`, for as long as it works."""
     send: Send | None = None
 
-    @contextmanager
-    def survived() -> Iterator[None]:
-        nonlocal send
-        try:
-            yield
-        except Exception as error:  # Whatever another program's client may raise.
-            log.warning("%s failed, so training goes on without it: %r", name, error)
-            send = None
-
     def write(line: Line) -> None:
+        nonlocal send
         numbers = {key: value for key, value in flatten(line).items() if _is_number(value)}
-        if send:
-            with survived():
-                send(numbers.pop("step"), numbers)
+        trying, send = send, None
+        if trying:
+            with optional(name):
+                trying(numbers.pop("step"), numbers)
+                send = trying
 
     opened = ExitStack()
-    with survived():
+    with optional(name):
         send = opened.enter_context(tracker)
     try:
         yield write
     finally:
-        with survived():
+        with optional(name):
             opened.close()
 
 

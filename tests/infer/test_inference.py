@@ -1,5 +1,8 @@
+import dataclasses
 import json
 import math
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -7,9 +10,15 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxpt
-from jaxpt.evaluate.scoring import score_texts
+from jaxpt.data.objectives import NextToken
+from jaxpt.data.rows import Row
+from jaxpt.evaluate.scoring import score_rows, score_texts
 from jaxpt.infer.model import pick
+from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
+from jaxpt.runs.folder import RunDir
+from jaxpt.tokenizer import load_tokenizer
+from jaxpt.training.display import display
 from tests import commands, toy
 
 
@@ -112,3 +121,66 @@ def test_opening_the_newest_step_reads_each_weight_once(_finished):
         model = jaxpt.load(_finished)
     read = [name for call in restore.call_args_list for name in call.args[2]["params"]]
     assert sorted(read) == sorted(model.params)
+
+
+def test_a_masked_models_bits_per_byte_are_marked_wherever_they_are_printed(bert, messages):
+    corpus = bert.with_name("corpus.jsonl")
+    assert "not comparable" in commands.invoke("eval", bert, corpus)
+    assert json.loads(commands.invoke("eval", bert, corpus, "--json"))["masked"]
+    with display(0, 12, 1, causal=False) as show:
+        show(toy.metrics(bert)[-1] | {"tokens_per_second": 1, "mfu": None})
+    assert "bits per byte (masked: not comparable" in messages.text
+
+
+def test_a_run_and_eval_give_the_same_bits_per_byte_for_the_same_documents(model):
+    tokenizer, texts = model.tokenizer, ["arma virum.", "cano"]
+    documents = [[tokenizer.begin, *tokenizer.encode(text), tokenizer.end] for text in texts]
+    row = Row(np.concatenate(documents), np.array([len(documents[0])]), seed=0)
+    in_a_run = score_rows(model, [NextToken(32, mask_documents=True)(row)], 128, scored=32)
+    by_eval = score_texts(model, texts)
+
+    assert in_a_run.tokens == by_eval.tokens + 2
+    assert in_a_run.text_bytes == by_eval.text_bytes == len("".join(texts))
+    assert in_a_run.bits_per_byte == pytest.approx(by_eval.bits_per_byte, rel=1e-5)
+
+
+def test_unknown_text_is_reported_and_earns_no_bytes(model, tmp_path, messages):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "arma", "cano"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words + [f"w{n}" for n in range(293)]))
+    tokenizer = load_tokenizer(str(tmp_path))
+    model = dataclasses.replace(model, tokenizer=tokenizer, opening=tokenizer.begin)
+
+    known, mixed = (score_texts(model, [text]) for text in ("arma cano", "arma cano สวัสดีครับ"))
+    assert (known.text_bytes, mixed.text_bytes, mixed.tokens) == (9, 9, 3)
+    assert mixed.bits_per_byte == pytest.approx(known.bits_per_byte, rel=1e-5)
+    assert messages.text.count("33% of its tokens are [UNK]") == 1
+
+
+@pytest.mark.parametrize(
+    "stored", ["format-1-gpt2-adamw-no-begin-token", "format-2-llama-no-begin-token"]
+)
+def test_with_no_begin_token_a_text_is_scored_and_begun_as_it_was_trained_on(
+    stored, tmp_path, monkeypatch, messages
+):
+    monkeypatch.chdir(shutil.copytree(commands.ROOT / "tests/stored" / stored, tmp_path / "run"))
+    model, run = jaxpt.load("run"), RunDir.open("run")
+    batches, end = open_inputs(jaxpt.load_config("run"), run).batches, model.tokenizer.end
+    rows = (batches.row(("text", index)) for index in range(500))
+    # A segment between two others is a whole document.
+    row = next(row for row in rows if row.segments.max() > 1)
+    inputs, targets, weights = (field[row.segments == 1] for field in row[:3])
+    text = model.tokenizer.decode(inputs[inputs != end])
+    logits = model.logits([*inputs, *[0] * (32 - len(inputs))])[: len(inputs)]
+    losses = -log_softmax(logits, axis=-1)[np.arange(len(inputs)), targets]
+    trained = losses[(weights > 0) & (targets != end)]
+
+    score = score_texts(model, [text])
+    assert (score.tokens, score.loss) == (len(trained), pytest.approx(trained.mean(), rel=1e-5))
+
+    begun = model.generate("", tokens=1, temperature=0)
+    commands.invoke("export", "run", "--format", "hf", "--out", "hf")
+    if run.format_version == 1:
+        assert messages.text.count("never learned how a document starts") == 2
+    else:
+        assert begun == model.tokenizer.decode([logits[0].argmax()])
+        assert json.loads(Path("hf/config.json").read_text())["bos_token_id"] == inputs[0]

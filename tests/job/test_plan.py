@@ -31,7 +31,7 @@ def test_a_refused_run_leaves_no_folder(config, finished, tmp_path):
         toy.train(config, "data.sources=nowhere")
     shutil.rmtree(finished / "checkpoints/4/ocdbt.process_0")
     with pytest.raises(UserError, match="4 is damaged"):
-        toy.train(config, f"branch_from={finished}/checkpoints/4")
+        toy.train(config, f"branch_from={finished}/checkpoints/4", f"run_dir={tmp_path}/run/a/b")
     assert not (tmp_path / "run").exists()
 
 

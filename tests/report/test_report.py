@@ -12,7 +12,7 @@ from jaxpt.report.history import read_history
 from jaxpt.report.page import render
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
-from tests.commands import jaxpt
+from tests.commands import invoke, jaxpt
 
 
 class Page(HTMLParser):
@@ -131,12 +131,29 @@ def test_users_text_stays_text_and_the_page_loads_nothing(tmp_path):
     assert page.after(f"Samples from “{text}”", 2) == ["1", text + "\\x1b"]
 
 
-@pytest.mark.parametrize("line", [[1], {"loss": 2}, {"step": 6, "loss": "low"}], ids=str)
-def test_a_line_from_elsewhere_is_named(tmp_path, line):
-    run = make_run(tmp_path / "run", [{"step": 5}, line])
+def test_a_users_own_lines_are_passed_over_and_one_that_looks_like_ours_is_named(tmp_path):
+    lines = [{"step": 5, "loss": 3.0}, [1], {"loss": 2}, {"step": 9, "note": "mine"}]
+    assert history_of(make_run(tmp_path / "a", lines), "a").latest == {"step": 5, "loss": 3.0}
 
-    with pytest.raises(UserError, match=r"metrics\.jsonl: the line at or after step [56]"):
-        history_of(run, "run")
+    run = make_run(tmp_path / "b", [*lines, {"step": 6, "loss": "low"}])
+    with pytest.raises(UserError, match=r"metrics\.jsonl: the line at or after step 6"):
+        history_of(run, "b")
+
+
+def test_a_masked_models_figures_are_marked(tmp_path):
+    runs = [make_run(tmp_path / f, overrides=[f"model.family={f}"]) for f in ("bert", "llama")]
+    texts = Page(render([history_of(run, run.path.name) for run in runs])).texts
+    assert [text.split()[0] for text in texts if "not comparable" in text] == ["bert"]
+
+
+def test_the_command_replaces_a_report_and_no_other_page(tmp_path):
+    run, out = make_run(tmp_path / "run"), tmp_path / "index.html"
+    for _ in range(2):
+        invoke("report", run.path, "--out", out)
+    out.write_text("mine")
+    with pytest.raises(UserError, match="exists, and is not a report"):
+        invoke("report", run.path, "--out", out)
+    assert out.read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import shutil
 from contextlib import closing
 
 import jax
@@ -7,8 +8,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 from jaxpt.config.training import CheckpointConfig
-from jaxpt.runs.checkpoints import Checkpoints, Damaged, Saver
-from jaxpt.system.files import locate
+from jaxpt.errors import RunError
+from jaxpt.runs.checkpoints import Checkpoints, Damaged
+from jaxpt.runs.saver import Saver
+from jaxpt.system.files import locate, move_folder
+from tests.commands import ROOT
 
 ARRAYS = {
     "count": np.array(7, np.int32),
@@ -66,3 +70,49 @@ def test_a_save_cut_short_is_no_step_and_is_all_that_is_cleaned_away(checkpoints
 
     checkpoints.remove_unfinished()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["4", "best-tmp", "best_12"]
+
+
+def test_a_save_that_does_not_open_is_a_failure_and_evicts_nothing(tmp_path, monkeypatch):
+    checkpoints = Checkpoints(locate(tmp_path / "a[1]"))
+    saver = Saver(checkpoints, CheckpointConfig(keep=1))
+    saver.save(4, state())
+    saver.wait()
+    # Given a plain path with brackets, Orbax reports success and leaves nothing that opens.
+    monkeypatch.setattr(Checkpoints, "for_orbax", lambda self, step: str(self.path(step)))
+    saver.save(8, state())
+    with pytest.raises(RunError, match=r"Could not save step 8.*Step 4 is intact"), closing(saver):
+        saver.prune(last_sound=9)
+    monkeypatch.undo()
+    assert restored(checkpoints)["optimizer"]["group"]["rule"]["count"] == 7
+
+
+def test_pruning_counts_and_removes_only_what_was_saved_there(checkpoints, tmp_path):
+    with closing(Saver(checkpoints, CheckpointConfig())) as saver:
+        saver.save(8, state())
+    for number in ("1", "99"):
+        shutil.copytree(tmp_path / "4", tmp_path / number)
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2/notes.txt").write_text("mine")
+
+    checkpoints.prune(CheckpointConfig(keep=1))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2", "8", "99"]
+
+
+def test_a_copy_of_a_checkpoint_from_the_first_release_is_known_too(tmp_path):
+    for number in ("4", "7"):
+        shutil.copytree(
+            ROOT / "tests/stored/format-1-qwen3-muon/run/checkpoints/4", tmp_path / number
+        )
+    checkpoints = Checkpoints(locate(tmp_path))
+    assert (checkpoints.steps(), checkpoints.copies()) == ([4], {7: 4})
+
+
+def test_a_folder_in_a_bucket_is_moved_whatever_its_name(tmp_path):
+    root = locate(f"memory://{tmp_path.name}")
+    for name in ("a[1]/4/d/x", "a1/4/d/x"):
+        (root / name).write_text(name)
+    move_folder(root / "a[1]/4", root / "a[1]/aside")
+    left = {
+        name.removeprefix(root.path): root.fs.cat_file(name) for name in root.fs.find(root.path)
+    }
+    assert left == {"/a[1]/aside/d/x": b"a[1]/4/d/x", "/a1/4/d/x": b"a1/4/d/x"}

@@ -49,3 +49,19 @@ def test_the_gist_of_a_tensorstore_error_is_one_short_line_with_its_kind(tmp_pat
     gist = library_errors.gist(error)
     assert gist.startswith("NOT_FOUND") and gist.endswith("does not exist")
     assert len(gist) <= 200 < len(str(error))
+
+
+def test_a_failing_disk_is_unreachable_and_a_missing_or_wrong_file_is_not(tmp_path):
+    def read(folder):
+        spec = {"driver": "zarr", "kvstore": f"file://{folder}/"}
+        return raised_by(lambda: tensorstore.open(spec).result())
+
+    assert not library_errors.is_unreachable(read(tmp_path))
+    (tmp_path / ".zarray").write_text("cut")
+    assert not library_errors.is_unreachable(read(tmp_path))
+    assert not library_errors.is_unreachable(raised_by((tmp_path / "none").read_bytes))
+
+    wrapped = Exception("Encountered error while reading array index")
+    wrapped.__cause__ = ValueError("UNAVAILABLE: Error reading gs://a/b: HTTP response code: 503")
+    assert library_errors.is_unreachable(wrapped)
+    assert library_errors.is_unreachable(OSError(5, "Input/output error"))

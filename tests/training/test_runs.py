@@ -76,10 +76,10 @@ def test_a_finished_run_is_left_as_it_is_and_a_longer_one_goes_on(finished, mess
     train(finished, "train.steps=22", "checkpoint.keep=1", "checkpoint.keep_every=8")
     assert metrics(finished)[:12] == before and len(metrics(finished)) == 22
     assert "train.steps was 12 and is now 22" in messages.text
-    assert steps_in(finished) == [8, 16, 22]
+    assert steps_in(finished) == [8, 12, 16, 22], "12 ended the first decay"
 
     train(finished, "train.steps=23", "checkpoint.keep_every=null")
-    assert steps_in(finished) == [8, 16, 23]
+    assert steps_in(finished) == [8, 12, 16, 22, 23]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,8 @@ def test_a_branch_has_its_parents_optimizer_and_place_in_the_data(finished, tmp_
     train(finished, parent, f"run_dir={tmp_path}/cool", *cooler, "train.skip_steps=[6]")
     lines = metrics(tmp_path / "cool")
     assert lines[:4] == metrics(finished)[:4] and lines[4]["loss"] == losses(finished)[4]
-    assert [line["lr"] for line in lines[4:]] == pytest.approx([7.5e-3, 5e-3, 2.5e-3, 0])
+    shares = [line["lr"] / lines[3]["lr"] for line in lines[4:]]
+    assert shares == pytest.approx([0.75, 0.5, 0.25, 0])
     assert [line["step"] for line in lines if "skipped" in line] == [6]
     assert arrays(tmp_path / "cool", 8)["progress/updates"] == 7
 
@@ -198,10 +199,10 @@ def test_a_run_from_a_newer_release_is_refused(finished):
 def test_a_run_that_dies_between_a_save_and_its_evaluation_is_evaluated_when_resumed(
     config, finished, tmp_path, step
 ):
-    outcomes = [{}] * (step // 6 - 1) + [ZeroDivisionError]
+    outcomes = [{}] * (step // 6 - 1) + [KeyboardInterrupt]
     with (
         mock.patch("jaxpt.job.wiring.samples", side_effect=outcomes),
-        pytest.raises(ZeroDivisionError),
+        pytest.raises(KeyboardInterrupt),
     ):
         train(config, "checkpoint.every=6")
     run = tmp_path / "run"
@@ -237,6 +238,9 @@ def test_a_tracker_that_fails_does_not_stop_training(config, tmp_path, monkeypat
 
     monkeypatch.setattr(tensorboardX.SummaryWriter, "add_scalar", lambda *_: 1 / 0)
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert train(config, "train.steps=3", "log.tensorboard=true", "log.wandb=x")["step"] == 3
+    monkeypatch.setattr("jax.profiler.start_trace", lambda *_: 1 / 0)
+    keys = ["log.tensorboard=true", "log.wandb=x", "log.profile_steps=[1, 2]"]
+    assert train(config, "train.steps=3", *keys)["step"] == 3
+    assert messages.text.count("The profiler failed") == 1
     assert messages.text.count("TensorBoard failed") == 1
     assert "Weights & Biases failed" in messages.text

@@ -1,0 +1,82 @@
+"""Saving checkpoints in the background, and pruning old ones once that is safe."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+import jax
+import orbax.checkpoint as ocp
+
+from jaxpt.config.training import CheckpointConfig
+from jaxpt.devices import hosts
+from jaxpt.errors import RunError
+from jaxpt.runs.checkpoints import Checkpoints, Tree, checksums
+from jaxpt.system.console import optional
+from jaxpt.system.library_errors import gist
+
+
+class Saver:
+    """Old checkpoints go only once the newest is complete, has been opened, and a later step has
+    shown its weights to be sound. So a failed save or a diverged run never evicts a good one."""
+
+    def __init__(self, checkpoints: Checkpoints, config: CheckpointConfig):
+        self._checkpoints, self.config = checkpoints, config
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # Floats barely compress.
+        self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._step = self._pruned_for = 0
+
+    def save(self, step: int, tree: Tree) -> None:
+        """Returns once the arrays are copied, so that the next step may overwrite them."""
+        self.wait()
+        self._step = step
+        sums = {name: int(value) for name, value in jax.device_get(checksums(tree)).items()}
+        path = self._checkpoints.for_orbax(step)
+        try:
+            self._writer.save(path, tree, custom_metadata={"step": step, "checksums": sums})
+        except (OSError, ValueError) as error:
+            raise self._failure(error) from None
+        self._pending = self._thread.submit(self._finish, step, len(sums))
+
+    def _finish(self, step: int, arrays: int) -> None:
+        self._writer.wait_until_finished()
+        if hosts.is_first():
+            # This opens each array. A checkpointer's `restore` would wait for the other hosts.
+            opened = ocp.PyTreeCheckpointHandler().metadata(self._checkpoints.for_orbax(step))
+            if (found := len(jax.tree.leaves(opened.tree))) != arrays:
+                raise ValueError(f"it opens with {found} of its {arrays} arrays")
+
+    def prune(self, last_sound: int) -> None:
+        """Raise if a save has failed, and prune once a later step is sound. It does not wait."""
+        if self._pending and self._pending.done():
+            self.wait()
+        if self._pruned_for < self._step < last_sound and hosts.is_first():
+            self._pruned_for = self._step
+            self._pending = self._thread.submit(self._prune, self._pending)
+
+    def _prune(self, saving: Future[None] | None) -> None:
+        if saving:
+            saving.result()
+        with optional("Pruning old checkpoints"):
+            self._checkpoints.prune(self.config)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending and isinstance(error := pending.exception(), Exception):
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        with self._thread:
+            self.wait()
+        self._writer.close()
+
+    def _failure(self, error: Exception) -> RunError:
+        folder = self._checkpoints.folder
+        with suppress(OSError):
+            self._checkpoints.remove_unfinished()
+        earlier = [step for step in self._checkpoints.steps() if step < self._step]
+        intact = f"Step {earlier[-1]} is intact. " if earlier else ""
+        return RunError(
+            f"Could not save step {self._step} in {folder}: {gist(error)}. {intact}"
+            "Make room or fix the folder, then run the same command."
+        )

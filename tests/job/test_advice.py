@@ -1,0 +1,165 @@
+"""A run that is refused or warned says what to do, and doing that works."""
+
+import math
+import re
+import shlex
+import shutil
+
+import pytest
+
+import jaxpt
+from jaxpt import UserError
+from jaxpt.errors import RunError
+from jaxpt.job.origin import origin_of
+from jaxpt.job.wiring import scheduled_rate
+from jaxpt.system.files import locate
+from jaxpt.tokenizer import train_tokenizer
+from tests import toy
+from tests.config.runs import advice
+from tests.job.test_plan import planned
+from tests.toy import assert_identical, metrics, steps_in, train
+
+
+def refusal(*command):
+    with pytest.raises(UserError) as raised:
+        planned(*command)
+    return str(raised.value)
+
+
+def rates_of_branch(run, step, *overrides):
+    """From the step that it leaves its parent at to its own last."""
+    keys = [f"run_dir={run}-b", f"branch_from={run}/checkpoints/{step}", *overrides]
+    config = jaxpt.load_config(run, keys)
+    point, later = origin_of(config).branch_point, range(step + 1, config.train.steps + 1)
+    return [metrics(run)[step - 1]["lr"], *(scheduled_rate(config, n, point) for n in later)]
+
+
+def test_a_cool_down_decays_from_where_its_parent_was_and_keeps_its_rates(finished, tmp_path):
+    run, keys = tmp_path / "cooled", ["train.steps=16", "schedule.decay_steps=8"]
+    train(finished, f"run_dir={run}", f"branch_from={finished}/checkpoints/8", *keys)
+    at_8 = 1e-2 * (1 + math.cos(math.pi * 6 / 10)) / 2
+    expected = [at_8 * (1 + math.cos(math.pi * n / 8)) / 2 for n in range(9)]
+    assert [line["lr"] for line in metrics(run)[7:]] == pytest.approx(expected)
+
+    assert rates_of_branch(run, 12) == pytest.approx(expected[4:])
+    assert rates_of_branch(run, 12, "optimizer.lr=1e-3")[1] == pytest.approx(expected[5] / 10)
+    resumed = shutil.copytree(run, tmp_path / "resumed")
+    for gone in (finished, resumed / "checkpoints/16"):
+        shutil.rmtree(gone)
+    train(resumed)
+    assert_identical(resumed, run)
+
+
+@pytest.mark.parametrize(
+    ("step", "keys", "peak", "length"),
+    [
+        (8, ["optimizer.lr=0.1"], 0.1, 10),
+        (8, ["schedule.warmup_steps=12"], None, 4),
+        (12, ["train.steps=112"], 1e-2, 10),
+    ],
+    ids=["a higher peak", "a later warm-up", "nothing left to decay from"],
+)
+def test_a_branchs_rate_rises_by_a_warm_up(finished, step, keys, peak, length):
+    rates = rates_of_branch(finished, step, "schedule.decay=constant", "train.steps=108", *keys)
+    if peak:
+        rise = (peak - rates[0]) / length
+        assert rates[: length + 1] == pytest.approx(
+            [rates[0] + n * rise for n in range(length + 1)]
+        )
+    assert rates[:length] == sorted(rates[:length]) and rates[1] < 0.6 * rates[length]
+    assert rates[length:] == pytest.approx([peak or 1e-2] * len(rates[length:]))
+
+
+def test_a_branch_needs_a_folder_of_its_own_and_a_started_run_keeps_its_origin(finished, tmp_path):
+    asked = [f"branch_from={finished}/checkpoints/4", "train.steps=5"]
+    as_before, onward = advice(refusal(finished, *asked))
+    assert planned(finished, asked[0], *as_before).origin.step == 12
+    train(finished, *asked, *onward)
+
+    branch = tmp_path / "finished-branch"
+    for other in ("nowhere", f"{finished}/checkpoints/8"):
+        assert "branch_from: was" in refusal(branch, f"branch_from={other}")
+    train(branch, "branch_from=null")
+    assert jaxpt.load_config(branch).branch_from == f"{finished}/checkpoints/4"
+    moved = finished.rename(tmp_path / "moved")
+    assert planned(branch, f"branch_from={moved}/checkpoints/4").origin.step == 5
+
+
+@pytest.mark.parametrize("from_step", [0, 4])
+def test_a_finite_but_hopeless_loss_stops_the_run_and_its_advice_leads_on(
+    config, finished, tmp_path, from_step
+):
+    keys = ["optimizer.lr=300", "train.steps=40", "checkpoint.every=1", "checkpoint.keep=1"]
+    if from_step:
+        keys += [f"branch_from={finished}/checkpoints/{from_step}", "schedule.warmup_steps=6"]
+    with pytest.raises(RunError, match="10 steps in a row did no better than") as raised:
+        train(config, *keys)
+    assert steps_in(tmp_path / "run")[0] == from_step + 1
+
+    command = shlex.split(re.search(r"jaxpt train (.*)", str(raised.value))[1])
+    assert train(*command, "checkpoint.every=99")["loss"] < math.log(300) - 1
+
+
+def test_a_run_that_diverges_late_is_taken_up_from_its_last_sound_checkpoint(finished):
+    path = finished / "config.yaml"
+    path.write_text(path.read_text().replace("lr: 0.01", "lr: 300"))
+    with pytest.raises(RunError, match="To go on from step 12 ") as raised:
+        train(finished, "train.steps=40", "checkpoint.keep=1")
+    command = shlex.split(re.search(r"jaxpt train (.*)", str(raised.value))[1])
+    assert train(*command, "checkpoint.every=99")["loss"] < metrics(finished)[11]["loss"]
+
+
+def test_the_advice_on_another_tokenizer_or_corpus_works(finished, tmp_path):
+    train_tokenizer(toy.documents(seed=1), 300).save(locate(tmp_path / "other"))
+    change = f"tokenizer.path={tmp_path}/other"
+    steps = [
+        planned(finished, change, *fix).origin.step for fix in advice(refusal(finished, change))
+    ]
+    assert steps == [12, 0]
+
+    change = f"data.sources={toy.write_corpus(tmp_path / 'new.jsonl', toy.documents(seed=1))}"
+    [fix] = advice(message := refusal(finished, change))
+    assert planned(finished, change, *fix).origin.step == 0 and "branch" not in message
+
+
+def test_a_started_run_never_looks_for_its_tokenizer_again(config, finished, tmp_path):
+    train(config, f"tokenizer.path={finished}", "train.steps=1")
+    train_tokenizer(toy.documents(seed=1), 300).save(locate(finished / "tokenizer"))
+    assert planned(tmp_path / "run").origin.step == 1
+
+
+def test_a_config_made_in_python_is_checked(config, tmp_path):
+    loaded = jaxpt.load_config(config)
+    lion = loaded.optimizer.model_copy(update={"name": "lion"})
+    with pytest.raises(UserError, match=r"optimizer\.name"):
+        jaxpt.train(loaded.model_copy(update={"optimizer": lion}))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [("init_from={}", "repeats its rows"), ("eval.holdout=0.001", "held-out loss says little")],
+)
+def test_the_advice_of_a_warning_ends_it(config, finished, messages, change, warning):
+    planned(config, change := change.format(finished))
+    assert warning in messages.text
+    [fix] = advice(messages.text)
+    messages.clear()
+    planned(config, change, *fix)
+    assert not [record for record in messages.records if record.levelname == "WARNING"]
+
+
+def test_very_many_epochs_are_a_warning(config, messages):
+    epochs = planned(config, "train.steps=100000").summary["sources"]["main"]["epochs"]
+    assert f"data.sources.main is read {epochs:,.0f} times over" in messages.text
+
+
+@pytest.mark.parametrize("other", ["all/a.jsonl", "link.jsonl", "copy/", "b.jsonl"])
+def test_text_that_two_sources_share_is_noticed(config, tmp_path, monkeypatch, messages, other):
+    monkeypatch.chdir(tmp_path)
+    for name, seed in {"all/a": 1, "all/c": 2, "copy/a": 1, "copy/d": 3, "b": 4}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        toy.write_corpus(tmp_path / f"{name}.jsonl", toy.documents(seed=seed))
+    (tmp_path / "link.jsonl").symlink_to("all/a.jsonl")
+    planned(config, f"data.sources={{all: all/, extra: {other}}}")
+    assert ("the sources all and extra overlap" in messages.text) == (other != "b.jsonl")
