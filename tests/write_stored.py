@@ -1,6 +1,6 @@
 """Writes the runs of tests/stored/ with a released jaxpt, and records what it went on to do.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python -P tests/write_stored.py tests/stored/format-N
+    PYTHONPATH=RELEASE python -P tests/write_stored.py tests/stored/format-N [RUN...]
 
 Each run is cut back to step 4 of 8, and whatever it started from is removed.
 """
@@ -36,6 +36,7 @@ FOREIGN = "data.sources={text: corpus.jsonl, llmc: llmc/shard.bin, nanogpt: nano
 # The overrides of a run, after those of the run that it starts from.
 RUNS = {
     "gpt2-adamw-no-begin-token": [["model.family=gpt2", NO_BEGIN, FOREIGN]],
+    "llama-no-begin-token": [[NO_BEGIN, FOREIGN]],
     "qwen3-muon": [["model.family=qwen3", "model.kv_heads=1", "optimizer.name=muon"]],
     "bert-adamw": [["model.family=bert"]],
     "llama-branch": [
@@ -105,7 +106,7 @@ def write(stages):
 
 if __name__ == "__main__":
     prefix = Path(sys.argv[1]).absolute()
-    for name, stages in RUNS.items():
+    for name in sys.argv[2:] or RUNS:
         Path(f"{prefix}-{name}").mkdir()
         os.chdir(f"{prefix}-{name}")
-        write(stages)
+        write(RUNS[name])
