@@ -57,22 +57,28 @@ def check(
         bool, typer.Option("--estimate", help="Estimate a TPU target's memory; do not compile.")
     ] = False,
     no_data: Annotated[bool, typer.Option("--no-data", help="Do not open the sources.")] = False,
+    mfu: Annotated[
+        float | None, typer.Option(help="The MFU to work the time out at, as `bench` measured it.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a run would work, here or on other devices, and what it would take."""
     config = api.load_config(name, overrides or ())
     if estimate and not target:
         raise UserError("--estimate applies to a --target. Give one, or leave it out.")
+    if mfu is not None and not 0 < mfu <= 1:
+        raise UserError(f"--mfu {mfu:g}: give a share above 0 and up to 1, such as 0.45.")
     from jaxpt.corpus.sources import MissingSource
     from jaxpt.devices import chips
     from jaxpt.devices.machine import Machine
     from jaxpt.job.plan import plan
-    from jaxpt.job.summary import describe
+    from jaxpt.job.summary import at_mfu, describe
 
     chips.prepare_runtime()
     machine = Machine.named(target, compile=not estimate) if target else Machine.at_hand()
     planned = plan(config, machine, here=not target, with_data=not no_data, strict=False)
-    print_json(planned.summary) if as_json else print(printable(describe(planned.summary)))
+    found = at_mfu(planned.summary, mfu) if mfu else planned.summary
+    print_json(found) if as_json else print(printable(describe(found)))
     # A recipe's sources stand in for the user's, and a target's data may be over there.
     is_recipe = name in recipes() and config.data.sources == api.load_config(name).data.sources
     for problem in planned.problems:

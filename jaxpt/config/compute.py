@@ -2,19 +2,19 @@
 
 from typing import Literal
 
-from jaxpt.config.section import Count, CountOrAuto, Section
+from jaxpt.config.section import Count, CountOrAuto, Name, Section, SwitchOrAuto
 
 
 class MeshConfig(Section):
     """How the devices are arranged. The three sizes multiply to the number of devices."""
 
     data: CountOrAuto = "auto"
-    """Copies of the model. `auto` takes the devices that are left."""
+    """Data parallelism: copies of the model. `auto` takes the devices that are left."""
     fsdp: CountOrAuto = "auto"
-    """Devices over which each copy's weights and optimizer state are split. `auto` takes as many
-    as divide `model.width`, within one slice."""
+    """FSDP (ZeRO-3): devices over which each copy's weights and optimizer state are split. `auto`
+    takes as many as divide `model.width`, within one slice."""
     tensor: Count = 1
-    """Devices over which heads, feed-forward width and vocabulary are split."""
+    """Tensor parallelism: devices over which heads, feed-forward width and vocabulary are split."""
 
 
 class ComputeConfig(Section):
@@ -24,7 +24,19 @@ class ComputeConfig(Section):
     """Precision of the activations; weights stay float32. `auto` is bfloat16 on accelerators."""
     attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     """The attention kernel. `auto` takes the fastest that can run, and says why."""
-    remat: Literal["auto", "none", "full"] = "auto"
-    """`full` recomputes each block in the backward pass. `auto` does so only to fit."""
+    attention_block: CountOrAuto = "auto"
+    """Tokens in a block of the `splash` or `xla` kernel. `auto` suits the chip and the length."""
+    fused_backward: SwitchOrAuto = "auto"
+    """Whether Splash's backward pass is one kernel. `auto` says so with blocks of 2,048."""
+    embedding: Literal["auto", "gather", "one_hot"] = "auto"
+    """How a token's vector is looked up. `auto` is a one-hot product on TPUs only."""
+    remat: Literal["auto", "none", "selective", "full"] = "auto"
+    """Activation checkpointing. The backward pass recomputes each feed-forward (`selective`), or
+    each whole block (`full`). `auto` recomputes the least that fits."""
+    unroll: SwitchOrAuto = "auto"
+    """Compile each layer apart, which runs faster and compiles slower than a loop over them.
+    `auto` does so for 3 to 48 layers, except on TPUs."""
+    xla_flags: dict[Name, bool | int | float | str | None] = {}  # noqa: RUF012
+    """Compiler flags for the step, by name, over jaxpt's own. null takes one of those away."""
     deterministic: bool = False
     """Give the same bits on every GPU run, at a cost in speed. CPUs and TPUs need no setting."""

@@ -85,6 +85,7 @@ Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Name = Annotated[str, Field(min_length=1)]
 CountOrAuto = Annotated[Count | Literal["auto"], WrapValidator(_one_message)]
 WholeOrAuto = Annotated[Whole | Literal["auto"], WrapValidator(_one_message)]
+SwitchOrAuto = bool | Literal["auto"]
 
 DERIVED: Any = None  # The default of a key that a validator works out from the others.
 

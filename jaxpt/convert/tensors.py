@@ -56,12 +56,12 @@ def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
         parts = [f"{module}.{suffix}" for module in ([ours] if isinstance(ours, str) else ours)]
         if not (weight := network.weights.get(parts[0])):
             continue
-        stack = int(weight.axes.startswith("L"))
+        stack = len(weight.stack)
         layers = math.prod(weight.shape[:stack])
         names = [f"{theirs.format(layer)}.{_SUFFIXES[suffix]}" for layer in range(layers)]
         shape = network.real_shape(parts[0])[stack:]
         if weight.kind == "matrices":
-            inputs = weight.signature.index("->") - stack
+            inputs = weight.own.index("->")
             shape = math.prod(shape[:inputs]), math.prod(shape[inputs:])
         elif weight.kind == "vectors":
             shape = (math.prod(shape),)

@@ -1,4 +1,4 @@
-"""What each chip can do, and the compiler settings that suit it."""
+"""What each chip can do."""
 
 import os
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ class Chip(NamedTuple):
     """NVIDIA's compute capability."""
 
 
+CPU = Chip("cpu", "cpu", 0)
+
 # By a part of JAX's name for the device. The first match wins, so the longer names come first.
 CHIPS = {
     "TPU v4": Chip("v4", "tpu", int(30.75 * GIB), 275e12),
@@ -39,45 +41,17 @@ CHIPS = {
     "NVIDIA L40": Chip("l40", "gpu", 44 * GIB, None, 8.9),
     "NVIDIA L4": Chip("l4", "gpu", 22 * GIB, 121e12, 8.9),
     "RTX 4090": Chip("rtx4090", "gpu", 23 * GIB, 165e12, 8.9),
+    "RTX PRO 6000 Blackwell": Chip("rtxpro6000", "gpu", 94 * GIB, None, 12.0),
 }
 
 GPU_MEMORY_SHARE = 0.9  # JAX would take 0.75. The rest is for NCCL and the CUDA context.
-
-Options = dict[str, bool | int | str]
-
-_OVERLAP: Options = {
-    "xla_tpu_enable_async_collective_fusion": True,
-    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
-    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
-    "xla_tpu_overlap_compute_collective_tc": True,
-    "xla_enable_async_all_gather": True,
-}
-_DATA_PARALLEL: Options = {
-    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
-    "xla_tpu_data_parallel_opt_different_sized_ops": True,
-}
-# By a TPU's name, or another chip's platform.
-_COMPILER_OPTIONS: dict[str, Options] = {
-    "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS is faster at these shapes.
-    "v4": {"xla_enable_async_all_gather": True},
-    # libtpu warns of wrong results from collective fusion on any other chip.
-    "v5e": _OVERLAP | _DATA_PARALLEL,
-    "v5p": _DATA_PARALLEL | {"xla_enable_async_collective_permute": True},
-    "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
-    "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
-}
-# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster. With this
-# scheduler, though, the collectives of several hosts run into each other.
-_LONE_CPU: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
-_SAME_BITS: Options = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def identify(devices: Sequence[Any]) -> Chip:
     """The chip behind these devices, with the memory that one of them may really use."""
     device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
     if device.platform == "cpu":
-        return Chip("cpu", "cpu", psutil.virtual_memory().total // jax.local_device_count())
+        return CPU._replace(memory=psutil.virtual_memory().total // jax.local_device_count())
     unknown = Chip(device.device_kind, device.platform, 0)
     known = next((chip for part, chip in CHIPS.items() if part in device.device_kind), unknown)
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
@@ -85,18 +59,6 @@ def identify(devices: Sequence[Any]) -> Chip:
         memory=(device.memory_stats() or {}).get("bytes_limit") or known.memory,
         capability=float(device.compute_capability) if is_nvidia else 0.0,
     )
-
-
-def compiler_options(chip: Chip, devices: int, *, deterministic: bool) -> Options:
-    """Our settings for the step, less any that the user has set in the environment."""
-    options = _COMPILER_OPTIONS.get(chip.name if chip.platform == "tpu" else chip.platform, {})
-    if chip.platform == "cpu" and devices == 1:
-        options = _LONE_CPU
-    if deterministic and chip.platform == "gpu":
-        options = options | _SAME_BITS
-    theirs = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}"
-    set_by_user = {word.lstrip("-").partition("=")[0] for word in theirs.split()}
-    return {name: value for name, value in options.items() if name not in set_by_user}
 
 
 def prepare_runtime() -> None:

@@ -1,10 +1,11 @@
 """The mesh, and the table that says how each axis of an array is spread over it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -83,3 +84,28 @@ def constrain(x: Array, axes: str) -> Array:
         for letter, names, size in zip(axes, partition(axes), x.shape, strict=False)
     ]
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def by_layer(function: Callable[[Array], Array], stacked: Array, axes: str) -> Array:
+    """Apply a function that needs whole weights to a stack of sharded ones, gathering none.
+
+    The devices trade their shards of every layer for all of a few layers, and trade back.
+    """
+    mesh, spec = jax.sharding.get_abstract_mesh(), partition(axes)
+    if mesh.size <= 1:
+        return function(stacked)
+    trades = [(name, axis) for axis, letter in enumerate(axes) for name in MESH_AXES_OF[letter]]
+    copies = tuple(name for name in mesh.axis_names if name not in dict(trades))
+
+    def on_whole_layers(x: Array) -> Array:
+        for name, axis in trades:
+            x = jax.lax.all_to_all(x, name, 0, axis, tiled=True)
+        x = function(x)
+        for name, axis in reversed(trades):
+            x = jax.lax.all_to_all(x, name, axis, 0, tiled=True)
+        return x
+
+    layers, split = len(stacked), PartitionSpec(copies, *spec[1:])
+    padded = jnp.pad(stacked, [(0, -layers % mesh.size)] + [(0, 0)] * (stacked.ndim - 1))
+    done = jax.shard_map(on_whole_layers, in_specs=split, out_specs=split)(padded)
+    return constrain(done, axes)[:layers]

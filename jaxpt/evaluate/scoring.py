@@ -90,9 +90,8 @@ def _compiled_losses(network: Network, mesh: Mesh, compute: Compute, scored: int
         """Of all targets, and of those that stand for text. The model runs once for both."""
 
         def loss(weights_BT: Any) -> Any:
-            return network.nats(
-                params, batch._replace(weights=weights_BT), compute=compute, scored=scored
-            )
+            weighted = batch._replace(weights=weights_BT)
+            return network.loss(params, weighted, compute, scored=scored)[0]
 
         text_BT = batch.weights * is_text_V[batch.targets]
         return jax.vmap(loss)(jax.numpy.stack([batch.weights, text_BT]))

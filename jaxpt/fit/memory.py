@@ -3,50 +3,67 @@
 import math
 
 from jaxpt.devices.mesh import MeshShape, partition
-from jaxpt.fit.layouts import Layout
-from jaxpt.model.network import Network, Weight
-from jaxpt.optim.optimizer import Optimizer
+from jaxpt.fit.workload import Layout, Workload
+from jaxpt.model.loss import chunk_size
 
-_OVERHEAD = 1.2  # For the compiler's copies, padding and fragmentation of the activations.
-
-
-def state_bytes(optimizer: Optimizer, mesh: MeshShape) -> int:
-    """The weights and the optimizer's slots."""
-    names = [*optimizer.weights, *(n for slot in optimizer.slot_names().values() for n in slot)]
-    return 4 * sum(_values_on_a_device(optimizer.weights[name], mesh) for name in names)
+_OVERHEAD = 1.05  # For the compiler's copies, padding and fragmentation.
+_CUBLAS_WORKSPACE = 2**25
 
 
-def estimate(network: Network, optimizer: Optimizer, layout: Layout, seq_len: int) -> int:
-    config, compute, mesh = network.config, layout.compute, layout.mesh
-    narrow = 2 if compute.dtype == "bfloat16" else 4
-    tokens = layout.micro_batch_size * seq_len
-    own = [_values_on_a_device(weight, mesh) for weight in network.weights.values()]
-    # The gradients, their running sum over the passes, and the weights in the narrow type.
-    copies = sum(own) * (4 + 4 * (layout.passes > 1) + 2 * (narrow == 2))
-
-    layer = tokens * _layer_bytes_per_token(network, layout, seq_len, narrow)
-    kept = config.layers * (tokens * config.width * narrow if compute.remat else layer)
-    heads = config.heads * config.head_size // mesh.tensor
-    workspace = max(compute.kernel.ladder, default=0) * tokens * heads * 8
-    vocabulary = network.sizes["V"] // mesh.tensor
-    logits = min(tokens * vocabulary, compute.logits_at_once) * (4 + narrow)
-    table = vocabulary * config.width * (4 + narrow)  # Gathered whole, with its gradient.
-    update = 4 * 4 * max(own) if optimizer.config.name == "muon" else 0
-
-    working = max(kept + max(layer + workspace, logits) + table, update)
-    return state_bytes(optimizer, mesh) + copies + int(_OVERHEAD * working)
+def state_bytes(work: Workload, mesh: MeshShape) -> int:
+    """The weights and the optimizer's state."""
+    weights = work.network.weights
+    return sum(
+        array.dtype.itemsize * array.size // _shards(weights[name].axes, mesh)
+        for arrays in work.state_shapes
+        for name, array in arrays.items()
+    )
 
 
-def _layer_bytes_per_token(network: Network, layout: Layout, seq_len: int, narrow: int) -> int:
-    """What one block keeps for its backward pass."""
-    config, kernel = network.config, layout.compute.kernel
-    heads = 2 * (config.heads + config.kv_heads) * config.head_size
-    split = narrow * (heads + (3 if config.gated else 2) * config.mlp_width)
-    if kernel.name == "xla":
-        split += config.heads * seq_len * (4 + narrow)
-    return split // layout.mesh.tensor + 4 * config.width * narrow
+def estimate(work: Workload, layout: Layout) -> int:
+    narrow = 2 if layout.compute.dtype == "bfloat16" else 4
+    passing = _weights_in_a_pass(work, layout, narrow) + _activations(work, layout, narrow)
+    # In the update: each gradient by layer, the same stacked, and Muon's three narrow arrays.
+    own = [
+        math.prod(w.shape) // _shards(w.axes, layout.mesh) for w in work.network.weights.values()
+    ]
+    updating = 8 * sum(own) + 3 * narrow * max(own)
+    working = int(_OVERHEAD * max(passing, updating)) + _CUBLAS_WORKSPACE
+    return state_bytes(work, layout.mesh) + working
 
 
-def _values_on_a_device(weight: Weight, mesh: MeshShape) -> int:
-    spec = [(names,) if isinstance(names, str) else names or () for names in partition(weight.axes)]
-    return math.prod(weight.shape) // math.prod(getattr(mesh, n) for names in spec for n in names)
+def _weights_in_a_pass(work: Workload, layout: Layout, narrow: int) -> int:
+    """Their gradients, and their copies in the activations' type."""
+    compute, weights = layout.compute, work.network.weights.values()
+    accumulates, slices = layout.passes > 1, compute.unroll and compute.remat != "none"
+    tables = [math.prod(w.shape) // layout.mesh.tensor for w in weights if w.is_table]
+    rest = sum(
+        math.prod(w.shape) // _shards(w.axes, layout.mesh) for w in weights if not w.is_table
+    )
+    gathered = sum(tables) * (narrow + 4) + max(tables) * 4 * accumulates
+    return gathered + rest * (narrow + 4 + 4 * accumulates + 4 * slices)
+
+
+def _activations(work: Workload, layout: Layout, narrow: int) -> int:
+    """What the blocks keep, and on top of that the loss's logits or one block's backward pass."""
+    network, compute, rows = work.network, layout.compute, layout.micro_batch_size
+
+    def kept_by_a_block(remat: str) -> int:
+        values = (
+            math.prod(network.sizes[letter] for letter in axes) // _shards(axes, layout.mesh)
+            for axes in network.activations(remat)
+        )
+        return rows * work.data.seq_len * narrow * sum(values)
+
+    heads, vocabulary = (network.sizes[letter] // layout.mesh.tensor for letter in "HV")
+    backward = kept_by_a_block("none") * (1 if compute.remat == "none" else 2)
+    backward += compute.kernel.module.workspace(compute.kernel, rows, heads)
+    logits = (
+        2 * narrow * vocabulary * chunk_size(rows * work.scored, vocabulary, compute.logits_at_once)
+    )
+    return network.config.layers * kept_by_a_block(compute.remat) + max(backward, logits)
+
+
+def _shards(axes: str, mesh: MeshShape) -> int:
+    spec = [(names,) if isinstance(names, str) else names or () for names in partition(axes)]
+    return math.prod(getattr(mesh, name) for names in spec for name in names)

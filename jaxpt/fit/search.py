@@ -1,25 +1,26 @@
 """Finds the fastest layout that fits in memory, or else the change that would make one fit."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
-from jaxpt.config.run import Config
-from jaxpt.data.objectives import masked_count
 from jaxpt.devices.machine import Machine
-from jaxpt.devices.mesh import make_mesh
+from jaxpt.devices.xla_flags import require_known
 from jaxpt.errors import UserError
-from jaxpt.fit.layouts import Layout, layouts
+from jaxpt.fit.layouts import layouts
 from jaxpt.fit.memory import estimate
-from jaxpt.model.network import Network
-from jaxpt.optim.optimizer import Optimizer
+from jaxpt.fit.workload import Layout, Workload
 from jaxpt.system.console import log, size
+from jaxpt.system.library_errors import is_out_of_memory
 from jaxpt.training.step import TrainStep
+
+# The estimate is 0.9 to 1.3 times the GPU compiler's figure. Between these shares of a device's
+# memory it cannot decide. It has not been held against the TPU compiler, which is always asked.
+_IN_DOUBT = {"gpu": (0.8, 1.35), "tpu": (0, 1.35)}
 
 
 @dataclass(frozen=True)
@@ -32,60 +33,34 @@ class Fit:
     """Present if the bytes are the compiler's, and not an estimate."""
 
 
-def find_fit(config: Config, network: Network, machine: Machine) -> Fit:
-    """The estimate rules layouts out. On an accelerator, the compiler has the last word."""
-    *faster, leanest = layouts(config, network, machine)
-    for layout in faster:
-        likely = _estimate(config, network, layout) <= machine.chip.memory
-        if likely and (fit := _try(config, network, machine, layout)).fits:
-            return fit
-    return _try(config, network, machine, leanest)
+def find_fit(work: Workload, machine: Machine) -> Fit:
+    """The first layout that fits, or else the leanest."""
+    require_known(work.compute.xla_flags, machine)
+    for layout in layouts(work, machine):
+        if (fit := _try(work, machine, layout)).fits:
+            break
+    return fit
 
 
-def _estimate(config: Config, network: Network, layout: Layout) -> int:
-    optimizer = Optimizer(config.optimizer, network.weights)
-    return estimate(network, optimizer, layout, config.data.seq_len)
-
-
-def _try(config: Config, network: Network, machine: Machine, layout: Layout) -> Fit:
-    needed, capacity = _estimate(config, network, layout), machine.chip.memory
-    step = build_step(config, network, machine, layout) if machine.devices else None
-    platform = machine.chip.platform
-    # A GPU with room to spare is not made to compile a variant that it may never run.
-    in_doubt = platform == "tpu" or (platform == "gpu" and needed > capacity / 2)
-    if not step or not in_doubt or needed > 2 * capacity:
-        return Fit(layout, needed, needed <= capacity, step)
-    log.info("Compiling for %s, to measure its memory.", machine.chip.name)
+def _try(work: Workload, machine: Machine, layout: Layout) -> Fit:
+    needed, chip = estimate(work, layout), machine.chip
+    step = work.step(layout, machine) if machine.devices else None
+    low, high = _IN_DOUBT.get(chip.platform, (0, 0))
+    if not step or not low < needed / chip.memory <= high:
+        return Fit(layout, needed, needed <= chip.memory, step)
+    log.info("Compiling for %s, to measure its memory.", chip.name)
     try:
-        # The variant with the most document slots has the largest workspace.
-        program = step.compiled(max(layout.compute.kernel.ladder, default=None))
+        # The variant with room for the most documents has the largest workspace.
+        program = step.compiled(max(layout.compute.kernel.capacities, default=None))
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
-        return Fit(layout, max(needed, capacity + 1), False, step)
+        return Fit(layout, max(needed, chip.memory + 1), False, step)
     memory: Any = program.memory_analysis()
     needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    if platform == "tpu":  # There the sum overstates it, and differently in each release.
+    if chip.platform == "tpu":  # There the sum overstates it, and differently in each release.
         needed = memory.peak_memory_in_bytes
-    return Fit(layout, needed, needed <= capacity, step, program)
-
-
-def build_step(config: Config, network: Network, machine: Machine, layout: Layout) -> TrainStep:
-    return TrainStep(
-        network,
-        Optimizer(config.optimizer, network.weights),
-        layout.compute,
-        make_mesh(layout.mesh, machine.devices),
-        batch_shape=(config.train.batch_size, config.data.seq_len),
-        scored=scored_per_row(config),
-        passes=layout.passes,
-        z_loss=config.train.z_loss,
-    )
-
-
-def scored_per_row(config: Config) -> int:
-    seq_len, rate = config.data.seq_len, config.data.mask_rate
-    return masked_count(seq_len, rate) if rate else seq_len
+    return Fit(layout, needed, needed <= chip.memory, step, program)
 
 
 def collectives(program: jax.stages.Compiled) -> dict[str, int]:
@@ -95,16 +70,16 @@ def collectives(program: jax.stages.Compiled) -> dict[str, int]:
     return dict(sorted(Counter(kind for kind, _ in set(found)).items()))
 
 
-def does_not_fit(config: Config, network: Network, machine: Machine, fit: Fit) -> UserError:
+def does_not_fit(work: Workload, machine: Machine, fit: Fit) -> UserError:
     # If the compiler needed more than was estimated, it will for the other layouts too.
-    room = machine.chip.memory * _estimate(config, network, fit.layout) / fit.bytes_per_device
+    room = machine.chip.memory * estimate(work, fit.layout) / fit.bytes_per_device
     fix = "Use a smaller model"
-    for words, changed, other in _remedies(config, machine):
+    for words, changed, other in _remedies(work, machine):
         try:
-            needs = [_estimate(changed, network, each) for each in layouts(changed, network, other)]
+            leanest = layouts(changed, other)[-1]
         except UserError:
             continue
-        if min(needs) <= 0.95 * room:
+        if estimate(changed, leanest) <= 0.95 * room:
             fix = f"By estimate it fits with {words}"
             break
     return UserError(
@@ -113,16 +88,9 @@ def does_not_fit(config: Config, network: Network, machine: Machine, fit: Fit) -
     )
 
 
-def _remedies(config: Config, machine: Machine) -> Iterator[tuple[str, Config, Machine]]:
+def _remedies(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload, Machine]]:
     """Changes to try, the mildest first. None of them changes what is learned."""
     words = []
-
-    def changed(base: Config, key: str, value: Any) -> Config:
-        section, name = key.split(".")
-        return base.model_copy(
-            update={section: getattr(base, section).model_copy(update={name: value})}
-        )
-
     for key in (
         "train.micro_batch_size",
         "compute.remat",
@@ -130,14 +98,14 @@ def _remedies(config: Config, machine: Machine) -> Iterator[tuple[str, Config, M
         "mesh.data",
         "mesh.fsdp",
     ):
-        if (freed := changed(config, key, "auto")) != config:
-            config = freed
+        if (freed := work.but({key: "auto"})) != work:
+            work = freed
             words.append(f"{key}=auto")
-            yield " ".join(words), config, machine
+            yield " ".join(words), work, machine
     for doubling in range(9):
-        more = dataclasses.replace(machine, count=machine.count << doubling)
+        more = replace(machine, count=machine.count << doubling)
         devices = [f"on {more.count} devices"] if doubling else []
-        yield " ".join(words + devices), config, more
+        yield " ".join(words + devices), work, more
         for tensor in (2, 4, 8):
-            split = changed(config, "mesh.tensor", tensor)
+            split = work.but({"mesh.tensor": tensor})
             yield " ".join([*words, f"mesh.tensor={tensor}", *devices]), split, more

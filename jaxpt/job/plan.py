@@ -12,12 +12,11 @@ from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
 from jaxpt.fit.search import Fit, does_not_fit, find_fit
-from jaxpt.job import storage
+from jaxpt.job import storage, wiring
 from jaxpt.job.doubts import doubts_about_data
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
 from jaxpt.job.summary import Summary, summarise
-from jaxpt.model.network import Network
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
@@ -69,12 +68,15 @@ def plan(
 
     tokenizer = inputs.tokenizer if inputs else given_tokenizer(config, origin.run)
     vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
-    network = Network(config.whole_model, vocab_size or 0)
-    fit = find_fit(config, network, machine)
-    summary = summarise(config, network, machine, fit, inputs)
+    work = wiring.workload(config, vocab_size or 0)
+    fit = find_fit(work, machine)
+    if here and machine.chip.platform != "cpu":
+        error = wiring.kernel_error(work.network, fit.layout.compute)
+        log.info("The attention kernel passed its self-test, with an error of %.1e.", error)
+    summary = summarise(config, work, machine, fit, inputs)
     hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
     if not fit.fits:
-        problems.append(does_not_fit(config, network, machine, fit))
+        problems.append(does_not_fit(work, machine, fit))
     elif here:
         with hosts.together():
             if origin.step < config.train.steps:

@@ -1,6 +1,7 @@
 """From a plan to a running loop. This is where the run folder is first written to."""
 
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from datetime import UTC, datetime
@@ -112,7 +113,9 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Lin
     saver = stack.enter_context(closing(Saver(Checkpoints(run.checkpoints), config.checkpoint)))
     checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh)
     stack.enter_context(checkpointer.catching_signals())
-    wiring.compile_step(step, inputs.batches, done + 1)
+    started = time.perf_counter()
+    wiring.compile_steps(step, inputs.batches, [done + 1])
+    log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
     tokens, branch = plan.summary["tokens_per_step"], plan.origin.branch_point
     sinks.append(stack.enter_context(display(done, last, tokens, causal=config.model.causal)))
     logger = wiring.metrics_logger(config, step, plan.machine.chip, sinks, branch)
@@ -121,8 +124,8 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Lin
         with checkpointer.observing(state, unfinished, save=False):
             observe(state, unfinished, logger, observers)
 
-    steps, ladder = range(done + 1, last + 1), step.compute.kernel.ladder
-    batches = train_batches(inputs.batches, steps, step.mesh, count_segments=bool(ladder))
+    steps, packed = range(done + 1, last + 1), bool(step.compute.kernel.capacities)
+    batches = train_batches(inputs.batches, steps, step.mesh, count_segments=packed)
     if window := config.log.profile_steps:
         batches = profiled(batches, *window, str(run.path / "profile"))
     train(

@@ -5,11 +5,11 @@ from typing import Any
 from jaxpt.config.run import Config
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape
+from jaxpt.errors import UserError
 from jaxpt.fit.memory import state_bytes
-from jaxpt.fit.search import Fit, collectives, scored_per_row
+from jaxpt.fit.search import Fit, collectives
+from jaxpt.fit.workload import Workload
 from jaxpt.job.inputs import Inputs
-from jaxpt.model.network import Network
-from jaxpt.optim.optimizer import Optimizer
 from jaxpt.system.console import duration, size
 
 Summary = dict[str, Any]
@@ -18,19 +18,19 @@ ASSUMED_MFU = 0.4
 
 
 def summarise(
-    config: Config, network: Network, machine: Machine, fit: Fit, inputs: Inputs | None
+    config: Config, work: Workload, machine: Machine, fit: Fit, inputs: Inputs | None
 ) -> Summary:
-    layout, chip = fit.layout, machine.chip
-    optimizer = Optimizer(config.optimizer, network.weights)
+    network, layout, chip = work.network, fit.layout, machine.chip
     tokens_per_step = config.train.batch_size * config.data.seq_len
-    per_token = network.flops_per_token(config.data.seq_len, scored_per_row(config))
-    flops = per_token * tokens_per_step * config.train.steps
+    flops = work.flops_per_token * tokens_per_step * config.train.steps
     compiled: Any = fit.program and fit.program.memory_analysis()
     return {
         "run_dir": config.run_dir,
         "parameters": network.parameters,
         "vocab_size": network.vocab_size,
+        "steps": config.train.steps,
         "tokens_per_step": tokens_per_step,
+        "total_tokens": tokens_per_step * config.train.steps,
         "flops": flops,
         "seconds": flops / (ASSUMED_MFU * chip.flops * machine.count) if chip.flops else None,
         "assumed_mfu": ASSUMED_MFU,
@@ -41,17 +41,18 @@ def summarise(
         "dtype": layout.compute.dtype,
         "attention": layout.compute.kernel.name,
         "attention_reason": layout.compute.kernel.reason,
-        "remat": "full" if layout.compute.remat else "none",
+        "remat": layout.compute.remat,
+        "unroll": layout.compute.unroll,
         "micro_batch_size": layout.micro_batch_size,
         "passes": layout.passes,
         "bytes_per_device": fit.bytes_per_device,
-        "state_bytes_per_device": state_bytes(optimizer, layout.mesh),
+        "state_bytes_per_device": state_bytes(work, layout.mesh),
         "capacity_per_device": chip.memory,
         "memory_from": "compiler" if fit.program else "estimate",
         "fits": fit.fits,
         "compiled_argument_bytes": compiled.argument_size_in_bytes if compiled else None,
         "collectives": collectives(fit.program) if fit.program else None,
-        "checkpoint_bytes": state_bytes(optimizer, MeshShape()),
+        "checkpoint_bytes": state_bytes(work, MeshShape()),
         "config": config.model_dump(mode="json"),
     }
 
@@ -71,28 +72,72 @@ def _sources(config: Config, inputs: Inputs | None) -> dict[str, dict[str, Any]]
     }
 
 
-_LINES = """\
-model     {config[model][family]}, {parameters:,} parameters, a vocabulary of {vocab_size:,}
-{data}
-run       {config[train][steps]:,} steps of {tokens_per_step:,} tokens, {flops:.2g} FLOPs{time}
+def at_mfu(found: Summary, mfu: float) -> Summary:
+    """With the run's time at a measured MFU."""
+    if not found["seconds"]:
+        raise UserError(f"--mfu: the peak speed of a {found['chip']} is not known. Leave it out.")
+    return found | {"seconds": found["seconds"] * found["assumed_mfu"] / mfu, "assumed_mfu": mfu}
+
+
+_MODEL = (
+    "model     {config[model][family]}, {parameters:,} parameters, a vocabulary of {vocab_size:,}"
+)
+_LAYOUT = """\
 devices   {devices} × {chip}: data {mesh[data]}, fsdp {mesh[fsdp]}, tensor {mesh[tensor]}{traffic}
-compute   {dtype}, {passes} × {micro_batch_size} rows a device, remat {remat}
-attention {attention} ({attention_reason})
+compute   {dtype}, {passes} × {micro_batch_size} sequences a device, remat {remat}
+attention {attention} ({attention_reason})"""
+_RUN = """\
+{data}
+run       {steps:,} steps of {tokens_per_step:,} tokens, {flops:.2g} FLOPs{time}
+{layout}
 memory    {needed} of {capacity} a device ({memory_from})
 folder    {run_dir}, {checkpoint} a checkpoint"""
 
 
 def describe(found: Summary) -> str:
     sources = (f"{name}: {_describe_source(each)}" for name, each in found["sources"].items())
-    return _LINES.format(
+    seconds, mfu = found["seconds"], found["assumed_mfu"]
+    return f"{_MODEL}\n{_RUN}".format(
         **found,
         data="\n".join(f"data      {source}" for source in sources),
-        time=f", {duration(found['seconds'])} at {ASSUMED_MFU:.0%} MFU" if found["seconds"] else "",
-        traffic="".join(f"; {n} {kind}" for kind, n in (found["collectives"] or {}).items()),
+        time=f", {duration(seconds)} at {mfu:.0%} MFU" if seconds else "",
+        layout=_describe_layout(found),
         needed=size(found["bytes_per_device"]),
         capacity=size(found["capacity_per_device"]),
         checkpoint=size(found["checkpoint_bytes"]),
     )
+
+
+def _describe_layout(found: Summary) -> str:
+    traffic = "".join(f"; {n} {kind}" for kind, n in (found["collectives"] or {}).items())
+    return _LAYOUT.format(**found, traffic=traffic)
+
+
+_BENCH = """\
+machine   {device_kind}; jaxpt {versions[jaxpt]}, jax {versions[jax]}
+{layout}
+batch     {config[train][batch_size]} × {config[data][seq_len]:,} tokens, {config[optimizer][name]}
+speed     {tokens_per_second:,.0f} tokens/s{utilisation}
+memory    {peak} at the peak
+start     {seconds_to_first_step:.1f} s to the end of the first step
+kernel    off by {kernel_error:.1e} of the largest value at most"""
+
+
+def describe_bench(found: Summary) -> str:
+    lines = [
+        f"{_MODEL}\n{_BENCH}".format(
+            **found,
+            layout=_describe_layout(found),
+            utilisation=f", {found['mfu']:.1%} MFU" if found["mfu"] else "",
+            peak=size(found["peak_bytes"]),
+        )
+    ]
+    for each in found.get("candidates", []):
+        rate = each["tokens_per_second"]
+        changes = " ".join(key for key in each["overrides"] if key not in found["best"])
+        outcome = f"{rate:,.0f} tokens/s" if rate else "out of memory"
+        lines.append(f"tried     {outcome}: {changes or 'the best'}")
+    return "\n".join([*lines, f"best      {' '.join(found['best'])}"] if "best" in found else lines)
 
 
 def _describe_source(source: dict[str, Any]) -> str:
@@ -110,9 +155,10 @@ def out_of_memory(found: Summary) -> str:
         smaller = max(n for n in range(1, rows) if rows % n == 0)
         fix = f"Set train.micro_batch_size={smaller}"
     else:
-        fix = "Set compute.remat=full" if found["remat"] == "none" else "Use more devices"
+        leaner = {"none": "selective", "selective": "full"}.get(found["remat"])
+        fix = f"Set compute.remat={leaner}" if leaner else "Use more devices"
     return (
-        f"Out of memory: passes of {rows} rows were to take {size(found['bytes_per_device'])} of "
+        f"Out of memory: micro-batches of {rows} were to take {size(found['bytes_per_device'])} of "
         f"each device's {size(found['capacity_per_device'])}, with "
         f"{size(found['state_bytes_per_device'])} of weights and optimizer state. "
         f"{fix}, or free the memory that other programs hold."

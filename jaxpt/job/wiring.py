@@ -2,8 +2,7 @@
 
 import functools
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,15 +13,25 @@ from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices.chips import Chip
 from jaxpt.evaluate.evaluations import held_out_loss, samples
+from jaxpt.fit.workload import Workload
 from jaxpt.infer.model import Model
 from jaxpt.infer.stored import opening_token
 from jaxpt.job.inputs import Inputs
+from jaxpt.kernels.kernel import Mask
+from jaxpt.kernels.self_test import self_test
+from jaxpt.model.block import layer_pattern
+from jaxpt.model.compute import Compute
+from jaxpt.model.network import Network
 from jaxpt.optim.schedule import BranchPoint, learning_rate
 from jaxpt.runs.metrics import Line
-from jaxpt.system.console import log
 from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
+
+
+def workload(config: Config, vocab_size: int) -> Workload:
+    sections = (config.data, config.train, config.optimizer, config.mesh, config.compute)
+    return Workload(Network(config.whole_model, vocab_size), *sections)
 
 
 def step_function(
@@ -39,21 +48,24 @@ def step_function(
             skip=np.bool_(batch.step in config.train.skip_steps),
             new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
         )
-        state, metrics = step(state, batch.batch, controls, _slots(step, batch.most_segments))
-        return state, metrics._asdict()
+        capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)
+        return step(state, batch.batch, controls, capacity)
 
     return run
 
 
-def compile_step(step: TrainStep, batches: Batches, first: int) -> None:
-    """Ahead of the first step, so that its time is not taken for training."""
-    started = time.perf_counter()
-    step.compiled(_slots(step, batches.most_segments(batches.mixture.draws(first))))
-    log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
+def compile_steps(step: TrainStep, batches: Batches, numbers: Iterable[int]) -> None:
+    """The programs that these steps need, so that compiling is not taken for training."""
+    for number in numbers:
+        documents = batches.most_segments(batches.mixture.draws(number))
+        step.compiled(step.compute.kernel.capacity_for(documents))
 
 
-def _slots(step: TrainStep, most_segments: int | None) -> int | None:
-    return step.compute.kernel.slots_for(most_segments) if most_segments else None
+def kernel_error(network: Network, compute: Compute) -> float:
+    """How far the attention kernel is from the definition. It raises if that is too far."""
+    model, windows = network.config, {spec.window for spec in layer_pattern(network.config)}
+    grouped = model.kv_heads < model.heads
+    return max(self_test(compute.kernel, Mask(model.causal, w), grouped=grouped) for w in windows)
 
 
 def scheduled_rate(config: Config, step: int, branch: BranchPoint | None = None) -> float:

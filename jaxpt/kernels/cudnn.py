@@ -1,33 +1,65 @@
 """cuDNN's fused attention. This is the one file that imports a private part of JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-from jaxpt.kernels.xla import same_segment
+from jaxpt.kernels.kernel import Kernel, Mask, unmet
 
-# The packed kernel's time and workspace grow with its document slots, used or not. So a batch
-# takes the fewest that hold it, and the dense mask when it has more documents a row than the last.
-LADDER = (8, 16, 32)
+# The packed kernel's time grows with the documents that it has room for, used or not. So a batch
+# takes the smallest capacity that holds it, and the dense mask when none does.
+CAPACITIES = (8, 16, 32)
 
 # Older releases step through packed keys with the queries' stride, so they need as many heads.
 _PACKS_GROUPED_KEYS = jax.__version_info__ >= (0, 11, 2)
 
 
-def attend(
-    q: Array, k: Array, v: Array, segments_BT: Array | None, *, causal: bool, slots: int | None
-) -> Array:
-    scale = q.shape[-1] ** -0.5
-    if segments_BT is None or slots is None:
-        mask = None if segments_BT is None else same_segment(segments_BT)[:, None]
-        kind = MaskType.CAUSAL if causal else MaskType.NO_MASK
-        return dot_product_attention(q, k, v, mask=mask, scale=scale, mask_type=kind)
+def obstacle(kernel: Kernel) -> str | None:
+    chip, size = kernel.chip, kernel.head_size
+    widest = 256 if chip.capability == 9 else 128
+    is_dense = kernel.deterministic and kernel.masks_documents
+    return unmet(
+        {
+            f"an NVIDIA GPU from Ampere on, not a {chip.name}": chip.capability >= 8,
+            f"compute.dtype bfloat16, not {kernel.dtype}": kernel.dtype == "bfloat16",
+            f"an even data.seq_len, not {kernel.seq_len}": kernel.seq_len % 2 == 0,
+            f"a head size that is a multiple of 8, up to {widest}, not {size}": (
+                size % 8 == 0 and size <= widest
+            ),
+            f"data.mask_documents false to be deterministic on a {chip.name}": (
+                not is_dense or chip.capability < 10
+            ),
+            "compute.attention_block and compute.fused_backward left as auto": (
+                kernel.block is None and kernel.fused_backward is None
+            ),
+        }
+    )
+
+
+def workspace(kernel: Kernel, rows: int, heads: int) -> int:
+    """Gradients in float32, and then what the masks take."""
+    queries = rows * heads * kernel.seq_len
+    gradients = 13 * queries * kernel.head_size
+    dense_mask = 2 * rows * kernel.seq_len**2 * kernel.masks_documents
+    scores = 2 * queries * kernel.seq_len * kernel.deterministic
+    return gradients + dense_mask + scores
+
+
+def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
+    fused = functools.partial(dot_product_attention, scale=q.shape[-1] ** -0.5)
+    kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
+    if mask.segments is None:
+        return fused(q, k, v, mask_type=kind, sliding_window_length=mask.window)
+    if kernel.capacity is None:
+        return fused(q, k, v, mask_type=kind, mask=mask.dense(q.shape[1])[:, None])
 
     if not _PACKS_GROUPED_KEYS:
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    lengths, offsets = document_table(segments_BT, slots)
-    return dot_product_attention(
+    lengths, offsets = document_table(mask.segments, kernel.capacity)
+    return fused(
         q,
         k,
         v,
@@ -35,14 +67,15 @@ def attend(
         kv_seqlen=lengths,
         q_offsets=offsets,
         kv_offsets=offsets,
-        scale=scale,
-        mask_type=MaskType.PADDING_CAUSAL if causal else MaskType.PADDING,
+        mask_type=MaskType.PADDING_CAUSAL if mask.causal else MaskType.PADDING,
+        sliding_window_length=mask.window,
     )
 
 
-def document_table(segments_BT: Array, slots: int) -> tuple[Array, Array]:
-    """Each document's length [B, slots] and start [B, slots + 1]; -1 marks an unused slot."""
-    lengths = (segments_BT[:, None, :] == jnp.arange(slots + 1)[:, None]).sum(-1, dtype=jnp.int32)
+def document_table(segments_BT: Array, capacity: int) -> tuple[Array, Array]:
+    """Each document's length [B, capacity] and start [B, capacity + 1]; -1 marks an unused one."""
+    is_in_BNT = segments_BT[:, None, :] == jnp.arange(capacity + 1)[:, None]
+    lengths = is_in_BNT.sum(-1, dtype=jnp.int32)
     starts = jnp.cumsum(lengths, axis=-1) - lengths
     used = lengths > 0
     return jnp.where(used, lengths, -1)[:, :-1], jnp.where(used, starts, -1)

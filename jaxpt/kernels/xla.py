@@ -1,59 +1,116 @@
-"""Attention as plain array operations: the kernel for CPUs, and for what no fused one takes."""
+"""Flash attention in plain array operations: for CPUs, and for what no fused kernel takes.
+
+The row is cut into N blocks. Only one pair's scores exist at a time, and a pair in which no query
+sees a key is passed over. In a block, the heads that share their keys lie end to end as Q queries.
+"""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
+from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask, unmet
+
+_BLOCK = 256
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def attend(q: Array, k: Array, v: Array, segments_BT: Array | None, *, causal: bool) -> Array:
-    length = q.shape[1]
-    visible_TS = jnp.tri(length, dtype=bool) if causal else jnp.ones((length, length), bool)
-    if segments_BT is None:
-        return attend_where(q, k, v, visible_TS[None])
-    return attend_where(q, k, v, visible_TS & same_segment(segments_BT))
+def obstacle(kernel: Kernel) -> str | None:
+    return unmet({"compute.fused_backward left as auto": kernel.fused_backward is None})
 
 
-def same_segment(segments_BT: Array) -> Array:
-    return segments_BT[:, :, None] == segments_BT[:, None, :]
+def workspace(kernel: Kernel, rows: int, heads: int) -> int:
+    scores = 3 * min(kernel.seq_len, kernel.block or _BLOCK) ** 2
+    return 4 * rows * heads * (scores + 4 * kernel.seq_len * kernel.head_size)
 
 
-def attend_where(q_BTHK: Array, k_BSGK: Array, v_BSGK: Array, visible_BTS: Array) -> Array:
-    """Each query attends to the keys that are visible to it."""
-    rows, length, heads, size = q_BTHK.shape
-    q_BHTK, k_BGSK, v_BGSK = (x.swapaxes(1, 2) for x in (q_BTHK * size**-0.5, k_BSGK, v_BSGK))
-    # The heads that share their keys are laid end to end, as Q queries.
-    groups = k_BGSK.shape[1]
-    visible_BQS = jnp.tile(visible_BTS, (1, heads // groups, 1))
-    y_BGQK = _mix(q_BHTK.reshape(rows, groups, -1, size), k_BGSK, v_BGSK, visible_BQS)
-    return y_BGQK.reshape(rows, heads, length, size).swapaxes(1, 2)
+def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
+    (rows, length, heads, size), groups = q.shape, k.shape[2]
+    block = min(length, kernel.block or _BLOCK)
+
+    def in_blocks(x: Array, padding: int = 0) -> Array:
+        edges = [(0, 0), (0, -length % block), (0, 0), (0, 0)][: x.ndim]
+        x = jnp.pad(x, edges, constant_values=padding)
+        return x.reshape(rows, -1, block, *x.shape[2:]).swapaxes(0, 1)
+
+    def by_group(x: Array) -> Array:
+        x_NBHTK = in_blocks(x).swapaxes(2, 3)
+        return x_NBHTK.reshape(len(x_NBHTK), rows, groups, -1, size)
+
+    segments_BT = jnp.zeros((rows, length), jnp.int32) if mask.segments is None else mask.segments
+    mask = Mask(mask.causal, mask.window, in_blocks(segments_BT, padding=length))
+    y_NBGQK = _flash(by_group(q * size**-0.5), by_group(k), by_group(v), mask)
+    y_BNTHK = y_NBGQK.reshape(-1, rows, heads, block, size).transpose(1, 0, 3, 2, 4)
+    return y_BNTHK.reshape(rows, -1, heads, size)[:, :length]
 
 
 @jax.custom_vjp
-def _mix(q: Array, k: Array, v: Array, visible_BQS: Array) -> Array:
-    """Its own gradient keeps one array of scores, and never transposes it."""
-    return _forward(q, k, v, visible_BQS)[0]
+def _flash(q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    return _forward(q, k, v, mask)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, visible_BQS: Array) -> tuple[Array, tuple[Array, ...]]:
-    scores = jnp.where(visible_BQS[:, None], _product("BGQK,BGSK->BGQS", q, k), -1e30)
-    odds = jnp.exp(scores - scores.max(-1, keepdims=True)).astype(v.dtype)
-    scale = 1 / odds.sum(-1, keepdims=True, dtype=jnp.float32)
-    y = _product("BGQS,BGSK->BGQK", odds, v) * scale
-    return y.astype(v.dtype), (q, k, v, odds, scale, y)
+def _forward(q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Any]:
+    def add_pair(i: Any, j: Any, running: tuple[Array, ...]) -> tuple[Array, ...]:
+        top, total, y = (each[i] for each in running)
+        scores = _scores(q, k, mask, i, j)
+        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+        odds, rescale = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        total = total * rescale + odds.sum(-1, keepdims=True)
+        y = y * rescale + _product("BGQS,BGSK->BGQK", odds.astype(v.dtype), v[j])
+        return tuple(
+            old.at[i].set(new) for old, new in zip(running, (new_top, total, y), strict=True)
+        )
+
+    zeros = jnp.zeros((*q.shape[:-1], 1))
+    top, total, y = _for_each_pair(mask, add_pair, (zeros - 1e30, zeros, jnp.zeros(q.shape)))
+    kept = (q, k, v, (y / total).astype(v.dtype), top + jnp.log(total))
+    q, k, v, y, normaliser = (checkpoint_name(each, RESIDUALS) for each in kept)
+    return y, (q, k, v, y, normaliser, mask)
 
 
-def _backward(kept: tuple[Array, ...], dy: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, odds, scale, y = kept
-    dy = (dy * scale).astype(v.dtype)
-    d_odds = _product("BGQK,BGSK->BGQS", dy, v) - (dy * y).sum(-1, keepdims=True)
-    d_scores = (odds * d_odds).astype(v.dtype)
-    dq = jnp.einsum("BGQS,BGSK->BGQK", d_scores, k)
-    dk = jnp.einsum("BGQK,BGQS->BGKS", q, d_scores).mT
-    return dq, dk, jnp.einsum("BGQK,BGQS->BGKS", dy, odds).mT, None
+def _backward(kept: Any, dy: Array) -> tuple[Array, Array, Array, None]:
+    q, k, v, y, normaliser, mask = kept
+    mean = (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
+
+    def add_pair(i: Any, j: Any, running: tuple[Array, ...]) -> tuple[Array, ...]:
+        dq, dk, dv = running
+        weights = jnp.exp(_scores(q, k, mask, i, j) - normaliser[i])
+        d_scores = (weights * (_product("BGQK,BGSK->BGQS", dy[i], v[j]) - mean[i])).astype(v.dtype)
+        # A CPU would copy the scores to transpose them, so the smaller side is transposed.
+        return (
+            dq.at[i].add(_product("BGQS,BGSK->BGQK", d_scores, k[j])),
+            dk.at[j].add(_product("BGQK,BGQS->BGKS", q[i], d_scores).mT),
+            dv.at[j].add(_product("BGQK,BGQS->BGKS", dy[i], weights.astype(v.dtype)).mT),
+        )
+
+    dq, dk, dv = _for_each_pair(mask, add_pair, tuple(jnp.zeros(x.shape) for x in (q, k, v)))
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
-_mix.defvjp(_forward, _backward)
+_flash.defvjp(_forward, _backward)
+
+
+def _scores(q: Array, k: Array, mask: Any, i: Any, j: Any) -> Array:
+    """Of block i's queries for block j's keys."""
+    block = k.shape[-2]
+    visible_BTS = mask.segments[i][:, :, None] == mask.segments[j][:, None, :]
+    visible_BTS &= mask.in_reach(i * block + jnp.arange(block), j * block + jnp.arange(block))
+    visible_BQS = jnp.tile(visible_BTS, (1, q.shape[-2] // block, 1))
+    return jnp.where(visible_BQS[:, None], _product("BGQK,BGSK->BGQS", q[i], k[j]), -1e30)
+
+
+def _for_each_pair(mask: Any, add_pair: Callable[..., Any], running: Any) -> Any:
+    blocks, _, block = mask.segments.shape
+    if blocks == 1:
+        return add_pair(0, 0, running)
+    starts = block * jnp.arange(blocks)
+    # If any query of a block reaches another block, its first reaches that one's last key.
+    needed_NN = mask.in_reach(starts, starts + block - 1) | jnp.eye(blocks, dtype=bool)
+    overlap_NNB = mask.segments[:, None, :, 0] <= mask.segments[None, :, :, -1]
+    needed_NN &= (overlap_NNB & overlap_NNB.swapaxes(0, 1)).any(-1)
+    i, j = jnp.nonzero(needed_NN, size=blocks**2)
+    return jax.lax.fori_loop(0, needed_NN.sum(), lambda n, r: add_pair(i[n], j[n], r), running)

@@ -1,1 +1,1 @@
-"""The transformer. A suffix such as `_BTD` names an array's axes, by the table in sharding.py."""
+"""The transformer. A suffix such as `_BTD` names an array's axes, as listed in devices/mesh.py."""

@@ -1,20 +1,20 @@
-"""Self-attention, its rotary positions and its key/value cache."""
+"""Self-attention and its key/value cache."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.kernels.choice import Kernel
-from jaxpt.kernels.xla import attend_where
-from jaxpt.model.geometry import Sizes, rotary_rates, rotary_scales
-from jaxpt.model.layers import Linear, Norm, recomputed
-
-Rotation = tuple[Array, Array]
+from jaxpt.devices.mesh import constrain
+from jaxpt.kernels import plain
+from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask
+from jaxpt.model.geometry import Sizes
+from jaxpt.model.layers import Linear, Norm, matmul
+from jaxpt.model.rotary import Rotation, rotate
 
 
 class Cache(NamedTuple):
@@ -24,34 +24,16 @@ class Cache(NamedTuple):
     values: Array
 
 
-class Places(NamedTuple):
-    """Where each token stands, in the forms that attention needs."""
+class Context(NamedTuple):
+    """Where each token stands and what it may see, for one kind of layer."""
 
-    positions_BT: Array
-    segments_BT: Array
+    places_T: Array
     rotation: Rotation | None
-
-
-def rotation_at(positions_BT: Array, config: ModelConfig) -> Rotation | None:
-    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257."""
-    if config.rope_theta is None:
-        return None
-    rates = rotary_rates(config) * rotary_scales(config)
-    angles = positions_BT[:, :, None, None].astype(jnp.float32) * rates.astype(np.float32)
-    # Without the barrier, the compiler works these out again inside every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-
-
-@recomputed
-def rotate(x_BTHK: Array, rotation: Rotation) -> Array:
-    """Turn each pair of dimensions (i, i + K/2) by its angle."""
-    cos, sin = rotation
-    a, b = jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHK.dtype)
+    mask: Mask
 
 
 class Attention(nnx.Module):
-    """Grouped-query self-attention that never crosses a document boundary."""
+    """Grouped-query self-attention."""
 
     def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
         self.config = config
@@ -64,21 +46,46 @@ class Attention(nnx.Module):
             self.key_norm = Norm("K", sizes, config)
 
     def __call__(
-        self, x_BTD: Array, places: Places, kernel: Kernel, cache: Cache | None
+        self, x_BTD: Array, context: Context, kernel: Kernel, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
-        q_BTHK, k_BTGK, v_BTGK = self.query(x_BTD), self.key(x_BTD), self.value(x_BTD)
+        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD)
         if self.config.qk_norm:
             q_BTHK, k_BTGK = self.query_norm(q_BTHK), self.key_norm(k_BTGK)
-        if places.rotation:
-            q_BTHK, k_BTGK = rotate(q_BTHK, places.rotation), rotate(k_BTGK, places.rotation)
+        if context.rotation:
+            q_BTHK, k_BTGK = rotate(q_BTHK, context.rotation), rotate(k_BTGK, context.rotation)
         if cache is None:
-            y_BTHK = kernel(q_BTHK, k_BTGK, v_BTGK, places.segments_BT, causal=self.config.causal)
+            q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
+            y_BTHK = kernel(q, k, v, context.mask)
         else:
-            start = (0, places.positions_BT[0, 0], 0, 0)
+            places_T = context.places_T
             cache = Cache(
-                jax.lax.dynamic_update_slice(cache.keys, k_BTGK, start),
-                jax.lax.dynamic_update_slice(cache.values, v_BTGK, start),
+                jax.lax.dynamic_update_slice_in_dim(cache.keys, k_BTGK, places_T[0], axis=1),
+                jax.lax.dynamic_update_slice_in_dim(cache.values, v_BTGK, places_T[0], axis=1),
             )
-            visible_BTS = jnp.arange(cache.keys.shape[1]) <= places.positions_BT[:, :, None]
-            y_BTHK = attend_where(q_BTHK, *cache, visible_BTS)
-        return self.output(y_BTHK), cache
+            visible_TS = context.mask.in_reach(places_T, jnp.arange(cache.keys.shape[1]))
+            y_BTHK = plain.attend(q_BTHK, *cache, visible_TS[None])
+        return checkpoint_name(self.output(y_BTHK), RESIDUALS), cache
+
+    def _project(self, x_BTD: Array) -> list[Array]:
+        """Queries, keys and values from one product, laid out by group so that it shards by G."""
+        parts, (rows, length, width) = (self.query, self.key, self.value), x_BTD.shape
+        groups, size = self.config.kv_heads, self.config.head_size
+        weight = jnp.concatenate([p.weight[...].reshape(width, groups, -1, size) for p in parts], 2)
+        qkv = matmul(x_BTD.reshape(-1, width), weight.reshape(width, -1))
+        qkv = constrain(qkv.reshape(rows, length, *weight.shape[1:]), "BTG")
+        heads = self.config.heads // groups
+        split = zip(parts, jnp.split(qkv, [heads, heads + 1], axis=3), strict=True)
+        return [part.add_bias(y.reshape(rows, length, -1, size)) for part, y in split]
+
+    def flops(self, seq_len: int, window: int | None) -> float:
+        """For a token, forward and backward. A causal token sees half of its row, on average."""
+        config, reach = self.config, min(seq_len, window or seq_len)
+        keys = reach * (1 - reach / seq_len / 2) if config.causal else seq_len
+        projections = sum(each.flops for each in (self.query, self.key, self.value, self.output))
+        return projections + 12 * config.heads * config.head_size * keys
+
+    def activations(self, remat: str) -> list[str]:
+        """The axes of each array that the backward pass finds kept for a token."""
+        kernels = ["HK", "GK", "GK", "HK"]
+        before_norm = ["HK", "GK"] if self.config.qk_norm else []
+        return {"none": ["E", *before_norm, *kernels], "selective": [*kernels, "E"]}.get(remat, [])

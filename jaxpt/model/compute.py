@@ -8,24 +8,40 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxpt.kernels.choice import Kernel
+from jaxpt.kernels.kernel import RESIDUALS, Kernel
+
+
+def _is_attention(primitive: Any, *_: Any, **parameters: Any) -> bool:
+    # cuDNN's kernel takes no checkpoint name, so it is known by its own.
+    is_cudnn = primitive.name.startswith("dot_product_attention_fwd")
+    return is_cudnn or (primitive.name == "name" and parameters["name"] == RESIDUALS)
+
+
+# What a block keeps for the backward pass beside its input, from the fastest to the leanest.
+REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
+    "none": None,
+    "selective": _is_attention,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 @dataclass(frozen=True)
 class Compute:
     dtype: str = "float32"
     kernel: Kernel = field(default_factory=Kernel)
-    remat: bool = False
+    remat: str = "none"
     unroll: bool = False
     """Compile each layer apart: slower to compile than a loop, but faster to run."""
+    one_hot_embedding: bool = False
     logits_at_once: int = 2**23
-    """How many logits a device holds at a time in the loss."""
-    compiler_options: tuple[tuple[str, bool | int | str], ...] = ()
+    """The most logits that a device holds at a time in the loss."""
+    compiler_options: tuple[tuple[str, bool | int | float | str], ...] = ()
 
-    def recomputed(self, function: Callable[..., Any]) -> Any:
-        """`function`, keeping only its arguments for the backward pass."""
+    def checkpointed(self, block: Callable[..., Any]) -> Any:
+        """`block`, recomputing in the backward pass what the remat policy does not keep."""
+        policy = REMAT_POLICIES[self.remat]
         # Outside a loop, the compiler would see that it has done this work, and keep the results.
-        return jax.checkpoint(function, prevent_cse=self.unroll)
+        return jax.checkpoint(block, policy=policy, prevent_cse=self.unroll) if policy else block
 
     def jit(self, mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with these settings, and with `mesh` as the current one while tracing."""

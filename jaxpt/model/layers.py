@@ -1,8 +1,7 @@
 """Projections, norms, tables and dropout."""
 
-import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,12 @@ from flax import nnx
 from jax import Array
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.devices.mesh import constrain
+from jaxpt.devices.mesh import constrain, shards
+from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes
 
 # For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
-recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
+recomputed = jax.checkpoint
 
 
 def shape_of(axes: str, sizes: Sizes) -> list[int]:
@@ -35,6 +29,20 @@ def filled(axes: str, sizes: Sizes, value: float) -> nnx.Param:
     return nnx.Param(jnp.full(shape_of(axes, sizes), value, jnp.float32), axes=axes)
 
 
+@jax.custom_vjp
+def matmul(x: Array, weight: Array) -> Array:
+    """In x's type. The weight's gradient is float32, and so is its sum over the devices."""
+    return x @ weight.astype(x.dtype)
+
+
+def _matmul_backward(factors: tuple[Array, Array], dy: Array) -> Any:
+    x, weight = factors  # Under FSDP the transpose is gathered anew, so no layer stays gathered.
+    return dy @ weight.T, jnp.matmul(x.T, dy, preferred_element_type=jnp.float32)
+
+
+matmul.defvjp(lambda x, w: (matmul(x, w), (x, w.astype(x.dtype))), _matmul_backward)
+
+
 class Linear(nnx.Module):
     """A projection named by its axes: "D->HK" maps the model width to heads."""
 
@@ -45,15 +53,18 @@ class Linear(nnx.Module):
         std = config.init_std / math.sqrt(2 * config.layers if is_residual else 1)
         self.weight = normal(axes, sizes, std, rngs)
         self.bias = filled(self.outputs, sizes, 0) if config.bias else None
+        self.flops = 6 * math.prod(shape_of(axes, sizes))  # For a token, forward and backward.
 
     def __call__(self, x: Array) -> Array:
         # As one matrix by another: with more axes, a CPU copies to transpose for the gradient.
-        weight, split = self.weight[...].astype(x.dtype), len(self.inputs)
+        weight, split = self.weight[...], len(self.inputs)
         fan_in = math.prod(weight.shape[:split])
-        y = x.reshape(-1, fan_in) @ weight.reshape(fan_in, -1)
-        y = y.reshape(*x.shape[:2], *weight.shape[split:])
+        y = matmul(x.reshape(-1, fan_in), weight.reshape(fan_in, -1))
+        return self.add_bias(y.reshape(*x.shape[:2], *weight.shape[split:]))
+
+    def add_bias(self, y: Array) -> Array:
         if self.bias is not None:
-            y += self.bias[...].astype(x.dtype)
+            y += self.bias[...].astype(y.dtype)
         return constrain(y, f"BT{self.outputs}")
 
 
@@ -65,25 +76,43 @@ class Norm(nnx.Module):
         self.scale = filled(axis, sizes, 1)
         self.bias = filled(axis, sizes, 0) if config.norm == "layer" else None
 
-    @recomputed
     def __call__(self, x: Array) -> Array:
+        # On a list of tokens, as the products around it are, so that it compiles to one kernel.
+        return self._normalise(x.reshape(-1, *x.shape[2:])).reshape(x.shape)
+
+    @recomputed
+    def _normalise(self, x: Array) -> Array:
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale[...]
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-class Table(nnx.Module):
+def per_device(table: Array, rows: int) -> Array:
+    """A table [V, D] as [B, V, D], with a copy for each device that has some of a batch's rows.
+
+    Each device then sums its own gradient. A table that has its copies is left as it is.
+    """
+    copies = shards("B") if rows % shards("B") == 0 else 1
+    return constrain(jnp.broadcast_to(table, (copies, *table.shape[-2:])), "BV")
+
+
+class Embedding(nnx.Module):
     """A vector for each id."""
 
     def __init__(self, axis: str, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
-        self.axis = axis
         self.weight = normal(f"{axis}D", sizes, config.init_std, rngs)
 
-    def __call__(self, ids_BT: Array) -> Array:
-        # Whole rows are gathered first, or the compiler would copy the batch to every device.
-        return constrain(constrain(self.weight[...], self.axis)[ids_BT], "BTD")
+    def __call__(self, ids_BT: Array, compute: Compute) -> Array:
+        def look_up(table_VD: Array, ids: Array) -> Array:
+            if compute.one_hot_embedding:  # Its gradient is a product too, not a scatter.
+                return matmul(jax.nn.one_hot(ids, len(table_VD), dtype=compute.dtype), table_VD)
+            return table_VD[ids].astype(compute.dtype)
+
+        table_BVD = per_device(self.weight[...], len(ids_BT))
+        x = jax.vmap(look_up)(table_BVD, ids_BT.reshape(len(table_BVD), -1))
+        return constrain(x.reshape(*ids_BT.shape, -1), "BTD")
 
 
 def dropout(x_BTD: Array, rate: float, keys_B: Array | None, site: int | Array) -> Array:

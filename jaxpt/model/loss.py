@@ -1,4 +1,7 @@
-"""Weighted cross-entropy, a chunk of tokens at a time, so that no device holds all logits."""
+"""Weighted cross-entropy, a chunk of tokens at a time, so that no device holds all logits.
+
+Inside, B has one entry for each device, and T runs over all of that device's tokens.
+"""
 
 import functools
 from typing import Any
@@ -10,16 +13,23 @@ from jax import Array
 from jaxpt.devices.mesh import constrain, shards
 
 
-def logits_of(x_BTD: Array, table_VD: Array, bias_V: Array | None) -> Array:
-    logits_BTV = jnp.einsum("BTD,VD->BTV", x_BTD, table_VD.astype(x_BTD.dtype))
+def logits_of(x_BTD: Array, table_BVD: Array, bias_V: Array | None) -> Array:
+    logits_BTV = jnp.einsum("BTD,BVD->BTV", x_BTD, table_BVD.astype(x_BTD.dtype))
     logits_BTV = constrain(logits_BTV, "BTV").astype(jnp.float32)
     return logits_BTV if bias_V is None else logits_BTV + bias_V
+
+
+def chunk_size(tokens: int, vocabulary: int, logits_at_once: int) -> int:
+    """Even chunks, in multiples of 128 tokens, which the compiler need not pad."""
+    most = 1 << max(1, logits_at_once // vocabulary).bit_length() - 1
+    multiple = min(128, most, tokens)
+    return -(-tokens // -(-tokens // most) // multiple) * multiple
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def cross_entropy(
     x_BTD: Array,
-    table_VD: Array,
+    table_BVD: Array,
     bias_V: Array | None,
     targets_BT: Array,
     weights_BT: Array,
@@ -31,12 +41,12 @@ def cross_entropy(
     Its gradient is that of the sum plus `z_loss` times each weighted squared log-normaliser.
     """
     # The compiler drops the gradients when only the value is asked for.
-    return _forward(x_BTD, table_VD, bias_V, targets_BT, weights_BT, z_loss, logits_at_once)[0]
+    return _forward(x_BTD, table_BVD, bias_V, targets_BT, weights_BT, z_loss, logits_at_once)[0]
 
 
 def _forward(
     x_BTD: Array,
-    table_VD: Array,
+    table_BVD: Array,
     bias_V: Array | None,
     targets_BT: Array,
     weights_BT: Array,
@@ -44,46 +54,43 @@ def _forward(
     logits_at_once: int,
 ) -> tuple[Array, tuple[Array, Array, Array | None]]:
     """The sum, and its gradients too: they are formed while each chunk's logits are at hand."""
-    # Here B has one entry per device. Each sums its own gradient, and they meet once at the end.
-    devices = shards("B")
+    devices, vocabulary, width = table_BVD.shape
     tokens = targets_BT.size // devices
-    chunks = min(tokens, -(-tokens * len(table_VD) // shards("V") // logits_at_once))
-    table_VD = constrain(table_VD.astype(x_BTD.dtype), "V")
+    size = chunk_size(tokens, vocabulary // shards("V"), logits_at_once)
+    table_BVD = table_BVD.astype(x_BTD.dtype)
 
     def in_chunks(array: Array) -> Array:
         array = array.reshape(devices, tokens, *array.shape[2:])
-        array = jnp.pad(array, [(0, 0), (0, -tokens % chunks), (0, 0)][: array.ndim])
-        return constrain(array.reshape(devices, chunks, -1, *array.shape[2:]).swapaxes(0, 1), "AB")
+        array = jnp.pad(array, [(0, 0), (0, -tokens % size), (0, 0)][: array.ndim])
+        return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AB")
 
     def add_chunk(sums: Any, chunk: tuple[Array, ...]) -> tuple[Any, Array]:
-        *terms, dx = _chunk(table_VD, bias_V, z_loss, *chunk)
+        *terms, dx = _chunk(table_BVD, bias_V, z_loss, *chunk)
         return [total + term for total, term in zip(sums, terms, strict=True)], dx
 
-    zeros = [
-        constrain(jnp.zeros((devices, *shape)), axes)
-        for shape, axes in [((), "B"), (table_VD.shape, "BVD"), (table_VD.shape[:1], "BV")]
-    ]
-    sums, dx = jax.lax.scan(
-        add_chunk, zeros, tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
-    )
-    nats, d_table, d_bias = (total.sum(0) for total in sums)
-    dx = dx.swapaxes(0, 1).reshape(devices, -1, x_BTD.shape[-1])[:, :tokens].reshape(x_BTD.shape)
-    return nats, (dx, constrain(d_table, "VD"), None if bias_V is None else d_bias)
+    zeros = [constrain(jnp.zeros(table_BVD.shape[:n]), "BVE"[:n]) for n in (1, 3, 2)]
+    chunks = tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
+    (loss_B, d_table, d_bias_BV), dx = jax.lax.scan(add_chunk, zeros, chunks)
+    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens].reshape(x_BTD.shape)
+    return loss_B.sum(), (dx, d_table, None if bias_V is None else d_bias_BV.sum(0))
 
 
 def _chunk(
-    table_VD: Array,
+    table_BVD: Array,
     bias_V: Array | None,
     z_loss: float,
     x_BTD: Array,
     targets_BT: Array,
     weights_BT: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    logits_BTV = logits_of(x_BTD, table_VD, bias_V)
-    is_target_BTV = targets_BT[..., None] == jnp.arange(len(table_VD))
-    normaliser_BT = jax.nn.logsumexp(logits_BTV, axis=-1)
+    """The chunk's loss, and its gradients for the table, the bias and x."""
+    logits_BTV = logits_of(x_BTD, table_BVD, bias_V)
+    normaliser_BT = jax.lax.platform_dependent(
+        logits_BTV, cuda=online_logsumexp, default=functools.partial(jax.nn.logsumexp, axis=-1)
+    )
     losses_BT = normaliser_BT - jnp.take_along_axis(logits_BTV, targets_BT[..., None], -1)[..., 0]
 
+    is_target_BTV = targets_BT[..., None] == jnp.arange(logits_BTV.shape[-1])
     pull_BT = 1 + 2 * z_loss * normaliser_BT
     d_logits_BTV = jnp.exp(logits_BTV - normaliser_BT[..., None]) * pull_BT[..., None]
     d_logits_BTV = ((d_logits_BTV - is_target_BTV) * weights_BT[..., None]).astype(x_BTD.dtype)
@@ -92,8 +99,24 @@ def _chunk(
         (losses_BT * weights_BT).sum(-1),
         constrain(d_table, "BVD"),
         d_logits_BTV.sum(1, dtype=jnp.float32),
-        jnp.einsum("BTV,VD->BTD", d_logits_BTV, table_VD),
+        jnp.einsum("BTV,BVD->BTD", d_logits_BTV, table_BVD),
     )
+
+
+def online_logsumexp(logits_BTV: Array) -> Array:
+    """In one pass over the logits, with a running maximum. Only a GPU does that quickly."""
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (top_a, sum_a), (top_b, sum_b) = a, b
+        ratio = jnp.exp(-jnp.abs(top_a - top_b))
+        total = jnp.where(top_a > top_b, sum_a + sum_b * ratio, sum_a * ratio + sum_b)
+        return jnp.maximum(top_a, top_b), total
+
+    # Each device reduces its own part of the vocabulary, and the few results are merged as usual.
+    parts = logits_BTV.reshape(*logits_BTV.shape[:2], shards("V"), -1)
+    nothing = (jnp.finfo(jnp.float32).min, jnp.float32(0))
+    top, total = jax.lax.reduce((parts, jnp.ones_like(parts)), nothing, merge, (3,))
+    return jax.nn.logsumexp(top + jnp.log(total), axis=-1)
 
 
 def _backward(z_loss: float, logits_at_once: int, gradients: Any, scale: Array) -> Any:

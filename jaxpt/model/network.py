@@ -18,8 +18,10 @@ from jaxpt.config.training import WeightKind
 from jaxpt.data.batch import Batch
 from jaxpt.devices.mesh import placed
 from jaxpt.model.attention import Cache
+from jaxpt.model.block import layer_pattern
 from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes, axis_sizes
+from jaxpt.model.layers import per_device
 from jaxpt.model.loss import cross_entropy, logits_of
 from jaxpt.model.transformer import Transformer
 
@@ -32,18 +34,25 @@ class Weight(NamedTuple):
     """What there is to know about a weight without making it."""
 
     shape: tuple[int, ...]
-    signature: str
-    """Its axes. A projection's has an arrow between inputs and outputs: "LD->HK"."""
+    stack: str
+    """The leading axes along which it holds one such weight after another: "L" in a block."""
+    own: str
+    """The other axes. A projection's have an arrow between inputs and outputs: "D->HK"."""
 
     @property
     def axes(self) -> str:
-        return self.signature.replace("->", "")
+        return self.stack + self.own.replace("->", "")
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has a vector for each token: the embeddings, or the output matrix."""
+        return self.axes == "VD"
 
     @property
     def kind(self) -> WeightKind:
-        if "->" in self.signature:
+        if "->" in self.own:
             return "matrices"
-        return "embeddings" if self.signature in ("VD", "PD", "YD") else "vectors"
+        return "embeddings" if len(self.own) == 2 and self.own[1] == "D" else "vectors"
 
 
 @dataclass(frozen=True)
@@ -67,14 +76,17 @@ class Network:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         return {
-            name: Weight(param.shape, ("L" if name.startswith("blocks.") else "") + param.axes)
+            name: Weight(
+                param.shape, "L" * (param.ndim - len(param.axes.replace("->", ""))), param.axes
+            )
             for name, param in _named(self._skeleton).items()
         }
 
     def real_shape(self, name: str) -> tuple[int, ...]:
         """A weight's shape without the rows that pad the vocabulary."""
-        shape, signature = self.weights[name]
-        return (self.vocab_size, *shape[1:]) if signature.startswith("V") else shape
+        weight = self.weights[name]
+        sizes = zip(weight.axes, weight.shape, strict=True)
+        return tuple(self.vocab_size if axis == "V" else size for axis, size in sizes)
 
     @property
     def parameters(self) -> int:
@@ -82,11 +94,14 @@ class Network:
 
     def flops_per_token(self, seq_len: int, scored: int) -> float:
         """Forward and backward, with causal attention at half and nothing recomputed."""
-        config = self.config
-        matrices = sum(math.prod(w.shape) for w in self.weights.values() if w.kind == "matrices")
-        head = self.vocab_size * config.width * scored / seq_len
-        attention = config.layers * config.heads * config.head_size * seq_len
-        return 6 * (matrices + head + attention * (1 if config.causal else 2))
+        config, model, pattern = self.config, self._skeleton, layer_pattern(self.config)
+        block = sum(model.blocks.flops(seq_len, spec) for spec in pattern) / len(pattern)
+        logits = 6 * self.vocab_size * config.width * scored / seq_len
+        return config.layers * block + model.head.flops() + logits
+
+    def activations(self, remat: str) -> list[str]:
+        """The axes of each array that one block keeps for a token, for the backward pass."""
+        return self._skeleton.blocks.activations(remat)
 
     def init(self, key: Array) -> Params:
         model = Transformer(self.sizes, self.config, nnx.Rngs(key))
@@ -111,7 +126,7 @@ class Network:
         graph, state = nnx.split(self._skeleton)
         return nnx.merge(graph, nnx.map_state(lambda path, _: params[".".join(path)], state))
 
-    def nats(
+    def loss(
         self,
         params: Params,
         batch: Batch[Array],
@@ -120,19 +135,24 @@ class Network:
         scored: int,
         dropout_keys_B: Array | None = None,
         z_loss: float = 0.0,
-    ) -> Array:
-        """The summed loss of a batch in which no row has more than `scored` weighted targets."""
+    ) -> tuple[Array, dict[str, Array]]:
+        """The weighted sum of the losses, and the blocks' metrics.
+
+        No row may have more than `scored` weighted targets.
+        """
         model = self.bind(params)
-        x_BTD, _ = model(batch.inputs, batch.positions, batch.segments, compute, dropout_keys_B)
+        x_BTD, extras = model(
+            batch.inputs, batch.positions, batch.segments, compute, dropout_keys_B
+        )
         targets_BT, weights_BT = batch.targets, batch.weights
         if scored < targets_BT.shape[1]:
             chosen_BT = jnp.argsort(-weights_BT, axis=1)[:, :scored]
             take = jax.vmap(lambda row, chosen: row[chosen])
             x_BTD, targets_BT, weights_BT = (take(a, chosen_BT) for a in (x_BTD, *batch[1:3]))
-        output = model.output_layer(self.vocab_size)
-        return cross_entropy(
-            model.head(x_BTD), *output, targets_BT, weights_BT, z_loss, compute.logits_at_once
-        )
+        table, bias_V = model.output_layer(self.vocab_size)
+        output = (model.head(x_BTD), per_device(table, len(x_BTD)), bias_V)
+        loss = cross_entropy(*output, targets_BT, weights_BT, z_loss, compute.logits_at_once)
+        return loss, jax.tree.map(jnp.mean, extras.metrics)
 
     def logits(
         self, params: Params, ids_T: Array, start: Array, cache: Cache | None, compute: Compute
@@ -141,9 +161,10 @@ class Network:
         model = self.bind(params)
         positions_BT = start + jnp.arange(len(ids_T))[None]
         segments_BT = jnp.zeros_like(positions_BT)
-        x_BTD, cache = model(ids_T[None], positions_BT, segments_BT, compute, cache=cache)
-        logits_BTV = logits_of(model.head(x_BTD), *model.output_layer(self.vocab_size))
-        return logits_BTV[0, :, : self.vocab_size], cache
+        x_BTD, extras = model(ids_T[None], positions_BT, segments_BT, compute, cache=cache)
+        table_VD, bias_V = model.output_layer(self.vocab_size)
+        logits_BTV = logits_of(model.head(x_BTD), table_VD[None], bias_V)
+        return logits_BTV[0, :, : self.vocab_size], extras.cache
 
     def empty_cache(self, length: int, dtype: str) -> Cache:
         shape = (self.config.layers, 1, length, self.config.kv_heads, self.config.head_size)

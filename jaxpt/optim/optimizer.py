@@ -1,65 +1,78 @@
-"""AdamW and Muon. Optax does the arithmetic; the state is ours, as named arrays."""
+"""What every update rule shares: clipping, weight decay, the rate, and names for its state."""
 
-import math
+import importlib
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.model.network import Params, Weight
+from jaxpt.optim.rules import Group
 
-Slots = dict[str, Params]
-"""`mean` holds each weight's momentum, and `square` AdamW's second moment."""
+OptimizerState = dict[str, Params]
+"""As it is saved: by the name of a field of the rules' states, then by the weight's name."""
 
-_MUON_RMS = 0.2  # About that of an AdamW update, so that both take the same learning rate.
+_SAVED_AS = {"mu": "mean", "nu": "square"}
 
 
 @dataclass(frozen=True)
 class Optimizer:
     config: OptimizerConfig
     weights: dict[str, Weight]
+    dtype: str = "float32"
 
-    def slot_names(self) -> dict[str, list[str]]:
-        adam = [name for name in self.weights if not self._takes_muon(name)]
-        return {"mean": list(self.weights), "square": adam}
+    @cached_property
+    def groups(self) -> dict[str, Group]:
+        rule = importlib.import_module(f"jaxpt.optim.rules.{self.config.name}")
+        return {name: rule.group(w, self.config, self.dtype) for name, w in self.weights.items()}
+
+    def init(self, params: Params) -> OptimizerState:
+        return _named({name: group.rule.init(params[name]) for name, group in self.groups.items()})
 
     def update(
-        self, params: Params, slots: Slots, grads: Params, norm: Array, count: Array, lr: Array
-    ) -> tuple[Params, Slots]:
+        self,
+        params: Params,
+        state: OptimizerState,
+        grads: Params,
+        norm: Array,
+        count: Array,
+        lr: Array,
+    ) -> tuple[Params, OptimizerState]:
         """Apply gradients whose global norm is `norm`, after `count` earlier updates."""
         config = self.config
-        scale = jnp.minimum(1, config.clip / (norm + 1e-6)) if config.clip else 1
-        updated: Params = {}
-        mean: Params = {}
-        square: Params = {}
-        for name, weight in self.weights.items():
-            grad = grads[name] * scale
-            if self._takes_muon(name):
-                direction, mean[name] = _muon(weight, grad, slots["mean"][name], count)
-            else:
-                adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-                state = optax.ScaleByAdamState(count, slots["mean"][name], slots["square"][name])
-                direction, (_, mean[name], square[name]) = adam.update(grad, state)
-            if weight.kind in config.weight_decay_on:
+        clipping = jnp.minimum(1, config.clip / (norm + 1e-6)) if config.clip else 1
+        updated, states = {}, {}
+        for name, (rule, lr_scale) in self.groups.items():
+            own = _unnamed(rule.init(params[name]), state, name, count)
+            direction: Any
+            direction, states[name] = rule.update(grads[name] * clipping, own, params[name])
+            direction *= lr_scale
+            if self.weights[name].kind in config.weight_decay_on:
                 direction += config.weight_decay * params[name]
             updated[name] = params[name] - lr * direction
-        return updated, {"mean": mean, "square": square}
-
-    def _takes_muon(self, name: str) -> bool:
-        weight = self.weights[name]
-        in_a_block = weight.axes.startswith("L")
-        return self.config.name == "muon" and weight.kind == "matrices" and in_a_block
+        return updated, _named(states)
 
 
-def _muon(weight: Weight, grad: Array, momentum: Array, count: Array) -> tuple[Array, Array]:
-    """Each layer's matrix is orthogonalised apart, with its axes split at the arrow."""
-    arrow = weight.signature.index("->")
-    inputs, outputs = tuple(range(1, arrow)), tuple(range(arrow, len(weight.shape)))
-    muon = optax.contrib.scale_by_muon(
-        weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(inputs, outputs)
+def _field(path: Any) -> str | None:
+    """None for a rule's count of updates, which the run keeps once for all."""
+    parts = jax.tree_util.keystr(path, simple=True, separator=" ").split()
+    return None if parts[-1] == "count" else "_".join(_SAVED_AS.get(part, part) for part in parts)
+
+
+def _named(states: dict[str, Any]) -> OptimizerState:
+    named: OptimizerState = {}
+    for name, state in states.items():
+        for path, leaf in jax.tree.leaves_with_path(state):
+            if field := _field(path):
+                named.setdefault(field, {})[name] = leaf
+    return named
+
+
+def _unnamed(like: Any, named: OptimizerState, name: str, count: Array) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: named[field][name] if (field := _field(path)) else count, like
     )
-    direction, state = muon.update(grad, muon.init(grad)._replace(count=count, mu=momentum))
-    longer_side = max(math.prod(weight.shape[1:arrow]), math.prod(weight.shape[arrow:]))
-    return direction * _MUON_RMS * math.sqrt(longer_side), state.mu

@@ -59,7 +59,7 @@ class MetricsLogger:
     _since: float = field(default_factory=time.perf_counter)
 
     def add(self, step: int, metrics: Mapping[str, Array]) -> None:
-        """`verdict` and `skipped_in_a_row` steer the run. Every other scalar is logged."""
+        """`skip_reason` and `skipped_in_a_row` steer the run. Every other scalar is logged."""
         self._pending[step] = metrics
 
     def flush(self) -> Line:
@@ -70,7 +70,8 @@ class MetricsLogger:
         for step, arrays in fetched.items():
             self.write(line)
             metrics = {name: array.item() for name, array in arrays.items()}
-            reason, streak = _REASONS.get(metrics.pop("verdict")), metrics.pop("skipped_in_a_row")
+            reason = _REASONS.get(metrics.pop("skip_reason"))
+            streak = metrics.pop("skipped_in_a_row")
             line = self._line(step, metrics, reason, rate)
             if sign := self._divergence(step, metrics.get("loss", 0), reason, streak):
                 self.write(line)

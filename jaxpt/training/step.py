@@ -13,16 +13,17 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxpt.data.batch import Batch
-from jaxpt.devices.mesh import constrain, placed
+from jaxpt.devices.mesh import placed
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
-from jaxpt.optim.optimizer import Optimizer, Slots
+from jaxpt.optim.optimizer import Optimizer, OptimizerState
+from jaxpt.training.gradients import accumulate
 from jaxpt.training.spikes import Progress, SkipReason, check_step, no_progress
 
 
 class State(NamedTuple):
     params: Params
-    optimizer: Slots
+    optimizer: OptimizerState
     progress: Progress
 
 
@@ -37,11 +38,8 @@ class Controls(NamedTuple):
     new_mix: Any = np.False_
 
 
-class Metrics(NamedTuple):
-    loss: Array
-    grad_norm: Array
-    verdict: Array
-    skipped_in_a_row: Array
+Metrics = dict[str, Array]
+"""Scalars: `loss`, `grad_norm`, `skip_reason`, `skipped_in_a_row`, and any that the blocks give."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +56,19 @@ class TrainStep:
     _programs: dict[int | None, Any] = field(default_factory=dict, init=False)
 
     def __call__(
-        self, state: State, batch: Batch[Array], controls: Controls, slots: int | None = None
+        self, state: State, batch: Batch[Array], controls: Controls, capacity: int | None = None
     ) -> tuple[State, Metrics]:
         """Returns before the device has finished. `state` is used up."""
-        return self.compiled(slots)(state, batch, controls)
+        return self.compiled(capacity)(state, batch, controls)
 
-    def compiled(self, slots: int | None = None) -> jax.stages.Compiled:
+    def compiled(self, capacity: int | None = None) -> jax.stages.Compiled:
         """The program for one variant of the attention kernel. Each is compiled once."""
-        if slots not in self._programs:
-            self._programs[slots] = self.traced(slots).lower().compile()
-        return self._programs[slots]
+        if capacity not in self._programs:
+            self._programs[capacity] = self.traced(capacity).lower().compile()
+        return self._programs[capacity]
 
-    def traced(self, slots: int | None = None) -> jax.stages.Traced:
-        kernel = dataclasses.replace(self.compute.kernel, slots=slots)
+    def traced(self, capacity: int | None = None) -> jax.stages.Traced:
+        kernel = dataclasses.replace(self.compute.kernel, capacity=capacity)
         compute = dataclasses.replace(self.compute, kernel=kernel)
 
         def train_step(state: State, batch: Batch[Array], controls: Controls) -> Any:
@@ -95,36 +93,32 @@ class TrainStep:
 
     @cached_property
     def state_like(self) -> State:
-        """The state's shapes and shardings."""
+        """The state's shapes and shardings. What is shaped as its weight is split as that is."""
         weights = self.network.weights
+
+        def sharded(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+            weight = weights.get(path[-1].key)
+            axes = weight.axes if weight and weight.shape == array.shape else ""
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placed(self.mesh, axes))
+
         params = {name: jax.ShapeDtypeStruct(w.shape, np.float32) for name, w in weights.items()}
-        return jax.tree.map(
-            lambda array, on: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=on),
-            jax.eval_shape(self._start, params),
-            self._shardings,
-        )
+        return jax.tree.map_with_path(sharded, jax.eval_shape(self._start, params))
 
-    @cached_property
+    @property
     def _shardings(self) -> Any:
-        params = self.network.shardings(self.mesh)
-        progress = dict.fromkeys(jax.eval_shape(no_progress), placed(self.mesh))
-        return State(params, self._in_slots(params), progress)  # type: ignore[arg-type]
-
-    def _in_slots(self, by_name: dict[str, Any]) -> Slots:
-        slots = self.optimizer.slot_names()
-        return {slot: {name: by_name[name] for name in names} for slot, names in slots.items()}
+        return jax.tree.map(lambda array: array.sharding, self.state_like)
 
     def _start(self, params: Params | None, seed: Any = None) -> State:
         params = params or self.network.init(jax.random.key(seed))
-        return State(params, self._in_slots(optax.tree.zeros_like(params)), no_progress())
+        return State(params, self.optimizer.init(params), no_progress())
 
     def _advance(
         self, state: State, batch: Batch[Array], controls: Controls, compute: Compute
     ) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
-        loss, grads = self._gradients(state.params, batch, key, compute)
+        (loss, metrics), grads = self._gradients(state.params, batch, key, compute)
         norm = optax.tree.norm(grads)
-        verdict, progress = check_step(
+        skip_reason, progress = check_step(
             state.progress,
             loss,
             norm,
@@ -134,36 +128,25 @@ class TrainStep:
         )
         old = (state.params, state.optimizer)
         new = self.optimizer.update(*old, grads, norm, state.progress["updates"], controls.lr)
-        params, slots = optax.tree.where(verdict == SkipReason.NONE, new, old)
-        metrics = Metrics(loss, norm, verdict, progress["skipped_in_a_row"])
-        return State(params, slots, progress), metrics
+        params, optimizer = optax.tree.where(skip_reason == SkipReason.NONE, new, old)
+        metrics |= {"loss": loss, "grad_norm": norm, "skip_reason": skip_reason}
+        metrics["skipped_in_a_row"] = progress["skipped_in_a_row"]
+        return State(params, optimizer, progress), metrics
 
     def _gradients(
         self, params: Params, batch: Batch[Array], key: Array, compute: Compute
-    ) -> tuple[Array, Params]:
+    ) -> tuple[tuple[Array, Metrics], Params]:
         """Of the mean over all of the batch's targets, however unevenly the passes share them."""
-        targets = jnp.maximum(batch.weights.sum(), 1)
 
-        @jax.value_and_grad
-        def share(params: Params, rows: Batch[Array], numbers_B: Array) -> Array:
+        def share(params: Params, micro_batch: tuple[Batch[Array], Array]) -> tuple[Array, Metrics]:
+            rows, numbers_B = micro_batch
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
-            nats = self.network.nats(
+            loss, metrics = self.network.loss(
                 params, rows, compute, scored=self.scored, dropout_keys_B=keys_B, z_loss=self.z_loss
             )
-            return nats / targets
+            return loss, optax.tree.scale(1 / self.passes, metrics)
 
-        def add_pass(total: Any, part: Any) -> tuple[Any, None]:
-            loss, grads = optax.tree.add(total, share(params, *part))
-            weights = self.network.weights
-            return (
-                loss,
-                {name: constrain(grads[name], weights[name].axes) for name in grads},
-            ), None
-
-        def by_pass(array: Array) -> Array:
-            # Every device's rows are dealt out to the passes, so that none has to move.
-            return constrain(array.reshape(-1, self.passes, *array.shape[1:]).swapaxes(0, 1), "AB")
-
-        parts = jax.tree.map(by_pass, (batch, jnp.arange(len(batch.inputs))))
-        zero = (jnp.zeros(()), optax.tree.zeros_like(params))
-        return jax.lax.scan(add_pass, zero, parts, unroll=self.passes == 1)[0]
+        batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
+        rows = (batch, jnp.arange(len(batch.inputs)))
+        weights = self.network.weights
+        return accumulate(share, params, rows, passes=self.passes, weights=weights, compute=compute)

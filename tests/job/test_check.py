@@ -8,12 +8,12 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.config.recipes import recipes
-from jaxpt.devices.chips import CHIPS
+from jaxpt.devices.chips import CHIPS, Chip
 from jaxpt.devices.machine import Machine
 from jaxpt.fit.layouts import layouts
-from jaxpt.fit.search import build_step, find_fit
+from jaxpt.fit.search import find_fit
 from jaxpt.job import plan, storage
-from jaxpt.model.network import Network
+from jaxpt.job.wiring import workload
 from tests import commands, toy
 
 # The vocabulary of each recipe, and the parameters of the published model that it follows.
@@ -37,13 +37,14 @@ def sized(name, target, *overrides):
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_loads_and_its_step_traces(name):
     config, (vocab_size, parameters) = load_config(name), PUBLISHED[name]
-    network = Network(config.whole_model, vocab_size)
+    work = workload(config, vocab_size)
+    network = work.network
     machine = Machine(CHIPS["TPU v5"], 8, devices=jax.devices())
-    step = build_step(config, network, machine, layouts(config, network, machine)[-1])
+    step = work.step(layouts(work, machine)[-1], machine)
     state, metrics = step.traced().out_info
 
     assert network.parameters == parameters
-    assert metrics.loss.shape == () and state.params.keys() == network.weights.keys()
+    assert metrics["loss"].shape == () and state.params.keys() == network.weights.keys()
 
 
 def test_check_reports_the_run_as_json_and_makes_no_run_folder(config, tmp_path):
@@ -66,14 +67,25 @@ def test_a_recipe_is_sized_without_its_data_but_a_mistyped_path_is_an_error(tmp_
     assert json.loads(result.stdout)["parameters"] == 1_115_264 and "nwhere" in result.stderr
 
 
-def test_auto_takes_the_largest_pass_that_fits_and_recomputes_only_if_it_must():
-    roomy, tight, tighter = (sized("llama-8b", t)[0] for t in ("v5p-128", "v6e-256", "v5e-256"))
+def test_auto_accumulates_before_it_recomputes_and_recomputes_the_least_that_fits():
+    # A block of llama-8b keeps 1.06 GiB for a sequence, 0.28 if selective, and 0.06 if full.
+    found = [sized("llama-8b", target)[0] for target in ("h100-8", "v6e-256", "v5e-256")]
 
-    assert roomy["fits"] and roomy["remat"] == "none" and roomy["passes"] > 1
-    assert tight["fits"] and tight["remat"] == "full"
-    for found in (roomy, tight, tighter):
-        assert found["micro_batch_size"] * found["passes"] * found["devices"] == 512
-    assert roomy["state_bytes_per_device"] == 4 * tight["state_bytes_per_device"]
+    assert [(each["fits"], each["remat"]) for each in found] == [
+        (True, "none"),
+        (True, "selective"),
+        (True, "full"),
+    ]
+    for each in found:
+        assert each["micro_batch_size"] * each["passes"] * each["devices"] == 512
+
+
+def test_a_measured_mfu_sets_the_time():
+    arguments = ("check", "llama-1b", "--target", "h100-8", "--no-data", "--json", "--mfu", 0.5)
+    found = json.loads(commands.invoke(*arguments))
+
+    assert found["seconds"] == pytest.approx(found["flops"] / (8 * 989e12 * 0.5))
+    assert (found["steps"], found["total_tokens"]) == (100_000, 100_000 * 256 * 4096)
 
 
 @pytest.mark.parametrize(
@@ -114,17 +126,16 @@ def test_a_layout_that_cannot_be_is_explained(target, override, expected):
         sized("tiny", target, override)
 
 
-@pytest.mark.parametrize("remat", ["none", "full"])
-def test_the_estimate_is_near_the_compilers_figure(remat):
-    keys = [f"compute.remat={remat}", "model.layers=2", "optimizer.name=adamw"]
-    config = load_config("tiny", keys)
-    here = Machine.at_hand()
-    machine = Machine(here.chip, 1, devices=here.devices[:1])
-    fit = find_fit(config, Network(config.whole_model, 2048), machine)
-    memory = fit.step.compiled().memory_analysis()
+@pytest.mark.parametrize(
+    ("share", "rows", "memory_from"), [(1.2, 8, "compiler"), (0.5, 8, "estimate")]
+)
+def test_the_compiler_decides_where_the_estimate_is_in_doubt(config, share, rows, memory_from):
+    work, cpu = workload(load_config(config), 300), jax.devices()[:1]
+    needed = find_fit(work, Machine(Chip("card", "gpu", 2**40), 1)).bytes_per_device
+    fit = find_fit(work, Machine(Chip("card", "gpu", int(needed / share)), 1, devices=cpu))
 
-    measured = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    assert 0.6 < fit.bytes_per_device / measured < 1.7
+    assert fit.fits and fit.layout.micro_batch_size == rows
+    assert (fit.bytes_per_device == needed) == (memory_from == "estimate") == (not fit.program)
 
 
 def test_checkpoints_too_large_for_the_disk_are_refused(config):

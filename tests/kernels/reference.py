@@ -12,11 +12,13 @@ def packed_inputs(lengths, heads=4, kv_heads=2, size=32, dtype=jnp.float32):
     return *(jnp.asarray(rng.normal(size=shape), dtype) for shape in shapes), segments
 
 
-def by_document(q, k, v, segments, causal):
+def by_document(q, k, v, segments, causal, window):
+    reach = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
+
     def row(n):
         cuts = np.flatnonzero(np.diff(segments[n])) + 1
         pieces = zip(*(jnp.split(x[n].astype(jnp.float32), cuts) for x in (q, k, v)), strict=True)
-        return jnp.concatenate([jax.nn.dot_product_attention(*p, is_causal=causal) for p in pieces])
+        return jnp.concatenate([jax.nn.dot_product_attention(*p, **reach) for p in pieces])
 
     with jax.default_matmul_precision("highest"):
         return jnp.stack([row(n) for n in range(len(q))])
@@ -27,12 +29,14 @@ def value_and_gradients(attend, q, k, v, cotangent):
     return value, *pull_back(cotangent.astype(value.dtype))
 
 
-def worst_error(found, inputs, causal):
+def worst_error(found, inputs, causal, window=None):
     """Over the output and the three gradients, relative to each one's largest value."""
     *arrays, segments = inputs
 
     def reference(*arrays):
-        return value_and_gradients(lambda *qkv: by_document(*qkv, segments, causal), *arrays)
+        return value_and_gradients(
+            lambda *qkv: by_document(*qkv, segments, causal, window), *arrays
+        )
 
     pairs = zip(found, jax.jit(reference)(*arrays), strict=True)
     pairs = [(np.asarray(a, np.float32), np.asarray(b, np.float32)) for a, b in pairs]

@@ -49,7 +49,7 @@ def random_batch(seed, rows=8):
 def train_step(net, mesh=(1, 1, 1), compute=None, optimizer=(), rows=8, **keys):
     return TrainStep(
         net,
-        Optimizer(OptimizerConfig(**dict(optimizer)), net.weights),
+        Optimizer(OptimizerConfig(**dict(optimizer)), net.weights, (compute or Compute()).dtype),
         compute or Compute(),
         make_mesh(MeshShape(*mesh), jax.devices()[: np.prod(mesh)]),
         **{"batch_shape": (rows, 16), "scored": 16} | keys,

@@ -7,11 +7,13 @@ import optax
 import pytest
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.model.attention import rotation_at
+from jaxpt.model import block, mlp, transformer
 from jaxpt.model.compute import Compute
 from jaxpt.model.layers import dropout
-from jaxpt.model.loss import cross_entropy
-from tests.model.networks import VOCAB, large_weights, network, packed, random_batch
+from jaxpt.model.loss import chunk_size, cross_entropy, online_logsumexp
+from jaxpt.model.rotary import rotation_at
+from jaxpt.training.step import Controls
+from tests.model.networks import VOCAB, large_weights, network, packed, random_batch, train_step
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "bert"])
@@ -45,8 +47,8 @@ def test_the_cache_gives_the_logits_of_the_whole_text(family):
 
 def test_rotary_angles_tell_late_positions_apart():
     config = ModelConfig(layers=1, width=8, heads=1)
-    cosines, _ = rotation_at(jnp.array([[256, 257]]), config)
-    np.testing.assert_allclose(cosines[0, :, 0, 0], [-0.0398, 0.8193], atol=1e-4)
+    cosines, _ = rotation_at(jnp.array([256, 257]), config)
+    np.testing.assert_allclose(cosines[:, 0, 0], [-0.0398, 0.8193], atol=1e-4)
 
 
 @pytest.mark.parametrize(("logits_at_once", "biased"), [(10**6, True), (200, True), (200, False)])
@@ -61,8 +63,8 @@ def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_
         nats = (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
         return 3 * (nats + 0.1 * (jax.nn.logsumexp(logits, -1) ** 2 * weights).sum()), 3 * nats
 
-    def chunked(*arrays):
-        return 3 * cross_entropy(*arrays, targets, weights, 0.1, logits_at_once)
+    def chunked(x, table, bias):
+        return 3 * cross_entropy(x, table[None], bias, targets, weights, 0.1, logits_at_once)
 
     expected, nats = jax.jit(jax.grad(plain, (0, 1, 2), has_aux=True))(*floats)
     value, found = jax.jit(jax.value_and_grad(chunked, (0, 1, 2)))(*floats)
@@ -74,7 +76,7 @@ def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_
 def test_rows_that_pad_the_vocabulary_get_no_probability():
     net, batch = network(), random_batch(0)
     params = {name: np.zeros(weight.shape, "f") for name, weight in net.weights.items()}
-    nats = jax.jit(lambda: net.nats(params, batch, Compute(), scored=16))()
+    nats = jax.jit(lambda: net.loss(params, batch, Compute(), scored=16)[0])()
 
     assert net.weights["embed.weight"].shape == (128, 32)
     np.testing.assert_allclose(nats / batch.weights.sum(), np.log(VOCAB), rtol=1e-6)
@@ -84,7 +86,9 @@ def test_the_head_on_only_the_scored_positions_gives_the_same_loss():
     net, batch = network(family="bert"), random_batch(0)
     batch = batch._replace(weights=batch.weights * (np.arange(16) % 4 == 2))
     few, every = (
-        jax.jit(functools.partial(net.nats, compute=Compute(), scored=n))(large_weights(net), batch)
+        jax.jit(functools.partial(net.loss, compute=Compute(), scored=n))(
+            large_weights(net), batch
+        )[0]
         for n in (4, 16)
     )
     np.testing.assert_allclose(few, every, rtol=1e-6)
@@ -96,3 +100,44 @@ def test_dropout_differs_by_row_and_site_and_keeps_the_mean():
 
     assert len({mask.tobytes() for mask in masks}) == 4
     assert set(masks.ravel()) == {0, 2} and masks.mean() == pytest.approx(1, abs=0.05)
+
+
+def test_the_gpus_one_pass_logsumexp_is_exact_at_any_scale():
+    logits = np.random.default_rng(0).normal(size=(1, 3, 500)) * np.array([[1], [100], [1e6]])
+    logits[..., :7] = -1e30
+    expected = np.logaddexp.reduce(logits, axis=-1)
+    np.testing.assert_allclose(online_logsumexp(jnp.float32(logits)), expected, rtol=1e-6)
+
+
+def test_a_chunk_of_the_loss_is_a_multiple_of_128_tokens():
+    assert [chunk_size(n, 49_152, 2**29) for n in (32_768, 19_712, 100)] == [8192, 6656, 100]
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_each_layer_of_a_pattern_gets_its_own_window(monkeypatch, unroll):
+    pattern = (block.LayerSpec(window=2), block.LayerSpec(window=3, rotary=False))
+    monkeypatch.setattr(transformer, "layer_pattern", lambda config: pattern)
+    net = network(layers=4)
+    rows = np.tile(np.arange(16), (2, 1))
+    rows[1, 4] = 50
+
+    def states(params):
+        return net.bind(params)(rows, 0 * rows, 0 * rows, Compute(unroll=unroll))[0]
+
+    before, after = jax.jit(states)(large_weights(net))
+    # The change spreads by one, two, one and two places.
+    assert np.flatnonzero(abs(after - before).max(-1)).tolist() == list(range(4, 11))
+
+
+def test_a_sub_layers_metrics_come_out_as_their_mean_over_the_layers(monkeypatch):
+    usual = mlp.Mlp.__call__
+
+    def with_a_metric(self, x):
+        return usual(self, x)[0], {"corner": self.up.weight[0, 0]}
+
+    monkeypatch.setattr(mlp.Mlp, "__call__", with_a_metric)
+    step = train_step(network(), passes=2, compute=Compute(unroll=True))
+    state = step.start(seed=0)
+    expected = float(state.params["blocks.mlp.up.weight"][:, 0, 0].mean())
+
+    assert step(state, random_batch(0), Controls())[1]["corner"] == pytest.approx(expected)

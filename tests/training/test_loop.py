@@ -23,7 +23,7 @@ def run(train_step, lines, steps=12, every=5, observers=()):
 
 
 def applied(**metrics):
-    return {"verdict": np.int32(0), "skipped_in_a_row": np.int32(0), **metrics}
+    return {"skip_reason": np.int32(0), "skipped_in_a_row": np.int32(0), **metrics}
 
 
 def test_a_line_has_whatever_the_step_and_the_observers_give():

@@ -1,0 +1,60 @@
+"""The layouts that are worth timing, as changes to a config."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxpt.fit.workload import Layout
+from jaxpt.model.compute import REMAT_POLICIES
+
+Keys = dict[str, Any]
+
+
+def keys_of(layout: Layout) -> Keys:
+    """The keys that pin a layout down."""
+    compute = layout.compute
+    return {
+        "train.micro_batch_size": layout.micro_batch_size,
+        "compute.remat": compute.remat,
+        "compute.attention": compute.kernel.name,
+        "compute.attention_block": compute.kernel.block or "auto",
+        "compute.unroll": compute.unroll,
+        **{f"mesh.{axis}": size for axis, size in layout.mesh._asdict().items()},
+    }
+
+
+def _meshes(best: Layout) -> list[Keys]:
+    """Plain data parallelism, FSDP within a host or over all, and two-way tensor parallelism."""
+    free = {"mesh.data": "auto", "train.micro_batch_size": "auto"}
+    shapes = [(1, 1), (8, 1), ("auto", 1), ("auto", 2)]
+    return [free | {"mesh.fsdp": fsdp, "mesh.tensor": tensor} for fsdp, tensor in shapes]
+
+
+def _remats(best: Layout) -> list[Keys]:
+    return [{"compute.remat": name, "train.micro_batch_size": "auto"} for name in REMAT_POLICIES]
+
+
+def _micro_batches(best: Layout) -> list[Keys]:
+    rows, size = best.micro_batch_size * best.passes, best.micro_batch_size
+    smaller = [n for n in range(size // 2, 0, -1) if rows % n == 0]
+    return [{"train.micro_batch_size": n} for n in smaller[:2]]
+
+
+def _kernels(best: Layout) -> list[Keys]:
+    kernel = best.compute.kernel
+    blocks = [n for n in (128, 256, 512, 1024, 2048) if n <= kernel.seq_len / 2]
+    plain = {"compute.attention": "xla", "compute.attention_block": "auto"}
+    return [plain, *({"compute.attention_block": block} for block in blocks)]
+
+
+def _unrolling(best: Layout) -> list[Keys]:
+    return [{"compute.unroll": not best.compute.unroll}]
+
+
+# Each gives changes to the best layout so far. Some may be impossible, or change nothing.
+ROUNDS: list[Callable[[Layout], list[Keys]]] = [
+    _meshes,
+    _remats,
+    _micro_batches,
+    _kernels,
+    _unrolling,
+]

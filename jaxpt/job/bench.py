@@ -1,0 +1,182 @@
+"""The speed of the real loop on the devices at hand, with made-up documents and no run folder."""
+
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import jax
+import psutil
+
+from jaxpt.config.run import Config
+from jaxpt.data.batches import Batches
+from jaxpt.data.pipeline import train_batches
+from jaxpt.data.synthetic import synthetic_source
+from jaxpt.devices import hosts
+from jaxpt.devices.machine import Machine
+from jaxpt.errors import RunError, UserError
+from jaxpt.fit.candidates import ROUNDS, Keys, keys_of
+from jaxpt.fit.search import Fit, does_not_fit, find_fit
+from jaxpt.fit.workload import Layout, Workload
+from jaxpt.job import wiring
+from jaxpt.job.summary import Summary, out_of_memory, summarise
+from jaxpt.system.console import log
+from jaxpt.system.files import locate
+from jaxpt.system.library_errors import is_out_of_memory
+from jaxpt.tokenizer import load_tokenizer
+from jaxpt.training.loop import train
+
+# Of the recipes' tokenizers, so that none has to be fetched.
+_VOCAB_SIZES = {
+    "HuggingFaceTB/SmolLM2-135M": 49_152,
+    "google-bert/bert-base-cased": 28_996,
+    "openai-community/gpt2": 50_257,
+}
+
+
+class Loop:
+    """The training loop of one layout, to be run a few steps at a time."""
+
+    def __init__(self, config: Config, machine: Machine, fit: Fit, batches: Batches):
+        assert fit.step
+        self._config, self._machine, self._step, self._batches = config, machine, fit.step, batches
+        self._state, self._done = fit.step.start(config.seed), 0
+
+    def run(self, count: int) -> float:
+        """The seconds that the next `count` steps take, without any compiling."""
+        step, batches, first = self._step, self._batches, self._done + 1
+        steps, packed = range(first, first + count), bool(step.compute.kernel.capacities)
+        wiring.compile_steps(step, batches, steps if packed else [first])
+        logger = wiring.metrics_logger(self._config, step, self._machine.chip, sinks=[])
+        read = train_batches(batches, steps, step.mesh, count_segments=packed)
+        started = time.perf_counter()
+        self._state = train(self._state, read, wiring.step_function(self._config, step), logger)
+        jax.block_until_ready(self._state)
+        self._done += count
+        return time.perf_counter() - started
+
+    def seconds_per_step(self, seconds: float) -> float:
+        """Over about `seconds`, after a step that shows how many that takes."""
+        count = max(2, math.ceil(seconds / hosts.gather(self.run(1))[0]))
+        return hosts.gather(self.run(count))[0] / count
+
+
+@dataclass(frozen=True)
+class Bench:
+    config: Config
+    machine: Machine
+    work: Workload
+    batches: Batches
+    seconds: float
+
+    def measure(self, *, tune: bool) -> Summary:
+        """The figures of the config's own layout or, if that runs out of memory, of the best."""
+        best = own = find_fit(self.work, self.machine)
+        if not (own.fits or tune):
+            raise does_not_fit(self.work, self.machine, own)
+        results = {own.layout: self._time(own)}
+
+        def rate(layout: Layout) -> float:
+            return results[layout].get("tokens_per_second", 0)
+
+        for changes in ROUNDS if tune else ():
+            for fit in self._fits(keys_of(best.layout), changes(best.layout)):
+                if fit.layout not in results:
+                    log.info("Timing %s", " ".join(_overrides(fit.layout)))
+                    results[fit.layout] = self._time(fit)
+                    best = max(best, fit, key=lambda each: rate(each.layout))
+        shown = own if results[own.layout] else best
+        found = summarise(self.config, self.work, self.machine, shown, None) | results[shown.layout]
+        if not results[shown.layout]:
+            raise RunError(out_of_memory(found))
+        tried = [
+            {"overrides": _overrides(x), "tokens_per_second": rate(x) or None} for x in results
+        ]
+        return found | {"candidates": tried, "best": _overrides(best.layout)} if tune else found
+
+    def _fits(self, pinned: Keys, changes: list[Keys]) -> Iterator[Fit]:
+        for keys in changes:
+            with suppress(UserError):  # This machine or model does not allow it.
+                yield find_fit(self.work.but(pinned | keys), self.machine)
+
+    def _time(self, fit: Fit) -> Summary:
+        """Nothing, if the memory runs out."""
+        if not fit.fits:
+            return {}
+        try:
+            error = wiring.kernel_error(self.work.network, fit.layout.compute)
+            loop = Loop(self.config, self.machine, fit, self.batches)
+            loop.run(1)
+            first_step = time.time() - psutil.Process().create_time()
+            seconds = loop.seconds_per_step(self.seconds)
+        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as failure:
+            if is_out_of_memory(failure):
+                return {}
+            raise
+        rate, chip = (
+            self.work.train.batch_size * self.work.data.seq_len / seconds,
+            self.machine.chip,
+        )
+        return {
+            "tokens_per_second": rate,
+            "mfu": chip.flops
+            and rate * self.work.flops_per_token / chip.flops / self.machine.count,
+            "peak_bytes": peak_bytes(),
+            "seconds_to_first_step": first_step,
+            "kernel_error": error,
+            "device_kind": self.machine.devices[0].device_kind,
+            "versions": {name: version(name) for name in ("jaxpt", "jax")},
+        }
+
+
+@contextmanager
+def open_bench(
+    config: Config, machine: Machine, vocab_size: int | None, document_length: float, seconds: float
+) -> Iterator[Bench]:
+    work = wiring.workload(config, vocab_size or _vocab_size(config))
+    # However short or hot the run is to be, the benchmark stays in its warm-up and skips no step.
+    calm = {"steps": 2**31 - 1, "skip_steps": ()}
+    config = config.model_copy(
+        update={
+            "train": config.train.model_copy(update=calm),
+            "schedule": type(config.schedule)(warmup_steps=10**6),
+            "spikes": type(config.spikes)(),
+        }
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        tokens = max(2**22, 8 * config.data.seq_len)
+        store, ids = synthetic_source(
+            locate(folder), tokens, work.network.vocab_size, document_length
+        )
+        stores = dict.fromkeys(config.data.sources, store)
+        rows = config.train.batch_size
+        batches = Batches(config.data, stores, ids, batch_size=rows, holdout=0, seed=config.seed)
+        yield Bench(config, machine, work, batches, seconds)
+
+
+def _vocab_size(config: Config) -> int:
+    path = config.tokenizer.path or ""
+    if known := config.tokenizer.vocab_size or _VOCAB_SIZES.get(path):
+        return known
+    if not locate(path).exists():
+        raise UserError(f"tokenizer.path: {path} is not at hand. Give its size, with --vocab-size.")
+    return load_tokenizer(path, config.tokenizer.end_token).vocab_size
+
+
+def peak_bytes() -> int:
+    """Of one device, or on a CPU of this process."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    import resource  # Windows has none.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _overrides(layout: Layout) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in keys_of(layout).items()]

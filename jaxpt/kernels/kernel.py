@@ -1,0 +1,86 @@
+"""What the model and the attention kernels tell each other."""
+
+import importlib
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpt.devices.chips import CPU, Chip
+from jaxpt.devices.mesh import partition
+
+RESIDUALS = "attention"  # The checkpoint name of all that a kernel's backward pass reads.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mask:
+    """Which keys a query sees."""
+
+    causal: bool = field(metadata={"static": True})
+    window: int | None = field(default=None, metadata={"static": True})
+    """A causal query sees only this many keys, its own included."""
+    segments: Array | None = None
+    """[B, T], counting up along a row. A query sees only its own segment."""
+
+    def in_reach(self, queries_T: Array, keys_S: Array) -> Array:
+        """[T, S], for these places in the row and whatever their segments."""
+        distance_TS = queries_T[:, None] - keys_S
+        visible_TS = distance_TS >= 0 if self.causal else jnp.ones(distance_TS.shape, bool)
+        return visible_TS & (distance_TS < self.window) if self.window else visible_TS
+
+    def dense(self, length: int) -> Array:
+        """[B or 1, T, T]."""
+        visible_BTS = self.in_reach(jnp.arange(length), jnp.arange(length))[None]
+        if self.segments is None:
+            return visible_BTS
+        return visible_BTS & (self.segments[:, :, None] == self.segments[:, None, :])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of this folder's kernels, with the work that it was chosen for and its settings."""
+
+    name: str = "xla"
+    chip: Chip = CPU
+    dtype: str = "float32"
+    seq_len: int = 0
+    head_size: int = 0
+    masks_documents: bool = True
+    deterministic: bool = False
+    block: int | None = None
+    fused_backward: bool | None = None
+    capacities: tuple[int, ...] = ()
+    """It has a faster variant for rows of up to each of these numbers of documents."""
+    capacity: int | None = None
+    """The variant that a call runs. None takes any number of documents."""
+    reason: str = field(default="", compare=False)
+
+    @property
+    def module(self) -> ModuleType:
+        # Only when it is needed: Pallas takes a second to import, and cuDNN's part is private.
+        return importlib.import_module(f"jaxpt.kernels.{self.name}")
+
+    def capacity_for(self, documents: int) -> int | None:
+        return next((capacity for capacity in self.capacities if documents <= capacity), None)
+
+    def __call__(self, q: Array, k: Array, v: Array, mask: Mask) -> Array:
+        def attend(q: Array, k: Array, v: Array, mask: Mask) -> Array:
+            return self.module.attend(q, k, v, mask, self)
+
+        if not self.masks_documents:
+            mask = Mask(mask.causal, mask.window)
+        if jax.sharding.get_abstract_mesh().size <= 1:
+            return attend(q, k, v, mask)
+        # The compiler cannot split a kernel, so each device runs it on its own rows and heads.
+        heads = partition("BTHK")
+        specs = (heads, heads, heads, partition("BT"))
+        return jax.shard_map(attend, in_specs=specs, out_specs=heads, check_vma=False)(
+            q, k, v, mask
+        )
+
+
+def unmet(needs: dict[str, bool]) -> str | None:
+    return next((f"needs {need}" for need, met in needs.items() if not met), None)

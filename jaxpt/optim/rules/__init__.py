@@ -1,0 +1,15 @@
+"""The update rules. Each is a file named as `optimizer.name` names it, with one function:
+
+`group(weight, config, dtype)` says how that weight is updated, given the activations' type.
+"""
+
+from typing import NamedTuple
+
+import optax
+
+
+class Group(NamedTuple):
+    rule: optax.GradientTransformation
+    """Turns one weight's clipped gradient into a direction, before the decay and the rate."""
+    lr_scale: float = 1.0
+    """Multiplies the direction, and not the decay."""

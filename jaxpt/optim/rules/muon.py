@@ -1,0 +1,59 @@
+"""Muon for the blocks' matrices, and AdamW for the rest."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxpt.config.training import OptimizerConfig
+from jaxpt.devices.mesh import by_layer
+from jaxpt.model.network import Weight
+from jaxpt.optim.rules import Group, adamw
+
+_MOMENTUM = 0.95
+_RMS = 0.2  # About that of an AdamW update, so that both take the same learning rate.
+_ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
+
+
+class Momentum(NamedTuple):
+    count: Any
+    mu: Any
+
+
+def group(weight: Weight, config: OptimizerConfig, dtype: str) -> Group:
+    if weight.kind != "matrices" or not weight.stack:
+        return adamw.group(weight, config, dtype)
+    own = weight.shape[len(weight.stack) :]
+    fan_in = math.prod(own[: weight.own.index("->")])
+    fan_out = math.prod(own) // fan_in
+
+    def orthogonalise_each(stacked: Array) -> Array:
+        return orthogonalise(stacked.reshape(-1, fan_in, fan_out)).reshape(stacked.shape)
+
+    def update(grad: Any, state: Any, params: Any = None) -> tuple[Array, Momentum]:
+        count, mu = state.count + 1, _MOMENTUM * state.mu + (1 - _MOMENTUM) * grad
+        nesterov = _MOMENTUM * optax.tree.bias_correction(mu, _MOMENTUM, count + 1)
+        nesterov += (1 - _MOMENTUM) * optax.tree.bias_correction(grad, _MOMENTUM, count)
+        direction = by_layer(orthogonalise_each, nesterov.astype(dtype), weight.axes)
+        return direction.astype(grad.dtype), Momentum(count, mu)
+
+    def init(values: Any) -> Momentum:
+        return Momentum(jnp.zeros((), jnp.int32), jnp.zeros_like(values))
+
+    rule = optax.GradientTransformation(init, update)
+    return Group(rule, lr_scale=_RMS * math.sqrt(max(fan_in, fan_out)))
+
+
+def orthogonalise(x: Array) -> Array:
+    """Newton-Schulz iterations, which bring each matrix's singular values near 1."""
+    a, b, c = _COEFFICIENTS
+    norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
+    x = (x / (norm + 1e-8)).astype(x.dtype)
+    is_tall = x.shape[-2] > x.shape[-1]
+    for _ in range(_ITERATIONS):
+        gram = x.mT @ x if is_tall else x @ x.mT  # The smaller of the two.
+        mix = b * gram + c * (gram @ gram)
+        x = a * x + (x @ mix if is_tall else mix @ x)
+    return x

@@ -1,0 +1,62 @@
+"""The whole step, lowered for accelerators that are not here. No compiler sees it."""
+
+import re
+
+import jax
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from jaxpt import load_config
+from jaxpt.devices.chips import CHIPS
+from jaxpt.devices.machine import Machine
+from jaxpt.fit.layouts import layouts
+from jaxpt.job.wiring import workload
+
+pytestmark = pytest.mark.end_to_end
+
+
+def lowered(chip, *overrides, capacity=None):
+    work = workload(load_config("tiny", ["model.kv_heads=2", "model.layers=3", *overrides]), 2048)
+    machine = Machine(CHIPS[chip], 4, 1, jax.devices()[:4])
+    traced = work.step(layouts(work, machine)[0], machine).traced(capacity)
+    platform = {"gpu": "cuda", "tpu": "tpu"}[machine.chip.platform]
+    return traced.lower(lowering_platforms=(platform,)).as_text().replace("\\22", "'")
+
+
+@pytest.mark.parametrize(
+    ("chip", "capacity", "override", "target", "mask"),
+    [
+        ("H100", 8, "mesh.tensor=2", "fmhaSoftmaxBackward", "PADDING_CAUSAL"),
+        ("H100", 32, "model.family=bert", "fmhaSoftmaxBackward", "PADDING"),
+        ("H100", None, "data.mask_documents=false", "fmhaSoftmaxBackward", "CAUSAL"),
+        ("NVIDIA A100", None, "compute.remat=selective", "fmhaScaleBiasSoftmaxBackward", "CAUSAL"),
+    ],
+)
+def test_the_step_lowers_for_cuda_with_cudnn(monkeypatch, chip, capacity, override, target, mask):
+    capability = CHIPS[chip].capability
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91300)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda c: float(c) <= capability)
+    text = lowered(chip, override, capacity=capacity)
+
+    assert f"__cudnn${target}" in text
+    assert set(re.findall(r"'mask_type': '(\w+)'", text)) == {mask}
+    assert set(re.findall(r"'max_seg_per_batch': (\d+)", text)) == {str(capacity or 1)}
+
+
+@pytest.mark.parametrize(
+    ("chip", "overrides", "kernels"),
+    [
+        ("TPU v6 lite", ["data.seq_len=8192", "compute.remat=selective"], ["dkv", "fwd"]),
+        ("TPU v5", ["data.seq_len=8192", "compute.remat=full"], ["dkv", "dq", "fwd", "fwd"]),
+        ("TPU v5 lite", ["model.family=bert", "mesh.tensor=2"], ["dkv", "dq", "fwd"]),
+        ("TPU7x", ["compute.fused_backward=true", "data.mask_documents=false"], ["dkv", "fwd"]),
+    ],
+)
+def test_the_step_lowers_for_a_tpu_with_splash(chip, overrides, kernels):
+    text = lowered(chip, *overrides)
+    assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == kernels
+
+
+def test_on_a_tpu_the_embeddings_gradient_is_no_scatter_unless_that_is_asked_for():
+    assert "stablehlo.scatter" not in lowered("TPU v6 lite")
+    assert "stablehlo.scatter" in lowered("TPU v6 lite", "compute.embedding=gather")

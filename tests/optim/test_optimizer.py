@@ -1,0 +1,84 @@
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from jaxpt.config.training import OptimizerConfig
+from jaxpt.optim.optimizer import Optimizer
+from jaxpt.optim.rules import Group
+from tests import commands
+from tests.model.networks import large_weights, network
+
+
+def updated(config, net, gradients, lr, earlier_updates=0):
+    optimizer, params = Optimizer(config, net.weights), large_weights(net)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for count, grads in enumerate(gradients, earlier_updates):
+        params, state = update(params, state, grads, optax.tree.norm(grads), count, lr)
+    return params
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "bert"])
+def test_weight_decay_spares_norms_and_biases(family):
+    net = network(family=family)
+    before = large_weights(net)
+    after = updated(OptimizerConfig(weight_decay=0.1), net, [optax.tree.scale(0, before)], lr=0.1)
+    for name in before:
+        factor = 1 if name.endswith((".scale", ".bias")) else 0.99
+        np.testing.assert_allclose(after[name], factor * before[name], rtol=1e-6, err_msg=name)
+
+
+def test_muon_moves_each_layers_matrix_as_optax_moves_it_alone_and_the_rest_as_adamw():
+    net, rng = network(), np.random.default_rng(1)
+    before = large_weights(net)
+    gradients = [{n: rng.normal(size=p.shape).astype("f") for n, p in before.items()} for _ in "ab"]
+    after = updated(OptimizerConfig(name="muon", clip=None), net, gradients, lr=0.01)
+
+    muon = optax.contrib.muon(0.01, consistent_rms=0.2, weight_decay=0.1)
+    for name, optimizer, part in [
+        ("blocks.attention.key.weight", muon, lambda array: array[1].reshape(32, 16)),
+        ("blocks.attention.output.weight", muon, lambda array: array[0].reshape(32, 32)),
+        ("embed.weight", optax.adamw(0.01, b2=0.95, weight_decay=0.1), lambda array: array),
+    ]:
+        weight = part(before[name])
+        state = optimizer.init(weight)
+        for grads in gradients:
+            change, state = jax.jit(optimizer.update)(part(grads[name]), state, weight)
+            weight = weight + change
+        np.testing.assert_allclose(part(after[name]), weight, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.peers
+def test_muon_moves_a_matrix_as_torchs_muon_does(tmp_path):
+    net, rng, name = network(), np.random.default_rng(1), "blocks.mlp.down.weight"
+    before = large_weights(net)
+    gradients = [
+        {n: rng.normal(size=p.shape).astype("f") for n, p in before.items()} for _ in "abc"
+    ]
+    # PyTorch does not correct its momentum's bias, which is gone late in a run.
+    after = updated(OptimizerConfig(name="muon", clip=None), net, gradients, 0.01, 1000)
+
+    np.savez(tmp_path / "in", weight=before[name][1], grads=[each[name][1] for each in gradients])
+    commands.peer_python(Path(__file__).with_name("torch_muon.py"), tmp_path)
+    ours, theirs = after[name][1] - before[name][1], np.load(tmp_path / "out.npy") - before[name][1]
+
+    assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)  # Theirs is in bfloat16.
+
+
+def test_any_optax_rule_has_its_state_saved_by_name(monkeypatch):
+    rule = optax.chain(optax.scale_by_lion(), optax.trace(0.5))
+    module = types.SimpleNamespace(group=lambda *_: Group(rule, lr_scale=2))
+    monkeypatch.setitem(sys.modules, "jaxpt.optim.rules.lion", module)
+    config = OptimizerConfig(weight_decay=0).model_copy(update={"name": "lion"})
+    net = network(layers=1)
+    before = large_weights(net)
+
+    after = updated(config, net, [before, before], lr=0.01)
+
+    assert Optimizer(config, net.weights).init(before).keys() == {"0_mean", "1_trace"}
+    for name, weight in before.items():
+        np.testing.assert_allclose(after[name], weight - 0.02 * 2.5 * np.sign(weight), atol=1e-6)
