@@ -1,0 +1,143 @@
+"""A compiled program's text: what is launched, how often, in what order, on how many bytes."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+_INSTRUCTION = re.compile(r"  (?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$")
+_NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: str
+    shape: tuple
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self):
+        return self.size * int(re.sub(r"\D", "", self.dtype) or 8) // 8
+
+
+@dataclass
+class Instruction:
+    name: str
+    results: list
+    opcode: str
+    operands: list
+    attributes: str
+
+    def callee(self, key="calls"):
+        return (re.findall(rf"\b{key}=%([^\s,]+)", self.attributes) or [None])[0]
+
+
+@dataclass
+class Launch:
+    kind: str
+    """A collective's name, `product`, `attention`, `attention backward` or `other`."""
+    times: int
+    inputs: list
+    outputs: list
+    bytes: float
+    instruction: Instruction
+
+
+class Program:
+    def __init__(self, text):
+        self.text, self._computations = text, {}
+        for line in text.splitlines():
+            if head := re.match(r"(ENTRY )?%(\S+) \(.*{$", line):
+                body = self._computations["entry" if head[1] else head[2]] = {}
+            elif found := _INSTRUCTION.match(line):
+                name, types, opcode, operands, attributes = found.groups("")
+                results = [
+                    Array(dtype, tuple(map(int, re.findall(r"\d+", shape))))
+                    for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", types)
+                ]
+                names = re.findall(r"%([^\s,]+)", operands)
+                operands = [body[each] for each in names if each in body]
+                body[name] = Instruction(name, results, opcode, operands, attributes)
+        self.launches = list(self._run("entry", 1))
+        """In the order of the schedule."""
+
+    def of_kind(self, *kinds):
+        return [launch for launch in self.launches if launch.kind in kinds]
+
+    def bytes_of(self, *kinds):
+        return sum(launch.times * launch.bytes for launch in self.of_kind(*kinds))
+
+    def _run(self, computation, times):
+        for each in self._computations[computation].values():
+            if each.opcode == "while":
+                trips = re.search(r'"known_trip_count":{"n":"(\d+)', each.attributes)
+                yield from self._run(each.callee("body"), times * int(trips[1] if trips else 1))
+            elif each.opcode == "call":
+                yield from self._run(each.callee("to_apply"), times)
+            elif each.opcode not in _NO_WORK and not each.opcode.endswith("-done"):
+                yield self._launch(each, times)
+
+    def _launch(self, outer, times):
+        core = outer
+        while core.opcode.endswith("-start") and core.callee():
+            core = list(self._computations[core.callee()].values())[-1]
+        inside = list(self._computations.get(core.callee(), {}).values())
+        inputs = [array for operand in core.operands for array in operand.results]
+        outputs, kind = core.results, core.opcode.removesuffix("-start")
+        if kind in _COLLECTIVES:  # What one device sends or receives, whichever is more.
+            outputs = outputs[-len(inputs) :]
+            moved = max(_bytes(inputs), _bytes(outputs))
+            return Launch(kind, times, inputs, outputs, moved, core)
+        calls = " ".join(
+            each.attributes for each in [core, *inside] if each.opcode == "custom-call"
+        )
+        if "__cudnn$fmha" in calls:
+            kind = "attention backward" if re.search(r"fmha\w*Backward", calls) else "attention"
+        else:
+            is_product = "__cublas" in calls or any(each.opcode == "dot" for each in inside)
+            kind = "product" if is_product else "other"
+        moved = _fusion_bytes(inside) if core.opcode == "fusion" else _bytes(inputs + outputs)
+        return Launch(kind, times, inputs, outputs, moved, core)
+
+    def summary(self):
+        kinds, others = Counter(), Counter()
+        for launch in self.launches:
+            kinds[launch.kind] += launch.times
+            name = re.sub(r"[._]\d+", "", launch.instruction.name)
+            types = " ".join(f"{each.dtype}{list(each.shape)}" for each in launch.outputs[:3])
+            others[name, types] += launch.times * launch.bytes * (launch.kind == "other")
+        lines = [f"{n} × {kind}: {self.bytes_of(kind) / 1e9:.2f} GB" for kind, n in kinds.items()]
+        lines += [f"{n / 1e9:8.2f} GB {' '.join(key)}" for key, n in others.most_common(25)]
+        return "\n".join(lines)
+
+
+def _bytes(arrays):
+    return sum(array.bytes for array in arrays)
+
+
+def _fusion_bytes(inside):
+    """What it writes, and the part of each operand that it reads."""
+
+    def share_read(source):
+        share = 0
+        for user in (each for each in inside if any(source is x for x in each.operands)):
+            is_subject = user.operands[0] is source
+            if user.opcode in ("bitcast", "convert"):
+                share += share_read(user)
+            elif is_subject and user.opcode in ("slice", "dynamic-slice", "gather"):
+                share += user.results[0].size / source.results[0].size
+            elif not (is_subject and user.opcode in ("scatter", "dynamic-update-slice")):
+                return 1
+        return 1 if source is inside[-1] else min(1, share)
+
+    written = _bytes(inside[-1].results)
+    for each in inside:
+        if each.opcode in ("scatter", "dynamic-update-slice"):  # These work in place.
+            update = each.operands[2 if each.opcode == "scatter" else 1]
+            written += _bytes(update.results) - _bytes(each.results)
+    parameters = [each for each in inside if each.opcode == "parameter"]
+    return written + sum(_bytes(each.results) * share_read(each) for each in parameters)

@@ -1,0 +1,133 @@
+"""XLA:GPU and cuDNN on a machine with no GPU. The CUDA plugin and a C compiler are all it takes.
+
+As a script, it compiles one step and says what the compiler made of it:
+
+    python -m tests.gpu_compile.offline h100-8 llama-1b model.layers=4 [KEY=VALUE ...]
+"""
+
+import ctypes
+import dataclasses
+import functools
+import mmap
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import files
+from pathlib import Path
+
+import jaxpt
+from jaxpt.devices.chips import CHIPS, GIB, GPU_MEMORY_SHARE
+from jaxpt.devices.machine import Machine
+from jaxpt.fit.layouts import layouts
+from jaxpt.fit.memory import estimate
+from jaxpt.fit.workload import Workload
+from jaxpt.model.network import Network
+from tests.gpu_compile.hlo import Program
+
+# Our name for a chip, and the plugin's.
+DESCRIBED_AS = {
+    "a100": "NVIDIA A100-SXM4-80GB",
+    "h100": "NVIDIA H100 80GB HBM3",
+    "b200": "NVIDIA B200",
+    "rtxpro6000": "NVIDIA RTX PRO 6000 Blackwell",
+}
+FLAGS = {
+    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS",
+    # The machine code is never run, and optimising it would double the time.
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
+VOCABULARIES = {"smollm-135m": 49_152, "gpt2-124m": 50_257, "bert-base": 28_996}
+
+
+def _installed(package, name):
+    return next(file.locate() for file in files(package) if file.name == name)
+
+
+@functools.cache
+def _load_a_driver_that_does_nothing():
+    """cuDNN loads each kernel that it builds. Those calls succeed, and all others fail."""
+    engines = _installed("nvidia-cudnn-cu12", "libcudnn_engines_runtime_compiled.so.9")
+    wanted = re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", Path(engines).read_bytes())
+    bodies = {name.decode(): "(void) { return 34; }" for name in wanted}  # CUDA_ERROR_STUB_LIBRARY
+    gives_a_handle = "(void **handle) { static int any; *handle = &any; return 0; }"
+    bodies |= dict.fromkeys(["cuLibraryLoadData", "cuLibraryGetKernel"], gives_a_handle)
+    bodies["cuLibraryUnload"] = "(void) { return 0; }"
+    bodies["cuGetErrorString"] = '(int code, const char **text) { *text = "no GPU"; return 0; }'
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(folder, "driver.c"), Path(folder, "libcuda.so.1")
+        source.write_text("".join(f"int {name}{body}\n" for name, body in bodies.items()))
+        link = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
+        subprocess.run(["cc", *link, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+@functools.cache
+def _description(chip):
+    """XLA's own description of a chip, which the plugin holds as a C string."""
+    with Path(_installed("jax-cuda12-pjrt", "xla_cuda_plugin.so")).open("rb") as file:
+        plugin = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    inside = plugin.find(f'device_description_str: "{DESCRIBED_AS[chip]}"'.encode())
+    start = plugin.rfind(b"gpu_device_info {", 0, inside)
+    text = plugin[start : plugin.find(b"\0", inside)].decode()
+    return re.sub(r'(?<=dnn_version: ")[\d.]+', "9.19.0", text)
+
+
+def machine(target):
+    """Devices that can be compiled for, such as `h100-8`."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+    from jax.experimental import topologies
+
+    _load_a_driver_that_does_nothing()
+    name, count = target.split("-")
+    devices = topologies.get_topology_desc(
+        platform="cuda", target_config=_description(name), topology=f"1x1x{count}"
+    ).devices
+    capability = float(devices[0].compute_capability)
+    cudnn.check_compute_capability = lambda least: capability >= float(least)  # JAX asks the CPU.
+    chip = next(chip for chip in CHIPS.values() if chip.name == name)
+    assert chip.capability == capability
+    return Machine(
+        chip._replace(memory=int(chip.memory * GPU_MEMORY_SHARE)), len(devices), 1, devices
+    )
+
+
+def workload(recipe, *overrides):
+    config = jaxpt.load_config(recipe, overrides)
+    network = Network(config.whole_model, VOCABULARIES.get(recipe) or config.tokenizer.vocab_size)
+    compute = config.compute.model_copy(update={"xla_flags": FLAGS | config.compute.xla_flags})
+    return Workload(network, config.data, config.train, config.optimizer, config.mesh, compute)
+
+
+@dataclasses.dataclass
+class Compiled:
+    layout: object
+    estimate: int
+    bytes: int
+    program: Program
+
+
+def compile_step(target, recipe, *overrides, capacity="largest"):
+    """In the first layout that fits by estimate."""
+    gpus, work = machine(target), workload(recipe, *overrides)
+    options = layouts(work, gpus)
+    layout = next((x for x in options if estimate(work, x) <= gpus.chip.memory), options[-1])
+    if capacity == "largest":
+        capacity = max(layout.compute.kernel.capacities, default=None)
+    compiled = work.step(layout, gpus).compiled(capacity)
+    memory = compiled.memory_analysis()
+    used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return Compiled(layout, estimate(work, layout), used, Program(compiled.as_text()))
+
+
+if __name__ == "__main__":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    step = compile_step(*sys.argv[1:])
+    layout = step.layout
+    print(f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}")
+    print(f"{step.bytes / GIB:.2f} GiB, estimated at {step.estimate / GIB:.2f}")
+    print(step.program.summary())
+    if path := os.environ.get("HLO"):
+        Path(path).write_text(step.program.text)

@@ -1,0 +1,155 @@
+"""The whole step through XLA:GPU and cuDNN. Nothing runs, but the compiler's output is real."""
+
+import functools
+import re
+
+import pytest
+
+from jaxpt.config.recipes import recipes
+from tests.gpu_compile import offline
+
+pytestmark = pytest.mark.gpu_compile
+
+compiled = functools.cache(offline.compile_step)
+
+TWO = ("model.layers=2", "compute.unroll=true")
+ADAMW = ("optimizer.name=adamw",)
+SMOLLM = ("h100-1", "smollm-135m", "model.layers=3", "train.batch_size=16")
+LLAMA_8B = ("h100-8", "llama-8b", "model.layers=4", "train.micro_batch_size=1")
+LLAMA_1B = ("llama-1b", *TWO, *ADAMW, "train.batch_size=32", "train.micro_batch_size=4")
+
+
+def attention(step):
+    """The kinds of cuDNN's forward calls, with their masks, and how many there are."""
+    calls = [launch.instruction.attributes for launch in step.program.of_kind("attention")]
+    kinds = {re.search(r'\$(\w+)".*"mask_type":"(\w+)"', call).groups() for call in calls}
+    return kinds, len(calls)
+
+
+def assert_the_estimate_is_near(step):
+    assert 0.9 <= step.estimate / step.bytes <= 1.3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "capacity", "kernel", "calls"),
+    [
+        (
+            ("h100-8", *LLAMA_1B, "compute.remat=selective", "mesh.tensor=2"),
+            8,
+            ("fmhaSoftmax", "PADDING_CAUSAL"),
+            2,
+        ),
+        (("a100-1", *LLAMA_1B, "compute.remat=full"), None, ("fmhaScaleBiasSoftmax", "CAUSAL"), 4),
+        (
+            ("h100-1", *LLAMA_1B, "compute.deterministic=true"),
+            None,
+            ("fmhaScaleBiasSoftmax", "CAUSAL"),
+            2,
+        ),
+        (("b200-1", "bert-base", *TWO), 16, ("fmhaSoftmax", "PADDING"), 2),
+    ],
+    ids=["packed, selective", "dense, full", "deterministic", "packed, not causal"],
+)
+def test_each_variant_is_cudnns_and_only_full_remat_reruns_it(arguments, capacity, kernel, calls):
+    step = compiled(*arguments, capacity=capacity)
+
+    assert attention(step) == ({kernel}, calls)
+    assert len(step.program.of_kind("attention backward")) == 2
+    assert_the_estimate_is_near(step)
+
+
+def test_a_deterministic_b200_takes_the_xla_kernel_where_cudnn_has_no_plan():
+    step = compiled("b200-1", *LLAMA_1B, "model.layers=1", "compute.deterministic=true")
+
+    assert "to be deterministic" in step.layout.compute.kernel.reason
+    assert attention(step) == (set(), 0)
+    assert_the_estimate_is_near(step)
+
+
+@pytest.mark.xdist_group("smollm")
+class TestOneH100:
+    def test_attention_has_no_mask_and_every_product_is_cublas_in_bfloat16(self):
+        step = compiled(*SMOLLM)
+
+        assert attention(step) == ({("fmhaSoftmax", "CAUSAL")}, 3)
+        assert "__triton_gemm" not in step.program.text
+        assert {each.inputs[0].dtype for each in step.program.of_kind("product")} == {"bf16"}
+        assert_the_estimate_is_near(step)
+
+    def test_the_logits_come_in_unpadded_chunks_that_are_read_twice_and_written_once(self):
+        launches = compiled(*SMOLLM).program.of_kind("other")
+        touched = [
+            (launch.times, array)
+            for launch in launches
+            for array in launch.inputs + launch.outputs
+            if array.shape[-1:] == (49_152,) and launch.bytes > array.bytes
+        ]
+
+        assert {(times, array.dtype, array.size) for times, array in touched} == {
+            (4, "bf16", 8192 * 49_152)
+        }
+        assert len(touched) == 3
+
+    def test_little_is_moved_outside_the_products_and_attention(self):
+        assert compiled(*SMOLLM).program.bytes_of("other") < 17.5e9
+
+
+@pytest.mark.xdist_group("llama-8b")
+class TestEightH100s:
+    def test_muon_trades_each_matrix_once_in_bfloat16_and_gathers_none(self):
+        program = compiled(*LLAMA_8B).program
+        last_reduction = program.launches.index(program.of_kind("reduce-scatter")[-1])
+        update = [each for each in program.launches[last_reduction:] if "all-" in each.kind]
+        trades = [each for each in update if each.kind == "all-to-all"]
+
+        assert {array.dtype for each in trades for array in each.inputs} == {"bf16"}
+        assert sum(each.bytes for each in update if each not in trades) < 1e3
+        # These 4 layers are padded to one for each device, and all 32 would be four for each.
+        assert 4 * sum(each.bytes for each in trades) < 15e9
+
+    def test_a_layers_gradients_are_reduced_in_float32_while_the_backward_pass_goes_on(self):
+        launches = compiled(*LLAMA_8B).program.of_kind("reduce-scatter", "attention backward")
+        layer = 4 * 4096 * (3 * 14_336 + 2 * 4096 + 2 * 1024)
+        reduced, layers_reduced = 0, []
+        for launch in launches:
+            if launch.kind == "attention backward":
+                layers_reduced.append(reduced // layer)
+            else:
+                assert {array.dtype for array in launch.inputs} == {"f32"}
+                reduced += launch.bytes
+
+        assert all(done >= n - 1 for n, done in enumerate(layers_reduced)), layers_reduced
+        assert len(layers_reduced) == 4
+
+    def test_a_table_is_gathered_in_bfloat16_and_reduced_once_however_many_passes(self):
+        step = compiled(*LLAMA_8B)
+        tables = [
+            (launch.kind, array.dtype, launch.times)
+            for launch in step.program.of_kind("all-gather", "reduce-scatter", "all-reduce")
+            for array in launch.outputs
+            if 128_256 in array.shape
+        ]
+
+        assert step.layout.passes == 64
+        assert tables == [("all-gather", "bf16", 1)] * 2 + [("reduce-scatter", "f32", 1)] * 2
+
+    def test_the_estimate_is_near(self):
+        assert attention(compiled(*LLAMA_8B)) == ({("fmhaSoftmax", "PADDING_CAUSAL")}, 4)
+        assert_the_estimate_is_near(compiled(*LLAMA_8B))
+
+
+def test_a_tied_table_is_reduced_once_too():
+    arguments = ("h100-8", *LLAMA_1B, "compute.remat=selective", "mesh.tensor=2")
+    reductions = compiled(*arguments, capacity=8).program.of_kind("reduce-scatter", "all-reduce")
+
+    assert [each.times for each in reductions for x in each.outputs if 64_128 in x.shape] == [1]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("recipe", recipes())
+def test_a_whole_recipe_fits_as_estimated_and_recomputes_nothing(recipe):
+    step = offline.compile_step("h100-8" if "llama" in recipe else "h100-1", recipe)
+
+    assert step.layout.compute.remat == "none"
+    assert step.bytes < offline.machine("h100-1").chip.memory
+    assert_the_estimate_is_near(step)
