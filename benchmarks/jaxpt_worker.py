@@ -3,28 +3,26 @@
 import json
 import logging
 import re
-import resource
 import sys
 import tempfile
-import time
 from collections import Counter
-from itertools import cycle, islice
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 from turns import end_turn, since_start
 
 import jaxpt
-from jaxpt.data.pipeline import train_batches
+from jaxpt.config.run import Config
 from jaxpt.devices import chips
 from jaxpt.devices.machine import Machine
-from jaxpt.job.plan import plan
-from jaxpt.job.wiring import step_function
+from jaxpt.fit.search import find_fit
+from jaxpt.job.bench import Loop, open_bench, peak_bytes
 from jaxpt.system.console import log
 
 
-def loop(config, task: dict) -> dict:
-    """The real training loop. The clock is read as each line is logged."""
+def train(config: Config, task: dict) -> dict:
+    """A whole run, with its folder and checkpoint. The clock is read as each line is logged."""
     times, lines_a_turn = [], 1 + task["window"] // task["lead"]
 
     def clock(line: logging.LogRecord) -> bool:
@@ -41,42 +39,34 @@ def loop(config, task: dict) -> dict:
     return {"seconds": seconds[1:], "first_step": times[0]}
 
 
-def bare(config, task: dict) -> dict:
-    """The same step, on batches that wait on the device, with no logging or saving."""
+def bench(config: Config, task: dict) -> dict:
+    """The loop of `jaxpt bench`, a window at a time."""
     chips.prepare_runtime()
-    planned = plan(config, Machine.at_hand())
-    step, found, chip = planned.fit.step, planned.summary, planned.machine.chip
-    batches = list(
-        train_batches(planned.inputs.batches, range(1, 9), step.mesh, count_segments=True)
-    )
-    state, endless, seconds = step.start(0), cycle(batches), []
-
-    advance = step_function(config, step)
-
-    def run(steps: int) -> None:
-        nonlocal state
-        for loaded in islice(endless, steps):
-            state, _ = advance(state, loaded)
-        jax.block_until_ready(state)
-
-    run(len(batches) if step.compute.kernel.ladder else 2)  # Every variant is compiled.
-    for _ in range(task["windows"]):
+    machine, seconds = Machine.at_hand(), []
+    with open_bench(config, machine, None, task["document_length"], seconds=0) as opened:
+        fit = find_fit(opened.work, machine)
+        loop = Loop(opened.config, machine, fit, opened.batches)
+        loop.run(1)
+        first_step = since_start()
+        for _ in range(task["windows"]):
+            end_turn()
+            loop.run(task["lead"])
+            seconds.append(loop.run(task["window"]) / task["window"])
         end_turn()
-        run(task["lead"])
-        start = time.perf_counter()
-        run(task["window"])
-        seconds.append((time.perf_counter() - start) / task["window"])
-    end_turn()
-    flops = found["flops"] / config.train.steps
+        kernels = slowest_kernels(lambda: loop.run(1)) if task["kernels"] else []
+    flops = opened.work.flops_per_token * config.train.batch_size * config.data.seq_len
+    layout, kind = fit.layout, jax.devices()[0].device_kind
     return {
         "seconds": seconds,
-        "device": f"{found['devices']} × {jax.devices()[0].device_kind}, {found['attention']}",
-        "seconds_at_peak": chip.flops and flops / chip.flops / found["devices"],
-        "kernels": slowest_kernels(lambda: run(1)) if task["kernels"] else [],
+        "first_step": first_step,
+        "device": f"{machine.count} × {kind}, {layout.compute.kernel.name} attention, "
+        f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}",
+        "seconds_at_peak": machine.chip.flops and flops / machine.chip.flops / machine.count,
+        "kernels": kernels,
     }
 
 
-def slowest_kernels(one_step) -> list:
+def slowest_kernels(one_step: Callable[[], object]) -> list:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             one_step()
@@ -93,10 +83,8 @@ def slowest_kernels(one_step) -> list:
 def main() -> None:
     task = json.loads(sys.argv[1])
     config = jaxpt.load_config(task["recipe"], task["overrides"])
-    found = {"loop": loop, "bare": bare}[task["measure"]](config, task)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident)
-    print(json.dumps(found | {"peak_bytes": peak, "platform": jax.default_backend()}))
+    found = {"train": train, "bench": bench}[task["measure"]](config, task)
+    print(json.dumps(found | {"peak_bytes": peak_bytes()}))
 
 
 if __name__ == "__main__":

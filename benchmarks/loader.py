@@ -22,6 +22,7 @@ import synthetic
 import jaxpt
 from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
 from jaxpt.data.pipeline import train_batches
+from jaxpt.data.synthetic import documents
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.job.inputs import open_inputs
 from jaxpt.system.files import locate, write_json
@@ -33,7 +34,7 @@ SHARDS, VOCAB_SIZE, ROWS, SEQ_LEN = 1000, 49_152, 512, 2048
 
 def write_sources(work: Path) -> None:
     tokenizer = load_tokenizer(str(synthetic.write_tokenizer(work / "tokenizer", VOCAB_SIZE)))
-    ids, _ = synthetic.documents(10**7, VOCAB_SIZE, mean_length=900)
+    ids, _ = documents(10**7, VOCAB_SIZE, mean_length=900)
     ids = np.tile(ids.astype("<u2"), 20)
     starts = np.flatnonzero(ids == tokenizer.begin)
     places = np.stack([starts, 0 * starts, 1 + np.arange(len(starts))], axis=1)

@@ -1,11 +1,11 @@
-"""The speed of the real training loop, beside its bare step and a PyTorch baseline.
+"""The speed of the real training loop, beside a PyTorch baseline.
 
     python benchmarks/speed.py SHAPE [KEY=VALUE ...] [--torch PYTHON] [--document-length N]
 
 Each side has a process of its own, and times windows of steps. On a CPU the sides take turns, a
 window at a time, and a ratio is the median over those turns. A GPU cannot hold them all, so there
 one follows another. Each window comes after an untimed lead, because a step that follows a pause
-is slow. The loop's rate is also given over its whole time, which includes its checkpoint.
+is slow. A ratio is also given over the whole time, which for `train` includes a checkpoint.
 """
 
 import argparse
@@ -13,14 +13,14 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean, median, quantiles
+from statistics import median, quantiles
 
 import machine
 import synthetic
 from turns import Side, take_turns
 
 import jaxpt
-from jaxpt.__main__ import HUGE_PAGES
+from jaxpt.__main__ import HUGE_PAGES, runs_on_cpu
 
 HERE = Path(__file__).parent
 
@@ -66,24 +66,27 @@ def measure(arguments: argparse.Namespace, work: Path) -> tuple[dict[str, dict],
     ]
     config = jaxpt.load_config(recipe, overrides)
     timing = {"lead": lead, "window": window, "windows": arguments.windows}
-    timing["kernels"] = arguments.kernels
+    timing |= {"kernels": arguments.kernels, "document_length": arguments.document_length}
+    on_cpu = runs_on_cpu()
     shape = {"model": config.model.model_dump(), "vocab_size": vocab_size}
     shape |= {"batch_size": config.train.batch_size, "seq_len": config.data.seq_len}
 
     def ours(what: str, *more: str) -> Side:
         task = {"measure": what, "recipe": recipe, "overrides": [*overrides, *more], **timing}
-        return side(sys.executable, "jaxpt_worker.py", task, work, HUGE_PAGES)
+        return side(sys.executable, "jaxpt_worker.py", task, work, HUGE_PAGES if on_cpu else {})
 
-    starts = {"cold": ours("loop", "train.steps=1"), "restart": ours("loop", "train.steps=2")}
-    found = run(starts, in_turns=False)
-    on_cpu, turn, turns = found["cold"]["platform"] == "cpu", lead + window, arguments.windows + 1
-    saving = [f"train.steps={turns * turn}", f"log.every={lead}"]
-    saving += [f"checkpoint.every={(turns + 1) // 2 * turn + lead}"]  # Once, as a window starts.
-    sides = {"loop": ours("loop", f"run_dir={work}/timed", *saving)}
+    sides, found = {}, {}
+    if not arguments.bench_only:
+        starts = {"cold": ours("train", "train.steps=1"), "restart": ours("train", "train.steps=2")}
+        found = run(starts, in_turns=False)
+        turn, turns = lead + window, arguments.windows + 1
+        saving = [f"train.steps={turns * turn}", f"log.every={lead}"]
+        saving += [f"checkpoint.every={(turns + 1) // 2 * turn + lead}"]  # As a window starts.
+        sides["train"] = ours("train", f"run_dir={work}/timed", *saving)
+    sides["bench"] = ours("bench")
     if arguments.torch:
         sides["torch"] = side(arguments.torch, "torch_baseline.py", shape | timing, work, {})
-    sides["bare"] = ours("bare", f"run_dir={work}/bare")
-    if arguments.torch and on_cpu:
+    if arguments.torch and on_cpu and not arguments.bench_only:
         sides["tuned"] = sides["torch"]._replace(variables=sides["torch"].variables | HUGE_PAGES)
     if arguments.windows:
         found |= run(sides, in_turns=on_cpu)
@@ -91,36 +94,36 @@ def measure(arguments: argparse.Namespace, work: Path) -> tuple[dict[str, dict],
 
 
 def report(found: dict[str, dict], tokens: int) -> None:
-    bare, seconds = found["bare"], {name: each["seconds"] for name, each in found.items()}
-    rows = [
-        ("jaxpt train", "loop", median, found["cold"]["first_step"]),
-        ("jaxpt train, whole time", "loop", mean, None),
-        ("jaxpt, bare step", "bare", median, None),
-    ]
-    if torch := found.get("torch"):
-        rows.append((f"PyTorch {torch['version']}", "torch", median, torch["first_step"]))
-    if "tuned" in found:
-        rows.append(("PyTorch, with huge pages as jaxpt has", "tuned", median, None))
-    print(f"{bare['device']}\n")
+    bench, version = found["bench"], found.get("torch", {}).get("version")
+    titles = {
+        "train": "jaxpt train",
+        "bench": "jaxpt bench",
+        "torch": f"PyTorch {version}",
+        "tuned": "PyTorch, with huge pages as jaxpt has",
+    }
+    seconds = {title: found[name]["seconds"] for name, title in titles.items() if name in found}
+    print(f"{bench['device']}\n")
     print("| | tokens/s | Slowest to fastest window | MFU | Peak GiB | First step, s |")
     print("|---|---|---|---|---|---|")
-    for title, name, average, first_step in rows:
-        step, peak = average(seconds[name]), found[name]["peak_bytes"]
-        spread = f"{tokens / max(seconds[name]):,.0f} to {tokens / min(seconds[name]):,.0f}"
-        mfu = f"{bare['seconds_at_peak'] / step:.1%}" if bare["seconds_at_peak"] else ""
-        first = f"{first_step:.0f}" if first_step else ""
+    for name in filter(found.get, titles):
+        each, own = found[name], found[name]["seconds"]
+        spread = f"{tokens / max(own):,.0f} to {tokens / min(own):,.0f}"
+        mfu = f"{bench['seconds_at_peak'] / median(own):.1%}" if bench["seconds_at_peak"] else ""
+        # The later sides find their programs compiled.
+        first = {"train": found.get("cold"), "torch": each}.get(name, "cold" not in found and each)
         print(
-            f"| {title} | {tokens / step:,.0f} | {spread} | {mfu} | {peak / 2**30:.1f} | {first} |"
+            f"| {titles[name]} | {tokens / median(own):,.0f} | {spread} | {mfu} "
+            f"| {each['peak_bytes'] / 2**30:.1f} | {round(first['first_step']) if first else ''} |"
         )
     print()
-    for title, name, *_ in rows[2:]:
-        ratios = [other / own for other, own in zip(seconds[name], seconds["loop"], strict=True)]
-        low, middle, high = quantiles(ratios, n=4)
+    (ours, own), *others = seconds.items()
+    for title, theirs in others:
+        low, middle, high = quantiles([b / a for a, b in zip(own, theirs, strict=True)], n=4)
         print(
-            f"jaxpt train against {title}: {middle:.3f} × (quartiles {low:.2f} and {high:.2f}); "
-            f"{sum(seconds[name]) / sum(seconds['loop']):.3f} × over the whole time"
+            f"{ours} against {title}: {middle:.3f} × (quartiles {low:.2f} and {high:.2f}); "
+            f"{sum(theirs) / sum(own):.3f} × over the whole time"
         )
-    for name, calls, milliseconds in bare["kernels"]:
+    for name, calls, milliseconds in bench["kernels"]:
         print(f"{milliseconds:9.2f} ms {calls:5} × {name}")
 
 
@@ -133,13 +136,15 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=16, help="0 times only the start")
     parser.add_argument("--lead", type=int, help="steps; a window has four times as many")
     parser.add_argument("--kernels", action="store_true", help="print the slowest kernels")
+    parser.add_argument("--bench-only", action="store_true", help="leave out `jaxpt train`")
     with tempfile.TemporaryDirectory() as work:
-        found, tokens = measure(parser.parse_args(), Path(work))
+        found, tokens = measure(parser.parse_intermixed_args(), Path(work))
     print(machine.describe("jax", "flax"))
-    if "bare" in found:
+    if "bench" in found:
         report(found, tokens)
-    cold, restart = (found[start]["first_step"] for start in ("cold", "restart"))
-    print(f"The first step is done after {cold:.1f} s, and after {restart:.1f} s on a restart.")
+    if "cold" in found:
+        cold, restart = (found[start]["first_step"] for start in ("cold", "restart"))
+        print(f"The first step is done after {cold:.1f} s, and after {restart:.1f} s on a restart.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,25 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
+# These tests' programs run for milliseconds. The release tests compile as a user's run does.
+QUICK_COMPILES = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *(["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []),
+]
+
 
 def pytest_configure(config):
-    if config.option.markexpr == "gpu":  # The tests share the card with the commands they start.
+    selected = config.option.markexpr.partition(" ")[0]
+    if selected == "gpu":  # The tests share the card with the commands they start.
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-    if config.option.markexpr != "peers":
+    if selected not in ("gpu", "gpu_compile", "tpu", "release"):
+        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
+    if selected not in ("peers", "release"):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests import commands
 
 
-@pytest.mark.peers
+@pytest.mark.release
 def test_from_a_wheel_tiny_trains_in_any_folder_with_no_network(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
     subprocess.run([*install, commands.ROOT], check=True, capture_output=True)

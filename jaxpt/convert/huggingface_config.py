@@ -19,15 +19,11 @@ Settings = dict[str, Any]
 
 MAX_LAYERS = 10_000
 
-# Our name for each of theirs. The first that fits is the one written.
-ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-}
+# The activations that transformers has other names for. The rest are named alike.
+_WRITTEN_AS = {"gelu_tanh": "gelu_new"}
+ACTIVATION_ALIASES = {"swish": "silu"} | dict.fromkeys(
+    ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu_tanh"
+)
 _ROPE_SCALING = {
     "factor": "factor",
     "original_max_position_embeddings": "original_max_positions",
@@ -61,7 +57,7 @@ def write_config(config: ModelConfig) -> Settings:
     """Every setting explicitly, in the spellings of both transformers 4 and 5."""
     family = FAMILIES[config.family].huggingface
     ours: Settings = config.model_dump()
-    ours["activation"] = next(key for key in ACTIVATIONS if ACTIVATIONS[key] == config.activation)
+    ours["activation"] = _WRITTEN_AS.get(config.activation, config.activation)
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
     settings: Settings = {"architectures": [family.architecture], "model_type": family.model_type}
     settings |= {theirs: ours[key] for theirs, (key, _) in family.settings.items()}
@@ -118,7 +114,7 @@ def read_config(model: str) -> tuple[ModelConfig, Settings]:
         elif ours.setdefault(key, value) != value:
             both = " and ".join(k for k, (same, _) in family.settings.items() if same == key)
             mistakes.append(f"{both} differ, but are one setting here ({key})")
-    ours["activation"] = ACTIVATIONS.get(str(ours["activation"]), ours["activation"])
+    ours["activation"] = ACTIVATION_ALIASES.get(str(ours["activation"]), ours["activation"])
     if FAMILIES[name].preset.get("positions") != "learned":
         ours |= _read_rope(settings, mistakes)
     if mistakes:

@@ -11,7 +11,7 @@ import xxhash
 from upath import UPath
 
 from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
-from jaxpt.corpus.store import Folder, Origin, Shard, TokenStore
+from jaxpt.corpus.store import Folder, Location, Shard, TokenStore
 from jaxpt.errors import UserError
 from jaxpt.system.files import read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer
@@ -128,11 +128,11 @@ class _PreparedShard(Shard):
             raise Damaged(self.folder.path / name, "it does not match its checksum")
         return np.frombuffer(content, "<i8").reshape(-1, 3)
 
-    def origins(self, start: int, stop: int) -> list[Origin]:
+    def locations(self, start: int, stop: int) -> list[Location]:
         places = self.places()
         first, last = places[:, 0].searchsorted([start, stop - 1], side="right")
         rows = places[first - 1 : last].tolist()
-        return [Origin(self.files[file], line) for _, file, line in rows]
+        return [Location(self.files[file], line) for _, file, line in rows]
 
 
 @lru_cache(maxsize=16)  # A row's tokens and then its document starts come from the same runs.

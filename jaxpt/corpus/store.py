@@ -17,7 +17,7 @@ from jaxpt.system.files import is_local
 _RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
 
 
-class Origin(NamedTuple):
+class Location(NamedTuple):
     """Where a document came from. In a Parquet file, the line is the row."""
 
     file: str
@@ -95,9 +95,9 @@ class Shard:
             return np.append(0, self.starts(1, stop))
         return (self.read(start - 1, stop - 1) == self.separator).nonzero()[0] + start
 
-    def origins(self, start: int, stop: int) -> list[Origin]:
+    def locations(self, start: int, stop: int) -> list[Location]:
         documents = 1 + np.count_nonzero(self.starts(start, stop) > start)
-        return [Origin(str(self.path), None)] * documents
+        return [Location(str(self.path), None)] * documents
 
 
 class TokenStore:
@@ -136,13 +136,13 @@ class TokenStore:
         parts = [shard.starts(low, high) + offset for shard, offset, low, high in overlaps]
         return _joined(parts, np.int64)
 
-    def origins(self, start: int, stop: int) -> list[Origin]:
+    def locations(self, start: int, stop: int) -> list[Location]:
         """The origin of each document that overlaps [start, stop), in order."""
-        origins: list[Origin] = []
+        locations: list[Location] = []
         for shard, _, low, high in self._overlaps(start, stop):
-            counted_already = bool(origins) and not len(shard.starts(0, 1))
-            origins += shard.origins(low, high)[counted_already:]
-        return origins
+            counted_already = bool(locations) and not len(shard.starts(0, 1))
+            locations += shard.locations(low, high)[counted_already:]
+        return locations
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
         """Each shard that the range touches, its offset, and the part of it that is in range."""

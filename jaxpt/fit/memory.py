@@ -51,7 +51,7 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     def kept_by_a_block(remat: str) -> int:
         values = (
             math.prod(network.sizes[letter] for letter in axes) // _shards(axes, layout.mesh)
-            for axes in network.activations(remat)
+            for axes in network.saved_activations(remat)
         )
         return rows * work.data.seq_len * narrow * sum(values)
 

@@ -30,7 +30,7 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     for name, index in inputs.batches.mixture.draws(step):
         source = inputs.batches.sources[name]
         row = source[index]
-        places = [place for span in source.spans(index) for place in source.store.origins(*span)]
+        places = [place for span in source.spans(index) for place in source.store.locations(*span)]
         documents = [
             {"file": place.file, "line": place.line, "text": inputs.tokenizer.decode(tokens)}
             for place, tokens in zip(places, np.split(row.tokens, row.starts), strict=True)

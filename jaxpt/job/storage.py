@@ -55,7 +55,8 @@ def check_room(config: Config, checkpoint_bytes: int) -> None:
         return
     free, there = shutil.disk_usage(nearest).free, len(Checkpoints(run.checkpoints).steps())
     # One more than are kept, because the oldest goes only once the newest is complete.
-    kept = min(keep.keep + 1, -(-config.train.steps // keep.every))
+    saves = config.train.steps if keep.every_minutes else -(-config.train.steps // keep.every)
+    kept = min(keep.keep + 1, saves)
     milestones = config.train.steps // keep.keep_every if keep.keep_every else 0
     if free < (needed := max(1, kept + milestones - there) * checkpoint_bytes):
         problem = (

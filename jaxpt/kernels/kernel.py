@@ -25,6 +25,9 @@ class Mask:
     segments: Array | None = None
     """[B, T], counting up along a row. A query sees only its own segment."""
 
+    def __post_init__(self) -> None:
+        assert self.causal or not self.window, "the kernels have a window only behind a query"
+
     def in_reach(self, queries_T: Array, keys_S: Array) -> Array:
         """[T, S], for these places in the row and whatever their segments."""
         distance_TS = queries_T[:, None] - keys_S

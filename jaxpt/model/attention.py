@@ -84,7 +84,7 @@ class Attention(nnx.Module):
         projections = sum(each.flops for each in (self.query, self.key, self.value, self.output))
         return projections + 12 * config.heads * config.head_size * keys
 
-    def activations(self, remat: str) -> list[str]:
+    def saved_activations(self, remat: str) -> list[str]:
         """The axes of each array that the backward pass finds kept for a token."""
         kernels = ["HK", "GK", "GK", "HK"]
         before_norm = ["HK", "GK"] if self.config.qk_norm else []

@@ -22,7 +22,7 @@ class LayerSpec(NamedTuple):
 
 
 def layer_pattern(config: ModelConfig) -> tuple[LayerSpec, ...]:
-    """The specs that repeat through the depth."""
+    """The specs that repeat through the depth. Their number must divide `config.layers`."""
     return (LayerSpec(rotary=config.positions == "rope"),)
 
 
@@ -62,9 +62,13 @@ class Block(nnx.Module):
     def flops(self, seq_len: int, spec: LayerSpec) -> float:
         return self.attention.flops(seq_len, spec.window) + self.mlp.flops()
 
-    def activations(self, remat: str) -> list[str]:
+    def saved_activations(self, remat: str) -> list[str]:
         inputs = ["E", "E"] if remat == "none" else ["E"]  # Each norm's, or else the block's.
-        return [*inputs, *self.attention.activations(remat), *self.mlp.activations(remat)]
+        return [
+            *inputs,
+            *self.attention.saved_activations(remat),
+            *self.mlp.saved_activations(remat),
+        ]
 
 
 def _add(x: Array, y: Array) -> Array:

@@ -38,5 +38,5 @@ class Mlp(nnx.Module):
     def flops(self) -> int:
         return sum(each.flops for each in (self.gate, self.up, self.down) if each)
 
-    def activations(self, remat: str) -> list[str]:
+    def saved_activations(self, remat: str) -> list[str]:
         return ["E", *"F" * (3 if self.gate else 2)] if remat == "none" else []

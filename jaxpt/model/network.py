@@ -99,9 +99,9 @@ class Network:
         logits = 6 * self.vocab_size * config.width * scored / seq_len
         return config.layers * block + model.head.flops() + logits
 
-    def activations(self, remat: str) -> list[str]:
+    def saved_activations(self, remat: str) -> list[str]:
         """The axes of each array that one block keeps for a token, for the backward pass."""
-        return self._skeleton.blocks.activations(remat)
+        return self._skeleton.blocks.saved_activations(remat)
 
     def init(self, key: Array) -> Params:
         model = Transformer(self.sizes, self.config, nnx.Rngs(key))

@@ -62,6 +62,13 @@ def checksums(tree: Tree) -> dict[str, Array]:
 class Checkpoints:
     folder: UPath
 
+    def __post_init__(self) -> None:
+        if "\\" in (whole := self.folder.absolute().as_posix()):
+            raise UserError(
+                f"{whole}: checkpoints cannot be kept under a name with a backslash, which "
+                "TensorStore takes for a slash. Rename that folder, or choose another run_dir."
+            )
+
     def path(self, step: int) -> UPath:
         return (self.folder / str(step)).absolute()
 

@@ -32,6 +32,12 @@ def is_unreachable(error: BaseException | None) -> bool:
     )
 
 
+def least_vocabulary(error: BaseException) -> int | None:
+    """The size that SentencePiece asks for, if a text has more characters than it had room for."""
+    found = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+    return int(found[1]) if found else None
+
+
 def disk_fault(error: BaseException | str) -> str | None:
     """The operating system's own words, if the disk is full or may not be written."""
     found = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))

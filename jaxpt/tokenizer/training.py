@@ -9,6 +9,7 @@ import sentencepiece
 
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
+from jaxpt.system.library_errors import least_vocabulary
 from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
 from jaxpt.tokenizer.tokenizer import Tokenizer
 
@@ -52,8 +53,8 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
             sentence_iterator=iter(passages), model_writer=model, vocab_size=vocab_size, **_OPTIONS
         )
     except (RuntimeError, ValueError) as error:
-        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
-        cause = f"this text's characters need at least {needed[1]}" if needed else str(error)
+        needed = least_vocabulary(error)
+        cause = f"this text's characters need at least {needed}" if needed else str(error)
         raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {cause}.") from None
     vocabulary = SentencePieceVocabulary(model.getvalue())
     if (size := len(vocabulary.pieces)) < vocab_size:

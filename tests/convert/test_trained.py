@@ -56,7 +56,7 @@ def folder(tmp_path_factory):
     (folder / "run.yaml").write_text(MEMORISE)
     for name, keys in RUNS.items():
         places = [f"run_dir={folder / name}", f"data.sources={corpus}"]
-        commands.jaxpt("train", folder / "run.yaml", *places, *keys)
+        toy.train(folder / "run.yaml", *places, *keys)
         export(open_model(str(folder / name)), "hf", locate(folder / f"{name}-hf"), "f32")
     return folder
 
@@ -106,6 +106,7 @@ def unigram_entropy(tokenizer, paths):
     return -sum(count / total * math.log(count / total) for count in counts.values())
 
 
+@pytest.mark.release
 def test_a_small_gpt2_learns_latin_and_samples_as_it_goes(tmp_path):
     latin, run = commands.public_data("latin"), tmp_path / "run"
     keys = [f"run_dir={run}", f"data.sources={latin}", "tokenizer.vocab_size=5000"]
@@ -120,6 +121,7 @@ def test_a_small_gpt2_learns_latin_and_samples_as_it_goes(tmp_path):
     assert all(re.match("Marcus filius.", line["samples"][0]["text"], re.S) for line in evaluations)
 
 
+@pytest.mark.release
 def test_a_small_bert_learns_six_languages_and_fills_masks_in_transformers(tmp_path):
     texts, run, out = commands.public_data("multilingual"), tmp_path / "run", tmp_path / "hf"
     keys = [f"run_dir={run}", f"data.sources={{all: {{path: {texts}, split: line}}}}"]

@@ -82,7 +82,7 @@ def test_any_range_is_read_in_place_with_its_boundaries(kind, opened, cache, mes
         inside = starts[(low <= starts) & (starts < high)].tolist()
         assert np.array_equal(store.read(low, high), ids[low:high])
         assert store.starts(low, high).tolist() == inside
-        origins = store.origins(low, high)
+        origins = store.locations(low, high)
         assert origins == [(origins[0].file, None)] * len({low, *inside})
     assert origins[0].file.endswith(path)
     assert store.tokens == len(ids)
@@ -112,7 +112,7 @@ def test_an_llmc_folder_is_one_stream_without_its_validation_shard(opened, messa
 
     assert store.read(0, store.tokens).tolist() == [END, 1, 2, END, 3, 4, END, 5]
     assert store.starts(0, 8).tolist() == [0, 3, 6]
-    assert [origin.file[-5] for origin in store.origins(0, 8)] == ["1", "1", "2"]
+    assert [origin.file[-5] for origin in store.locations(0, 8)] == ["1", "1", "2"]
     assert "web_val_000000.bin" in messages.text
 
 

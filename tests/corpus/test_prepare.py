@@ -251,7 +251,7 @@ def test_prepared_tokens_are_a_source_for_their_own_tokenizer_only(here, bytewis
 
     store = open_source(source, load_tokenizer("tokens"), cache)
 
-    assert (store.read(0, 4).tolist(), store.origins(0, 4)) == ([*b"one", END], [("a.txt", 1)])
+    assert (store.read(0, 4).tolist(), store.locations(0, 4)) == ([*b"one", END], [("a.txt", 1)])
     with pytest.raises(UserError, match=f"prepared with tokenizer {bytewise.fingerprint[:6]}"):
         open_source(source, load_tokenizer(write_byte_tokenizer(here / "other", 1)), cache)
     with pytest.raises(UserError, match=r"set tokenizer.path to tokens"):

@@ -89,7 +89,7 @@ def test_any_range_has_its_tokens_starts_and_origins_across_shards(kind, stored,
             assert store.read(low, high).tolist() == ids[low:high].tolist()
             assert store.starts(low, high).tolist() == [at for at in starts if low <= at < high]
             numbers = np.unique(starts.searchsorted(range(low, high), side="right") - 1)
-            assert store.origins(low, high) == [(name, step * n + 1) for n in numbers]
+            assert store.locations(low, high) == [(name, step * n + 1) for n in numbers]
     assert np.array_equal(store.read(0, store.tokens), ids)
 
 
@@ -102,7 +102,7 @@ def test_a_long_text_file_is_one_document_over_many_shards(joint, stored, cache)
     assert len(list(cache.rglob("*.bin"))) > 1
     assert np.array_equal(store.read(0, store.tokens), byte_ids([text.replace("\r", "")]))
     assert store.starts(0, store.tokens).tolist() == [0]
-    assert store.origins(0, store.tokens) == [("a.txt", 1)]
+    assert store.locations(0, store.tokens) == [("a.txt", 1)]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
@@ -182,7 +182,7 @@ def test_a_cache_outlives_neither_its_corpus_nor_its_tokenizer(stored, here):
 def test_a_moved_corpus_keeps_its_cache_and_gives_its_new_names(stored, messages):
     stored("old.txt", b"text")
 
-    assert stored("new.txt", b"text").origins(0, 1) == [("new.txt", 1)]
+    assert stored("new.txt", b"text").locations(0, 1) == [("new.txt", 1)]
     assert messages.text.count("Tokenizing") == 1
 
 
@@ -244,7 +244,7 @@ def test_a_flipped_bit_is_noticed_when_it_is_read(stored, cache):
             read(14_990, 15_010)
     again = stored("a.txt", b"text" * 5000)
     assert everything(again) == [*b"text" * 5000, END]
-    assert again.origins(14_990, 15_010) == [("a.txt", 1)]
+    assert again.locations(14_990, 15_010) == [("a.txt", 1)]
 
 
 def test_text_and_cache_may_both_be_in_a_bucket(bytewise, tmp_path):
@@ -254,7 +254,7 @@ def test_text_and_cache_may_both_be_in_a_bucket(bytewise, tmp_path):
     store = open_source(SourceConfig(path=f"{bucket}/text"), bytewise, locate(f"{bucket}/cache"))
 
     assert np.array_equal(store.read(0, store.tokens), byte_ids(texts))
-    assert store.origins(store.tokens - 1, store.tokens) == [(f"{bucket}/text/a.jsonl", 400)]
+    assert store.locations(store.tokens - 1, store.tokens) == [(f"{bucket}/text/a.jsonl", 400)]
 
 
 def test_threads_share_a_store_with_more_shards_than_may_be_open(here, bytewise, cache):

@@ -15,7 +15,7 @@ from jaxpt.tokenizer import load_tokenizer
 from tests import commands
 from tests.commands import public_data
 
-pytestmark = pytest.mark.peers
+pytestmark = pytest.mark.release
 
 SMALL = "train.steps=3 train.batch_size=2 model.layers=1"
 

@@ -6,28 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from jaxpt import UserError
 from tests import toy
 from tests.commands import invoke
 
-PARTS = [
-    "[1]",
-    "[",
-    "]",
-    "[!a]",
-    " ",
-    "*",
-    "**",
-    "?",
-    "%",
-    "%s",
-    "%20",
-    "#",
-    "'",
-    '"',
-    "é",
-    "e\u0301",
-]
-PARTS += ["玫", "{a,b}", "&", ";", ":", "\\", "(", "+", "="]
+PARTS = ["[1]", "[!a]", "**", "%s", "%20", "e\u0301", "{a,b}", *"[] *?%#'\"é玫&;:(+="]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -66,3 +49,9 @@ def test_awkward_names_serve_for_every_path(seed, config, finished, tmp_path, mo
 
     names = {run.name, branch, tuned, cache, tokens, export, f"{page}.html", "taken"}
     assert {path.name for path in working.iterdir()} == names
+
+
+def test_a_backslash_above_the_checkpoints_is_refused_before_step_1(config, tmp_path):
+    with pytest.raises(UserError, match="backslash"):
+        toy.train(config, f"run_dir={tmp_path}/a\\b/run")
+    assert not (tmp_path / "a\\b").exists()

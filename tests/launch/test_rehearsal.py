@@ -11,7 +11,7 @@ import pytest
 from tests.commands import ROOT, command, jaxpt, require
 from tests.launch.bucket import offline, write_run
 
-pytestmark = pytest.mark.peers
+pytestmark = pytest.mark.release
 
 
 def real_gcloud(folder, *arguments, stdin=""):
@@ -101,7 +101,7 @@ def test_the_real_gcloud_prints_the_columns_that_the_launcher_reads(cloud):
 
 def test_the_scripts_pass_shellcheck():
     shellcheck = require(shutil.which("shellcheck"), "install shellcheck")
-    scripts = [*ROOT.glob("launch/*.s*"), *ROOT.glob("tests/launch/*.sh")]
+    scripts = [*ROOT.glob("launch/*.s*"), *ROOT.glob("tests/**/*.sh")]
 
     result = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
 

@@ -9,7 +9,7 @@ from upath import UPath
 
 from jaxpt.config.run import Config
 from jaxpt.config.section import Count, Name, NonNegative, Positive, Share, Whole
-from jaxpt.convert.huggingface_config import ACTIVATIONS
+from jaxpt.convert.huggingface_config import ACTIVATION_ALIASES
 from jaxpt.convert.nanotron.keys import NanotronKeys
 from jaxpt.errors import UserError
 
@@ -90,7 +90,9 @@ def _model(keys: NanotronKeys) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": keys.take(_MODEL + "num_key_value_heads", Count, heads),
         "mlp_width": keys.take(_MODEL + "intermediate_size", Count, 11008),
-        "activation": _choose(keys, _MODEL + "hidden_act", **ACTIVATIONS),
+        "activation": _choose(
+            keys, _MODEL + "hidden_act", silu="silu", gelu="gelu", **ACTIVATION_ALIASES
+        ),
         "norm_eps": keys.take(_MODEL + "rms_norm_eps", Positive, 1e-6),
         "rope_theta": keys.take(_MODEL + "rope_theta", Positive, 10_000.0),
         "max_positions": keys.take(_MODEL + "max_position_embeddings", Count, 2048),
