@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 
 import jaxpt
 from jaxpt.devices.machine import Machine
+from jaxpt.fit.workload import Workload
 from tests import commands
 
 _LINE = "arma virum que cano troiae qui primus ab oris italiam fato profugus venit litora"
@@ -50,10 +51,22 @@ def write_config(folder):
     return folder / "run.yaml"
 
 
+_steps, _new_step = {}, Workload.step
+
+
+def _shared_step(work, layout, machine):
+    """An equal step that an earlier run has traced, which takes longer than the run."""
+    step = _new_step(work, layout, machine)
+    return _steps.setdefault(repr(step), step)
+
+
 def train(config, *overrides, devices=1):
     """In this process, on the first of its eight devices unless told to take more."""
     machine = Machine(Machine.at_hand().chip, devices, devices=jax.devices()[:devices])
-    with mock.patch.object(Machine, "at_hand", return_value=machine):
+    with (
+        mock.patch.object(Machine, "at_hand", return_value=machine),
+        mock.patch.object(Workload, "step", _shared_step),
+    ):
         return jaxpt.train(jaxpt.load_config(config, overrides))
 
 

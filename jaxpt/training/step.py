@@ -86,10 +86,12 @@ class TrainStep:
 
     def start(self, seed: int, params: Params | None = None) -> State:
         """The state before step 1, with new weights unless given some. It is made in shards."""
-        start = self.compute.jit(
-            self.mesh, self._start, out_shardings=self._shardings, donate_argnums=0
-        )
-        return start(params, seed)
+        return self._jitted_start(params, seed)
+
+    @cached_property
+    def _jitted_start(self) -> Any:
+        options = {"out_shardings": self._shardings, "donate_argnums": 0}
+        return self.compute.jit(self.mesh, self._start, **options)
 
     @cached_property
     def state_like(self) -> State:

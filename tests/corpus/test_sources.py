@@ -239,7 +239,7 @@ def test_a_flipped_bit_is_noticed_when_it_is_read(stored, cache):
         path.write_bytes(content)
 
     assert store.read(0, 4).tolist() == list(b"text")
-    for read in (store.read, store.starts, store.origins):
+    for read in (store.read, store.starts, store.locations):
         with pytest.raises(UserError, match=r"is damaged.*checksum.*run the command again"):
             read(14_990, 15_010)
     again = stored("a.txt", b"text" * 5000)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -149,7 +150,7 @@ def test_a_host_reads_the_rows_of_its_devices_wherever_they_lie_and_no_others():
     script = [sys.executable, Path(__file__).with_name("interleaved_host.py")]
     environments = commands.cluster_environments(2, devices=4)
     hosts = [subprocess.Popen(script, stdout=subprocess.PIPE, env=env) for env in environments]
-    found = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+    found = [json.loads(re.search(rb"{.*}", host.communicate(timeout=300)[0])[0]) for host in hosts]
 
     assert [each["read"] for each in found] == [[0, 1, 6, 7], [2, 3, 4, 5]]
     assert [each["targets"] for each in found] == [[1, 11, 21, 31, 41, 51, 61, 71]] * 2

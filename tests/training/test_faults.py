@@ -154,8 +154,9 @@ def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_good_step
 ):
     keys = [*LONGER, "run_dir=disk/run", "eval.prompts=[arma]"]
     command = shlex.join(commands.command("train", config, *keys))
+    checkpoint = sum(p.stat().st_size for p in (unbroken[0] / "checkpoints/120").rglob("*"))
     result = in_a_private_mount(
-        f"""mount -t tmpfs -o size=500k none disk
+        f"""mount -t tmpfs -o size={int(1.7 * checkpoint)} none disk
         {command} 2> full.txt; echo $?
         cp -r disk/run .
         mount -o remount,ro disk
@@ -180,6 +181,7 @@ def test_running_out_of_memory_names_the_sizes_and_the_setting(config, monkeypat
         train(config)
 
 
+@pytest.mark.release
 def test_a_planted_bad_document_is_found_from_the_log_alone(config, tmp_path, messages):
     texts = toy.documents(count=1500)
     rng = random.Random(0)

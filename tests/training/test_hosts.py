@@ -38,6 +38,21 @@ def alone(tmp_path_factory):
     return config.with_name("run")
 
 
+def test_two_hosts_save_at_one_hosts_signal_and_one_host_goes_on(cluster, config, alone, tmp_path):
+    run = tmp_path / "run"
+    hosts = cluster(2, config, *KEYS)
+    wait_until(has_logged(run, 7), *hosts)
+    hosts[1].send_signal(signal.SIGTERM)
+    said = finish(hosts, 128 + signal.SIGTERM)
+    assert all(f"after saving step {steps_in(run)[-1]}." in each for each in said)
+
+    toy.train(run)
+    np.testing.assert_allclose(losses(run), losses(alone), rtol=1e-4)
+    ours, theirs = (toy.metrics(each)[5] for each in (run, alone))
+    assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.release
 def test_a_run_passes_from_four_hosts_to_one_to_two_through_a_signal_and_a_kill(
     cluster, config, alone, tmp_path
 ):
