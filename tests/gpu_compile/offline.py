@@ -2,7 +2,7 @@
 
 As a script, it compiles one step and says what the compiler made of it:
 
-    python -m tests.gpu_compile.offline h100-8 llama-1b model.layers=4 [KEY=VALUE ...]
+    JAX_PLATFORMS=cpu python -m tests.gpu_compile.offline h100-8 llama-1b [KEY=VALUE ...]
 """
 
 import ctypes
@@ -123,7 +123,6 @@ def compile_step(target, recipe, *overrides, capacity="largest"):
 
 
 if __name__ == "__main__":
-    os.environ["JAX_PLATFORMS"] = "cpu"
     step = compile_step(*sys.argv[1:])
     layout = step.layout
     print(f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import jax
 import pytest
@@ -54,7 +55,7 @@ def test_what_would_crash_in_cudnn_is_given_to_another_kernel(chip, changes):
 
 def test_the_widest_head_compiles_on_an_h100_packed_and_with_a_window():
     kernel = dataclasses.replace(choose_kernel("auto", work("h100", head_size=256)), capacity=8)
-    assert '"sliding_window_length":100' in compile_attention(kernel, window=100)
+    assert re.search(r'"sliding_window_length": ?100', compile_attention(kernel, window=100))
 
 
 @pytest.mark.release

@@ -22,7 +22,7 @@ LLAMA_1B = ("llama-1b", *TWO, *ADAMW, "train.batch_size=32", "train.micro_batch_
 def attention(step):
     """The kinds of cuDNN's forward calls, with their masks, and how many there are."""
     calls = [launch.instruction.attributes for launch in step.program.of_kind("attention")]
-    kinds = {re.search(r'\$(\w+)".*"mask_type":"(\w+)"', call).groups() for call in calls}
+    kinds = {re.search(r'\$(\w+)".*"mask_type": ?"(\w+)"', call).groups() for call in calls}
     return kinds, len(calls)
 
 
@@ -91,7 +91,7 @@ class TestOneH100:
         assert len(touched) == 3
 
     def test_little_is_moved_outside_the_products_and_attention(self):
-        assert compiled(*SMOLLM).program.bytes_of("other") < 17.5e9
+        assert compiled(*SMOLLM).program.bytes_of("other") < 17.2e9
 
 
 @pytest.mark.xdist_group("llama-8b")
@@ -150,6 +150,7 @@ def test_a_tied_table_is_reduced_once_too():
 def test_a_whole_recipe_fits_as_estimated_and_recomputes_nothing(recipe):
     step = offline.compile_step("h100-8" if "llama" in recipe else "h100-1", recipe)
 
+    print(f"{recipe}: {step.bytes / 2**30:.2f} GiB, estimated at {step.estimate / 2**30:.2f}")
     assert step.layout.compute.remat == "none"
     assert step.bytes < offline.machine("h100-1").chip.memory
     assert_the_estimate_is_near(step)
