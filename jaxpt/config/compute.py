@@ -1,8 +1,24 @@
 """How a step is spread over the devices and computed."""
 
-from typing import Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from jaxpt.config.section import Count, CountOrAuto, Name, Section, SwitchOrAuto
+
+
+def _typed(value: Any) -> Any:
+    """The command line gives text, and the compiler takes `false` or `2` only as what they are."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for number in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return number(value)
+    return value
+
+
+Flag = Annotated[bool | int | float | str, BeforeValidator(_typed)]
 
 
 class MeshConfig(Section):
@@ -36,7 +52,7 @@ class ComputeConfig(Section):
     unroll: SwitchOrAuto = "auto"
     """Compile each layer apart, which runs faster and compiles slower than a loop over them.
     `auto` does so for 3 to 48 layers, except on TPUs."""
-    xla_flags: dict[Name, bool | int | float | str | None] = {}  # noqa: RUF012
+    xla_flags: dict[Name, Flag | None] = {}  # noqa: RUF012
     """Compiler flags for the step, by name, over jaxpt's own. null takes one of those away."""
     deterministic: bool = False
     """Give the same bits on every GPU run, at a cost in speed. CPUs and TPUs need no setting."""

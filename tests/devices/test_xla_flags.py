@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxpt import UserError
+from jaxpt import UserError, load_config
 from jaxpt.config.compute import ComputeConfig
 from jaxpt.devices.chips import CHIPS, CPU
 from jaxpt.devices.machine import Machine
@@ -16,6 +16,19 @@ def test_the_users_own_flags_win(monkeypatch):
     assert xla_flags(H100, ComputeConfig(xla_flags=theirs)) == {"xla_gpu_autotune_level": 2}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
     assert xla_flags(H100, ComputeConfig()) == {}
+
+
+def test_flags_typed_on_the_command_line_reach_the_compiler():
+    typed = {
+        "xla_cpu_enable_fast_math": "False",
+        "xla_cpu_prefer_vector_width": "256",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_DEFAULT",
+    }
+    overrides = [f"compute.xla_flags.{name}={value}" for name, value in typed.items()]
+    flags = load_config("tiny", overrides).compute.xla_flags
+
+    assert list(flags.values()) == [False, 256, "CPU_SCHEDULER_TYPE_DEFAULT"]
+    require_known(flags, Machine(CPU, 1, devices=jax.devices()[:1]))
 
 
 def test_a_v6e_overlaps_its_all_reduces_only_across_slices():
