@@ -48,11 +48,13 @@ class Attention(nnx.Module):
     def __call__(
         self, x_BTD: Array, context: Context, kernel: Kernel, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
-        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD)
+        # An accelerator fuses a reshaping into the work beside it. A CPU makes a copy.
+        fused = kernel.chip.platform != "cpu"
+        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused)
         if self.config.qk_norm:
             q_BTHK, k_BTGK = self.query_norm(q_BTHK), self.key_norm(k_BTGK)
         if context.rotation:
-            q_BTHK, k_BTGK = rotate(q_BTHK, context.rotation), rotate(k_BTGK, context.rotation)
+            q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
         if cache is None:
             q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
             y_BTHK = kernel(q, k, v, context.mask)
@@ -66,9 +68,11 @@ class Attention(nnx.Module):
             y_BTHK = plain.attend(q_BTHK, *cache, visible_TS[None])
         return checkpoint_name(self.output(y_BTHK), RESIDUALS), cache
 
-    def _project(self, x_BTD: Array) -> list[Array]:
-        """Queries, keys and values from one product, laid out by group so that it shards by G."""
+    def _project(self, x_BTD: Array, fused: bool) -> list[Array]:
+        """Queries, keys and values. One fused product is laid out by group, to shard by G."""
         parts, (rows, length, width) = (self.query, self.key, self.value), x_BTD.shape
+        if not fused:
+            return [part(x_BTD) for part in parts]
         groups, size = self.config.kv_heads, self.config.head_size
         weight = jnp.concatenate([p.weight[...].reshape(width, groups, -1, size) for p in parts], 2)
         qkv = matmul(x_BTD.reshape(-1, width), weight.reshape(width, -1))

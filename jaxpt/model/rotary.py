@@ -22,8 +22,11 @@ def rotation_at(places_T: Array, config: ModelConfig) -> Rotation:
     return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
 
-def rotate(x_BTHK: Array, rotation: Rotation) -> Array:
+def rotate(x_BTHK: Array, rotation: Rotation, fused: bool) -> Array:
     """Turn each pair of dimensions (i, i + K/2) by its angle."""
+    if not fused:
+        (cos, sin), (a, b) = rotation, jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BTHK.dtype)
     # The halves are swapped by a flip, which fuses with its neighbours as a concatenation does not.
     cos, sin = (each[..., None, :] for each in rotation)
     halves = x_BTHK.astype(jnp.float32).reshape(*x_BTHK.shape[:-1], 2, -1)

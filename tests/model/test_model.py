@@ -7,6 +7,8 @@ import optax
 import pytest
 
 from jaxpt.config.model import ModelConfig
+from jaxpt.devices.chips import CHIPS
+from jaxpt.kernels.kernel import Kernel
 from jaxpt.model import block, mlp, transformer
 from jaxpt.model.compute import Compute
 from jaxpt.model.layers import dropout
@@ -27,6 +29,18 @@ def test_a_packed_document_has_the_same_states_as_it_has_alone(family):
 
     alone, among_others = jax.jit(states)(large_weights(net))
     np.testing.assert_allclose(among_others[3:8], alone[:5], atol=1e-5)
+
+
+def test_an_accelerators_fused_projection_and_rotation_give_a_cpus_states():
+    net, batch = network(family="qwen3", bias=True), random_batch(0, rows=2)
+
+    def states(params):
+        model, inputs = net.bind(params), (batch.inputs, batch.positions, batch.segments)
+        return [
+            model(*inputs, Compute(kernel=k))[0] for k in (Kernel(), Kernel(chip=CHIPS["H100"]))
+        ]
+
+    np.testing.assert_allclose(*jax.jit(states)(large_weights(net)), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -4,10 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxpt.devices.chips import CHIPS
+from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import Compute
 from jaxpt.training.spikes import SkipReason, check_step, no_progress
 from jaxpt.training.step import Controls
 from tests.model.networks import network, random_batch, train_step
+
+AS_ON_A_GPU = Compute(kernel=Kernel(chip=CHIPS["H100"]), remat="selective", unroll=True)
 
 
 def trained(step, count=4):
@@ -28,7 +32,7 @@ def on_one_device():
     "layout",
     [
         {"mesh": (1, 8, 1), "compute": Compute(one_hot_embedding=True)},
-        {"mesh": (2, 2, 2), "passes": 2, "compute": Compute(remat="selective", unroll=True)},
+        {"mesh": (2, 2, 2), "passes": 2, "compute": AS_ON_A_GPU},
         {"passes": 4, "compute": Compute(remat="full", logits_at_once=1000)},
     ],
     ids=["fsdp", "every axis", "accumulated and recomputed"],
