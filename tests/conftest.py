@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,6 +34,9 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
     if selected not in ("peers", "release"):
         os.environ["HF_HUB_OFFLINE"] = "1"
+    for number in (signal.SIGHUP, signal.SIGINT):  # Ignored under nohup, or in the background.
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # A handler is not handed down to a command.
 
 
 @pytest.fixture(autouse=True, scope="session")
