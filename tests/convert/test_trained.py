@@ -46,6 +46,7 @@ RUNS = {
     for tying, tied in (("tied", "true"), ("untied", "false"))
 }
 RUNS["gpt2-tied"] += ["tokenizer.path=openai-community/gpt2", "data.seq_len=48"]
+RUNS["gpt2-tied"] += ["train.steps=250", "optimizer.lr=3e-3"]  # With 50,257 tokens to choose from.
 
 
 @pytest.fixture(scope="module")
