@@ -14,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import orjson
 from etils import epath
+from etils.epath.backend import fsspec_backend
 from jax import Array
 from upath import UPath
 
@@ -68,6 +69,8 @@ class Checkpoints:
                 f"{whole}: checkpoints cannot be kept under a name with a backslash, which "
                 "TensorStore takes for a slash. Rename that folder, or choose another run_dir."
             )
+        # A host waits for a folder that the first one makes. In a cached listing it never appears.
+        fsspec_backend.fs(str(self.folder)).dircache.use_listings_cache = False
 
     def path(self, step: int) -> UPath:
         return (self.folder / str(step)).absolute()

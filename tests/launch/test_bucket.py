@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 
 import pytest
 
@@ -45,3 +46,19 @@ def test_a_run_in_a_bucket_stops_resumes_and_ends_as_a_local_one_does(bucket, tm
     assert sample == jaxpt("sample", local, *greedy).stdout
     bucket.run(*command("report", "gs://bucket/run", "--out", tmp_path / "report.html"))
     assert "80 of 80" in (tmp_path / "report.html").read_text()
+
+
+def test_a_host_that_has_listed_the_checkpoints_sees_what_another_host_then_writes(bucket):
+    script = """
+import gcsfs
+from upath import UPath
+from jaxpt.runs.checkpoints import Checkpoints
+
+other_host = gcsfs.GCSFileSystem(skip_instance_cache=True)
+other_host.pipe("bucket/run/checkpoints/40/commit_success.txt", b"")
+checkpoints = Checkpoints(UPath("gs://bucket/run/checkpoints"))
+checkpoints.steps()
+other_host.pipe("bucket/run/checkpoints/60/array_metadatas/process_0", b"{}")
+print((checkpoints.for_orbax(60) / "array_metadatas").exists())
+"""
+    assert bucket.run(sys.executable, "-c", script)[0] == "True\n"
