@@ -53,7 +53,7 @@ class Cloud:
         script = [*self.prefix, os.environ.get("JAXPT_TEST_BASH", "bash"), ROOT / "launch/tpu.sh"]
         where = ["--name", name, "--zone=us-east5-b", "--project", "lab"]
         output = self.folder / f"output.{len(self.launchers)}"
-        with output.open("w") as file:
+        with output.open("a") as file:  # Else two hosts that `cat` at once overwrite each other.
             launcher = subprocess.Popen(
                 [*script, action, *where, *map(str, arguments)],
                 stdout=file,
