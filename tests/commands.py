@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download, list_repo_files
 from typer.testing import CliRunner
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +59,16 @@ def require(path, fix="run `make test-peers`"):
 def public_data(name=""):
     """A file or folder of the public test data."""
     return require(os.environ.get("JAXPT_TEST_DATA"), "set JAXPT_TEST_DATA") / name
+
+
+def hub_tokenizer(name):
+    """A folder with a Hub model's tokenizer and configs.
+
+    They are asked for by branch, since a mirror may not list the commit that it names.
+    """
+    wanted = [file for file in list_repo_files(name) if file.endswith((".json", ".txt", ".model"))]
+    paths = [Path(hf_hub_download(name, file)) for file in wanted if "/" not in file]
+    return paths[0].parent
 
 
 def peer_python(script, *arguments, transformers=5):

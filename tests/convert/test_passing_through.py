@@ -15,9 +15,8 @@ from jaxpt.convert.huggingface import read_model
 from jaxpt.infer.model import prompt_ids
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.hub import fetch
 from tests import toy
-from tests.commands import invoke, peer_python
+from tests.commands import hub_tokenizer, invoke, peer_python
 from tests.convert import folders
 from tests.convert.folders import FOLDERS, TEMPLATE, put
 from tests.convert.models import random_model
@@ -152,7 +151,7 @@ def pairs(tmp_path_factory):
     """Each folder and its export, by name."""
     root = tmp_path_factory.mktemp("folders")
     made = {make.__name__: make(root / make.__name__) for make in FOLDERS}
-    published = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "merges.txt"])
+    published = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     small = shutil.ignore_patterns("*.safetensors")
     smollm = shutil.copytree(published, root / "smollm", ignore=small)
     ids = {key: value for key, value in read_json(smollm / "config.json").items() if "_id" in key}

@@ -126,7 +126,8 @@ def test_a_small_gpt2_learns_latin_and_samples_as_it_goes(tmp_path):
 def test_a_small_bert_learns_six_languages_and_fills_masks_in_transformers(tmp_path):
     texts, run, out = commands.public_data("multilingual"), tmp_path / "run", tmp_path / "hf"
     keys = [f"run_dir={run}", f"data.sources={{all: {{path: {texts}, split: line}}}}"]
-    keys += ["tokenizer.path=google-bert/bert-base-multilingual-cased", "data.seq_len=32"]
+    tokenizer = commands.hub_tokenizer("google-bert/bert-base-multilingual-cased")
+    keys += [f"tokenizer.path={tokenizer}", "data.seq_len=32"]
     keys += ["model={family: bert, layers: 1, width: 32}", "train={steps: 200, batch_size: 64}"]
     keys += ["optimizer.lr=1.5e-2", "schedule.decay_steps=60"]
     commands.jaxpt("train", "tiny", *keys, "eval={holdout: 0, prompts: []}", "log.every=1")

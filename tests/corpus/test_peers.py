@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,7 +13,7 @@ from jaxpt.corpus.documents import read_texts
 from jaxpt.corpus.sources import open_source
 from jaxpt.errors import UserError
 from jaxpt.tokenizer import load_tokenizer
-from tests.commands import jaxpt, peer_python, public_data
+from tests.commands import hub_tokenizer, jaxpt, peer_python, public_data
 from tests.corpus.stores import jsonl
 
 pytestmark = pytest.mark.peers
@@ -27,12 +28,18 @@ print(json.dumps([[[ids.tolist() for ids in d[:]], d.document_indices.tolist()] 
 
 
 @pytest.fixture(scope="module")
-def tokenizers():
-    return {name: load_tokenizer(name) for name in (GPT2, XLMR)}
+def xlmr_folder():
+    return hub_tokenizer(XLMR)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(xlmr_folder):
+    return {GPT2: load_tokenizer(GPT2), XLMR: load_tokenizer(xlmr_folder)}
 
 
 @pytest.fixture
-def opened(tokenizers, cache):
+def opened(tokenizers, xlmr_folder, here, cache):
+    shutil.copytree(xlmr_folder, here / XLMR)  # datatrove's files name their tokenizer.
     return lambda path, tokenizer=tokenizers[GPT2], **options: open_source(
         SourceConfig(path=str(path), **options), tokenizer, cache
     )

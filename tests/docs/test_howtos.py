@@ -60,6 +60,8 @@ def gpt2_latin(folder):
 
 def bert(folder):
     (folder / "corpus").symlink_to(public_data("multilingual"))
+    model = "google-bert/bert-base-multilingual-cased"
+    shutil.copytree(commands.hub_tokenizer(model), folder / model)
     return f"{SMALL} model.width=32 eval.max_tokens=64"
 
 

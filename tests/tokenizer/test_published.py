@@ -9,8 +9,7 @@ import pytest
 import sentencepiece
 
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.hub import fetch
-from tests.commands import PEERS, ROOT, public_data, require
+from tests.commands import PEERS, ROOT, hub_tokenizer, public_data, require
 from tests.tokenizer.samples import awkward_texts, llama_cpp_cases
 
 pytestmark = pytest.mark.peers
@@ -60,9 +59,10 @@ def test_a_folder_with_both_forms_of_a_llama_tokenizer_gives_the_original(tmp_pa
     ],
 )
 def test_a_bare_vocabulary_is_the_tokenizer_that_its_makers_publish(tmp_path, name, bare):
-    published = load_tokenizer(name)
+    folder = hub_tokenizer(name)
+    published = load_tokenizer(folder)
     for file in bare:
-        (tmp_path / file).write_bytes((fetch(name, bare) / file).read_bytes())
+        (tmp_path / file).write_bytes((folder / file).read_bytes())
 
     assert load_tokenizer(str(tmp_path)).fingerprint == published.fingerprint
 
