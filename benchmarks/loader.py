@@ -43,7 +43,12 @@ def write_sources(work: Path) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "dtype": "<u2",
+        "corpus": "simulated",
         "files": ["simulated"],
+        "documents": SHARDS * len(starts),
+        "tokens": SHARDS * len(ids),
+        "empty": 0,
+        "rejected": 0,
         "fingerprint": fingerprint_of(entries),
         "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
         "shards": entries,
