@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -39,7 +38,8 @@ def tokenizers(xlmr_folder):
 
 @pytest.fixture
 def opened(tokenizers, xlmr_folder, here, cache):
-    shutil.copytree(xlmr_folder, here / XLMR)  # datatrove's files name their tokenizer.
+    (here / XLMR).parent.mkdir()
+    (here / XLMR).symlink_to(xlmr_folder)  # datatrove's files name their tokenizer.
     return lambda path, tokenizer=tokenizers[GPT2], **options: open_source(
         SourceConfig(path=str(path), **options), tokenizer, cache
     )
