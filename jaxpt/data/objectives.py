@@ -67,7 +67,8 @@ class NextToken:
             only_opening = ~ended & (targets[joints] == opening) & (starts != row.seam)
             inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
             weights[joints] = only_end | only_opening
-            starts = np.setdiff1d(starts - only_end, [0])
+            starts = np.unique(starts - only_end)
+            starts = starts[starts > 0]
         starts = starts if self.mask_documents else starts[:0]
         return lay_out(inputs, targets, weights, starts, self.seq_len)
 
