@@ -22,14 +22,14 @@ def train(config: "Config") -> dict[str, Any]:
     Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
     """
     from jaxpt.config.load import validated
-    from jaxpt.devices import chips, hosts
+    from jaxpt.devices import chips, cluster
     from jaxpt.devices.machine import Machine
     from jaxpt.job.plan import plan
     from jaxpt.job.start import start
 
     config = validated(config)
     chips.prepare_runtime()
-    hosts.join()
+    cluster.join()
     return start(plan(config, Machine.at_hand()))
 
 

@@ -28,13 +28,13 @@ def bench(
 ) -> None:
     """Time the training loop and test its kernel, on the devices at hand. Needs no data."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.devices import chips, hosts
+    from jaxpt.devices import chips, cluster, hosts
     from jaxpt.devices.machine import Machine
     from jaxpt.job.bench import open_bench
     from jaxpt.job.summary import describe_bench
 
     chips.prepare_runtime()
-    hosts.join()
+    cluster.join()
     with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:
         found = benchmark.measure(tune=tune)
     if hosts.is_first():

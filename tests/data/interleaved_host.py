@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 
 from jaxpt.data.batch import Batch
 from jaxpt.data.pipeline import to_devices
-from jaxpt.devices import hosts
+from jaxpt.devices import cluster
 
-hosts.join()
+cluster.join()
 a, b = ([device for device in jax.devices() if device.process_index == n] for n in (0, 1))
 # Each pair of devices shares two rows: host 0 has the first pair and the last.
 grid = np.array([a[:2], b[:2], b[2:], a[2:]]).reshape(2, 2, 2)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxpt import UserError
-from jaxpt.devices import hosts
+from jaxpt.devices import cluster
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_only_a_process_that_is_told_to_looks_for_a_cluster(monkeypatch, variabl
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with mock.patch.object(jax.distributed, "initialize") as initialize:
-        hosts.join()
+        cluster.join()
     methods = [call.kwargs.get("cluster_detection_method", "any") for call in initialize.mock_calls]
     assert methods == ([expected] if expected else [])
 
@@ -28,4 +28,4 @@ def test_only_a_process_that_is_told_to_looks_for_a_cluster(monkeypatch, variabl
 def test_half_of_the_coordinators_settings_is_an_error(monkeypatch):
     monkeypatch.setenv("JAXPT_COORDINATOR", "127.0.0.1:1234")
     with pytest.raises(UserError, match="Set all of JAXPT_COORDINATOR"):
-        hosts.join()
+        cluster.join()
