@@ -44,6 +44,9 @@ CHIPS = {
     "RTX PRO 6000 Blackwell": Chip("rtxpro6000", "gpu", 94 * GIB, None, 12.0),
 }
 
+# JAX knows these chips by two names.
+_ALIASES = {"TPU v5e": "TPU v5 lite", "TPU v6e": "TPU v6 lite"}
+
 GPU_MEMORY_SHARE = 0.9  # JAX would take 0.75. The rest is for NCCL and the CUDA context.
 
 
@@ -53,7 +56,8 @@ def identify(devices: Sequence[Any]) -> Chip:
     if device.platform == "cpu":
         return CPU._replace(memory=psutil.virtual_memory().total // jax.local_device_count())
     unknown = Chip(device.device_kind, device.platform, 0)
-    known = next((chip for part, chip in CHIPS.items() if part in device.device_kind), unknown)
+    kind = _ALIASES.get(device.device_kind, device.device_kind)
+    known = next((chip for part, chip in CHIPS.items() if part in kind), unknown)
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return known._replace(
         memory=(device.memory_stats() or {}).get("bytes_limit") or known.memory,

@@ -13,11 +13,11 @@ from jax.experimental import topologies
 
 from jaxpt.devices.chips import CHIPS, GPU_MEMORY_SHARE, Chip, identify
 from jaxpt.devices.mesh import count_slices
+from jaxpt.devices.topology import topology
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 
-_FLAT = ("v5e", "v6e")  # Their names count chips, on a flat grid. The others count half-chips.
-_MOST_DEVICES = 16_384
+_MOST_DEVICES = 18_432
 
 
 @dataclass(frozen=True)
@@ -52,29 +52,13 @@ class Machine:
         if chip.platform == "gpu":
             return cls(chip._replace(memory=int(chip.memory * GPU_MEMORY_SHARE)), slices * number)
 
-        grid = _grid(chip.name, number, target)
+        grid = topology(chip.name, number)
         count = slices * math.prod(grid) * (2 if chip.name == "tpu7x" else 1)
         if compile and not importlib.util.find_spec("libtpu"):
             log.warning("libtpu is not installed, so this is an estimate. It is in the tpu extra.")
         elif compile:
             return cls(chip, count, slices, _described_devices(chip.name, grid, slices))
         return cls(chip, count, slices)
-
-
-def _grid(generation: str, number: int, target: str) -> list[int]:
-    """The chips of one slice, in the most compact grid of powers of two."""
-    is_flat = generation in _FLAT
-    chips = number if is_flat else number // 2
-    allowed = (1, 4, 8, 16, 32, 64, 128, 256) if is_flat else tuple(2**n for n in range(2, 13))
-    if chips not in allowed or number.bit_count() != 1:
-        names = ", ".join(str(n if is_flat else 2 * n) for n in allowed)
-        raise UserError(f"--target {target}: the sizes known for {generation} are {names}.")
-    if chips == 4 and not is_flat:
-        return [2, 2, 1]
-    grid = [1, 1] if is_flat else [1, 1, 1]
-    while math.prod(grid) < chips:
-        grid = sorted([2 * grid[0], *grid[1:]])
-    return grid
 
 
 def _described_devices(generation: str, grid: list[int], slices: int) -> Sequence[Any]:
