@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from typing import Any
 
 import jax
@@ -10,17 +11,30 @@ from jaxpt.devices.hosts import is_first
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 
-HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the job.
-
 
 def join() -> None:
     """Join the cluster that the environment names. A lone process never looks for one."""
     if jax.distributed.is_initialized() or (settings := _cluster_settings()) is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-    jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **settings)
+    settings["heartbeat_timeout_seconds"] = _seconds("JAXPT_HEARTBEAT_SECONDS", 100)
+    settings["initialization_timeout"] = _seconds("JAXPT_JOIN_SECONDS", 300)
+    try:
+        jax.distributed.initialize(**settings)
+    except ValueError as error:
+        raise UserError(
+            f"JAX found no cluster to join ({error}). Set JAXPT_COORDINATOR=HOST:PORT, "
+            "JAXPT_PROCESSES=N and JAXPT_PROCESS_ID."
+        ) from None
     if not is_first():
         log.setLevel(logging.ERROR)
+
+
+def _seconds(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", text):
+        raise UserError(f"{name} is {text!r}. Give a whole number of seconds, such as {default}.")
+    return int(text)
 
 
 def _cluster_settings() -> dict[str, Any] | None:
@@ -39,7 +53,40 @@ def _cluster_settings() -> dict[str, Any] | None:
             "cluster_detection_method": "deactivate",
         }
     if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
-        return {"cluster_detection_method": "slurm"}
+        return {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus()}
     if (cluster := os.environ.get("JAXPT_CLUSTER", "")).lower() not in ("", "auto"):
         raise UserError(f"JAXPT_CLUSTER is {cluster!r}. Set it to auto, or unset it.")
     return {} if cluster else None
+
+
+def _slurm_gpus() -> list[int] | None:
+    """This task's share of the GPUs that it sees. An empty list stands for all of them.
+
+    None leaves it to JAX, which takes JAX_LOCAL_DEVICE_IDS, or else only GPU number SLURM_LOCALID.
+    """
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or not (tasks := _slurm_tasks_on_this_node()):
+        return None
+    if tasks == 1:
+        return []
+    names = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    if not names:
+        return None
+    visible = len(names.split(","))
+    if visible < max(tasks, int(os.environ.get("SLURM_GPUS_ON_NODE", 0))):
+        return []  # Slurm has shared them out, as it does for --gpus-per-task.
+    each, idle = divmod(visible, tasks)
+    first = each * int(os.environ["SLURM_LOCALID"])
+    if idle and first == 0:
+        log.warning(
+            "%d tasks cannot share this node's %d GPUs evenly, which leaves %d idle. "
+            "Set --ntasks-per-node=%d.",
+            *(tasks, visible, idle, visible),
+        )
+    return list(range(first, first + each))
+
+
+def _slurm_tasks_on_this_node() -> int | None:
+    """Slurm writes 8, 8, 8 and 4 tasks on four nodes as `8(x3),4`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return counts[int(os.environ["SLURM_NODEID"])] if counts else None
