@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the outside programs that the tests check against, into .peers/. Linux only.
+# With arguments it adds only those parts, as in `tests/install_peers.sh slurm kubernetes`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 peers="$PWD/.peers"
@@ -40,9 +41,39 @@ programs() {
   done
 }
 
+# Debian's packages are only unpacked, so that the machine gets no daemon and no Slurm commands.
+slurm() (
+  command -v apt-get >/dev/null || { echo "Slurm is left out: it comes from apt." >&2; exit; }
+  mkdir -p "$peers/slurm/lists/partial" "$peers/slurm/cache"
+  cd "$peers/slurm"
+  apt=(apt-get -qq -o APT::Sandbox::User="$(id -un)"
+    -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/cache")
+  "${apt[@]}" update
+  "${apt[@]}" install --simulate --reinstall --no-install-recommends \
+    slurmctld slurmd slurm-client slurm-wlm-basic-plugins |
+    awk '$1 == "Inst" { print $2 }' | xargs "${apt[@]}" download
+  for package in *.deb; do dpkg --extract "$package" .; done
+  # Under any other name the daemons overlook the GPUs.
+  for daemon in usr/sbin/*-wlm; do mv "$daemon" "${daemon%-wlm}"; done
+  rm -r lists cache ./*.deb
+)
+
+kubernetes() {
+  conda kubernetes kubernetes-server kubernetes-client etcd
+  # Its pydantic models are generated from JobSet's schema.
+  "${UV:-uv}" pip install --quiet --python "${PYTHON:-python3}" --no-deps \
+    --target "$peers/kubernetes/models" kubeflow-trainer-api==2.3.0
+}
+
+if [ $# -gt 0 ]; then
+  for part in "$@"; do "$part"; done
+  exit
+fi
 rm -rf "$peers"
 mkdir -p "$peers/bin"
 torch &
 newest
 programs
+slurm
+kubernetes
 wait $!

@@ -10,12 +10,13 @@ from tests.commands import ROOT, environment
 
 HERE = Path(__file__).parent
 
-# Installing means making a `jaxpt` that runs the shipped sources.
+# Installing means making a `jaxpt` that runs the shipped sources, with $JAXPT if that is set.
 UV = """
 [ "$1" = venv ] && exit
 [ -f checkout/constraints.txt ] && [ -z "$INSTALL_FAILS" ] || exit 1
 mkdir -p venv/bin
-printf '#!/bin/sh\\nPYTHONPATH="%s" exec jaxpt "$@"\\n' "$PWD/checkout" >venv/bin/jaxpt
+printf '#!/bin/sh\\nPYTHONPATH="%s" exec %s "$@"\\n' "$PWD/checkout" "${JAXPT:-jaxpt}" \\
+  >venv/bin/jaxpt
 chmod +x venv/bin/jaxpt
 """
 
@@ -43,19 +44,24 @@ class Cloud:
         self.install("gcloud", (HERE / "stand_in_gcloud.sh").read_text())
         self.install("jaxpt", (HERE / "stand_in_jaxpt.sh").read_text())
         self.install("uv", UV)
+        self.install("sudo", 'echo "$* $(cat)" >>"$CLOUD/sudo"')
 
     def install(self, name, body):
         (self.folder / "bin" / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (self.folder / "bin" / name).chmod(0o755)
 
     def start(self, action, *arguments, name="pod", **variables):
-        """Start the launcher. Its `.output` is a file with all that it has printed."""
+        """Start `tpu.sh`."""
         script = [*self.prefix, os.environ.get("JAXPT_TEST_BASH", "bash"), ROOT / "launch/tpu.sh"]
         where = ["--name", name, "--zone=us-east5-b", "--project", "lab"]
+        return self.spawn([*script, action, *where, *map(str, arguments)], **variables)
+
+    def spawn(self, command, **variables):
+        """The process's `.output` is a file with all that it has printed."""
         output = self.folder / f"output.{len(self.launchers)}"
         with output.open("a") as file:  # Else two hosts that `cat` at once overwrite each other.
             launcher = subprocess.Popen(
-                [*script, action, *where, *map(str, arguments)],
+                command,
                 stdout=file,
                 stderr=file,
                 cwd=self.folder,

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # A `jaxpt` that needs no JAX. `check` loads the real config. The Nth `train` on a host ends with
 # the Nth word of $ENDINGS: a status, or `never`. HOST0_ENDINGS overrides that for the first host.
+# With a + before its ending, that start saves a checkpoint, and `status` reports one step more.
 if [ "$1" = check ]; then
   answer=$CLOUD/../checked.$(printf '%s\n' "$@" | cksum)   # Most tests ask the same.
   [ -s "$answer" ] || "$PYTHON" -c '
@@ -16,12 +17,24 @@ print(json.dumps({"config": config.model_dump(mode="json")}))' "${@:2}" >"$answe
   exec cat "$answer"
 fi
 
-trap 'echo "host $host saved"; exit 143' TERM
+if [ "$1" = status ]; then
+  [[ " $* " == *" ${RUN_DIR:-gs://bucket/run} "* ]] || exit 2
+  [ -z "${STATUS_FAILS:-}" ] || exit "$STATUS_FAILS"
+  step=$(grep -sc . "$CLOUD/checkpoints") || step=null
+  printf '{"runs": [{"step": 999, "checkpoint_step": %s,\n "failed_starts": %s}]}\n' \
+    "$step" "${FAILED_STARTS:-0}"
+  exit
+fi
+
+trap 'echo "host $host saved"; exit "${ON_SIGTERM:-143}"' TERM
+[ "${ON_SIGTERM:-}" != nothing ] || trap '' TERM
 host=${JAXPT_PROCESS_ID:-0}
 [ "$host" != 0 ] || ENDINGS=${HOST0_ENDINGS:-$ENDINGS}
-echo "$JAXPT_CLUSTER ${LAPTOP_SECRET:-}" >>"$CLOUD/starts.$host"
+echo "${JAXPT_CLUSTER:-} ${LAPTOP_SECRET:-}" >>"$CLOUD/starts.$host"
 attempt=$(wc -l <"$CLOUD/starts.$host")
 ending=$(cut -d ' ' -f "$attempt" <<<"$ENDINGS")
+[[ $ending != +* ]] || echo saved >>"$CLOUD/checkpoints"
+ending=${ending#+}
 echo "host $host, attempt $attempt"
 while [ "$ending" = never ]; do sleep 0.1; done
 exit "$ending"
