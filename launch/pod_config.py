@@ -4,13 +4,16 @@ The one argument is a folder that all hosts mount, or empty. Any Python 3 can ru
 """
 
 import json
+import os
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 
-def is_shared(path: str, mount: str) -> bool:
+def is_shared(path: str, mounts: Collection[str]) -> bool:
     is_url = "://" in path and not path.startswith(("file://", "local://", "memory://"))
-    return is_url or (mount.startswith("/") and Path(mount) in Path(path).parents)
+    folders = Path(os.path.normpath(path)).parents
+    return is_url or any(mount.startswith("/") and Path(mount) in folders for mount in mounts)
 
 
 def paths_in(config: dict) -> dict[str, str]:
@@ -29,16 +32,25 @@ def paths_in(config: dict) -> dict[str, str]:
     return {key: path for key, path in paths.items() if path}
 
 
+def private_paths(config: dict, mounts: Collection[str]) -> dict[str, str]:
+    """By key, the paths that are neither in a bucket nor in a folder that all hosts mount."""
+    return {key: path for key, path in paths_in(config).items() if not is_shared(path, mounts)}
+
+
+def for_hosts(config: dict) -> str:
+    # The default for a local run_dir is each host's own cache, which only the first would fill.
+    cache = {"cache_dir": config["data"]["cache_dir"] or config["run_dir"] + "/cache"}
+    return json.dumps({**config, "data": {**config["data"], **cache}}, indent=2, ensure_ascii=False)
+
+
 def main(mount: str) -> None:
     config = json.load(sys.stdin)["config"]
-    private = {key: path for key, path in paths_in(config).items() if not is_shared(path, mount)}
+    private = private_paths(config, [mount])
     for key, path in private.items():
         print(f"{key}: the TPU's hosts do not share {path!r}. Use gs://BUCKET/...", file=sys.stderr)
     if private:
         sys.exit(2)
-    # The default for a local run_dir is each host's own cache, which only the first would fill.
-    config["data"]["cache_dir"] = config["data"]["cache_dir"] or config["run_dir"] + "/cache"
-    sys.stdout.buffer.write(json.dumps(config, indent=2, ensure_ascii=False).encode())
+    sys.stdout.buffer.write(for_hosts(config).encode())
 
 
 if __name__ == "__main__":

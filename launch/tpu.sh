@@ -14,6 +14,8 @@ launch/tpu.sh status|logs|stop|delete --name NAME --zone ZONE
   delete   Delete the TPU. The run folder stays.
 
   --project ID        Default: gcloud's own.
+  --tunnel-through-iap, --internal-ip
+                      How ssh reaches hosts that have no external address.
   --dry-run           Print the gcloud commands, and run none.
 For run:
   --type TYPE         v4-N, v5e-N, v5p-N or v6e-N.
@@ -27,12 +29,16 @@ END
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 poll_seconds=${JAXPT_POLL_SECONDS:-30}
-max_failures=3   # In a row. A pre-emption is not a failure.
-steady_seconds=1800   # A run that lasts this long has recovered from the failures before it.
+away_seconds=${JAXPT_AWAY_SECONDS:-3600}   # Maintenance takes the hosts of an ACTIVE TPU away.
+JAXPT_RESTART_SECONDS=${JAXPT_RESTART_SECONDS:-$poll_seconds}
+# shellcheck source=launch/restarts.sh
+source "$checkout/launch/restarts.sh"
+# shellcheck source=launch/gcloud.sh
+source "$checkout/launch/gcloud.sh"
 
-name='' zone='' project='' type='' slices=1 shared='' dry_run='' runtime=''
+name='' zone='' project='' type='' slices=1 shared='' dry_run='' runtime='' route=''
 create_flags=() variables=() config=()
-state=ABSENT failures=0
+state=ABSENT failures=0 last_step=0
 
 say() { printf 'tpu.sh: %s\n' "$*" >&2; }
 quit() { say "$2"; exit "$1"; }
@@ -46,6 +52,10 @@ parse_arguments() {
     case $1 in
       -h | --help) usage; exit 0 ;;
       --dry-run) dry_run=1 ;;
+      --tunnel-through-iap | --internal-ip)
+        [ "${route:-$1}" = "$1" ] || quit 2 "Give $route or $1, not both."
+        [ "$action" != delete ] || quit 2 "$1: delete does not use ssh."
+        route=$1 ;;
       --spot) create_flags+=(--spot); run_only=$1 ;;
       --name | --zone | --project | --type | --slices | --env | --create-flag | --shared)
         [ $# -gt 1 ] || quit 2 "$1 needs a value."
@@ -80,64 +90,14 @@ set_option() {
 
 choose_runtime() {
   [[ $slices =~ ^[1-9][0-9]*$ ]] || quit 2 "--slices is '$slices'. Give a whole number."
+  [[ $away_seconds =~ ^[1-9][0-9]*$ ]] ||
+    quit 2 "JAXPT_AWAY_SECONDS is '$away_seconds'. Give a whole number."
   case $type in
     v4-*) runtime=tpu-ubuntu2204-base ;;
     v5e-*) runtime=v2-alpha-tpuv5-lite ;;
     v5p-*) runtime=v2-alpha-tpuv5 ;;
     v6e-*) runtime=v2-alpha-tpuv6e ;;
-    *) quit 2 "Give a --type such as v6e-16. Queued resources offer v4, v5e, v5p and v6e." ;;
-  esac
-}
-
-# Talking to Google Cloud
-
-# gcloud says a lot on stderr, which is shown only if the command fails.
-queued() {
-  set -- gcloud compute tpus queued-resources "$@" "--zone=$zone" ${project:+"--project=$project"}
-  if [ -n "$dry_run" ]; then
-    { printf '%q ' "$@"; echo --quiet; } >&3
-  elif ! "$@" --quiet </dev/null 2>"$work/stderr"; then
-    tail -n 20 "$work/stderr" >&2
-    return 1
-  fi
-}
-
-on_hosts() {
-  queued ssh "$name" --node=all --worker=all --batch-size=all "--command=bash tpu_worker.sh $*"
-}
-
-# From a line for each host to "hosts: 1 exited 2, 3 running".
-tally() {
-  sed 's/^running.*/running/' | sort | uniq -c |
-    awk '{ $1 = $1; all = all (NR > 1 ? ", " : "hosts: ") $0 } END { if (NR) print all }'
-}
-
-# Sets state, shape and ended_by. Unlike describe, list tells a missing TPU from a failed call.
-look() {
-  local rows size='tpu.nodeSpec.len(),tpu.nodeSpec[0].node.acceleratorType.basename()'
-  rows=$(queued list "--format=value(name.basename(),state.state,$size,state.stateInitiator)") ||
-    return 1
-  [ -z "$dry_run" ] || { state=ACTIVE shape='' ended_by=''; return; }
-  read -r state shape ended_by <<<"$(awk -F '\t' -v name="$name" '
-    $1 == name { print $2, $3 "x" $4, $5; found = 1 }
-    END { if (!found) print "ABSENT" }' <<<"$rows")"
-}
-
-create() {
-  local nodes=("--node-id=$name")
-  [ "$slices" = 1 ] || nodes=("--node-count=$slices" "--node-prefix=$name")
-  queued create "$name" "${nodes[@]}" "--accelerator-type=${type/v5e/v5litepod}" \
-    "--runtime-version=$runtime" ${create_flags[@]+"${create_flags[@]}"} && state=ACCEPTED
-}
-
-remove() { queued delete "$name" --force && state=ABSENT; }
-
-mention_the_bill() {
-  local delete="launch/tpu.sh delete --name $name --zone $zone${project:+ --project $project}"
-  case $dry_run$state in
-    ACTIVE) say "$name is still running and billing. To end that: $delete" ;;
-    CREATING | ACCEPTED | WAITING_FOR_RESOURCES | PROVISIONING)
-      say "$name is still queued, and bills once it is granted. To end that: $delete" ;;
+    *) quit 2 "Give a --type such as v6e-16. After v6e, TPUs need launch/gke.sh." ;;
   esac
 }
 
@@ -155,38 +115,41 @@ check_and_pack() {
     printf 'export %q=%q\n' "$variable" "$(printenv -- "$variable")"
   done >"$work/environment"
   (umask 077 && COPYFILE_DISABLE=1 tar -czf "$work/jaxpt.tar.gz" --exclude=__pycache__ \
-    -C "$checkout" pyproject.toml constraints.txt README.md LICENSE jaxpt configs \
+    -C "$checkout" pyproject.toml constraints.txt README.md LICENSE jaxpt configs launch/install.sh \
     -C "$work" config.json environment)
 }
 
 failed() {
   failures=$((failures + 1))
-  [ "$failures" -lt "$max_failures" ] || quit 1 "$1 That is $failures failures in a row; giving up."
-  say "$1 Trying again."
+  back_off "$failures" "$1" || exit 1
 }
 
-# Starts training, unless it is going already.
+ship() { to_hosts scp "$checkout/launch/tpu_worker.sh" "$work/jaxpt.tar.gz" "$name:"; }
+
+# Starts training, unless it is going already. Like follow, it fails if a host does not answer.
 start() {
   local hosts
-  queued scp "$checkout/launch/tpu_worker.sh" "$work/jaxpt.tar.gz" "$name:" \
-    --node=all --worker=all --batch-size=all || return 1
-  hosts=$(on_hosts state) || return 1
+  ship && hosts=$(host_states) || return 1
   if grep -q '^running' <<<"$hosts"; then
     grep -qx "running $(cksum <"$work/config.json")" <<<"$hosts" ||
       quit 2 "$name is training with another config. Stop that run first, or use another --name."
     say "This run is going already."
   else
     [ -n "$dry_run" ] || say "Installing and starting on every host."
-    on_hosts install && on_hosts start
+    if ! hosts=$(on_hosts install "${type%-*}"); then
+      grep -qx 'install failed' <<<"$hosts" || return 1
+      failed "The hosts could not be set up."
+      return
+    fi
+    on_hosts start || return 1
   fi
+  started=1
 }
 
-# Shows what is new in the logs. Exits if the run is over, and clears started_at if it crashed.
+# Shows what is new in the logs. Exits if the run is over, and clears started if it crashed.
 follow() {
-  local hosts status
-  hosts=$(on_hosts state) && on_hosts log "$$-$launched_at" || return 1
-  hosts=$(grep -E '^(running|exited|stopped|idle)' <<<"$hosts") || return 1
-  [ $((SECONDS - started_at)) -lt "$steady_seconds" ] || failures=0
+  local hosts status step
+  hosts=$(host_states) && on_hosts log "$$-$launched_at" || return 1
   grep -qvx 'exited 0' <<<"$hosts" || quit 0 "The run has finished."
   grep -qvE '^(running.*|exited 0)$' <<<"$hosts" || return 0
   on_hosts halt && on_hosts log "$$-$launched_at" || return 1
@@ -196,18 +159,25 @@ follow() {
     ! grep -qx "exited $status" <<<"$hosts" ||
       quit "$status" "The run ended with status $status, which a restart would not mend."
   done
-  started_at=''
+  started=''
+  # A host is asked, since this machine need not be able to read the run folder.
+  step=$(on_first_host progress | number_in checkpoint_step | tail -n 1) || true
+  [ "${step:-0}" -le "$last_step" ] || last_step=$step failures=0
   failed "Training broke off ($(tally <<<"$hosts"))."
 }
 
 use_the_tpu() {
-  if [ -n "$started_at" ]; then
-    follow || say "Some hosts did not answer. Asking again."
-  elif start; then
-    started_at=$SECONDS
-  elif look && [ "$state" = ACTIVE ]; then
-    failed "The hosts could not be set up."
+  local next=start
+  [ -z "$started" ] || next=follow
+  if "$next"; then
+    away_since=''
+    return
   fi
+  away_since=${away_since:-$SECONDS}
+  [ $((SECONDS - away_since)) -le "$away_seconds" ] ||
+    quit 1 "Some hosts have not answered for $away_seconds s; giving up."
+  say "Some hosts did not answer. Asking again."
+  [ -z "$started" ] || ship || true   # A host may come back with a new disk.
 }
 
 replace_the_tpu() {
@@ -221,12 +191,11 @@ replace_the_tpu() {
   remove || return 0
   until create; do
     failed "$name could not be created."
-    sleep "$poll_seconds"
   done
 }
 
 run() {
-  local launched_at started_at='' shown=''
+  local launched_at started='' away_since='' shown=''
   launched_at=$(date +%s)
   choose_runtime
   check_and_pack
@@ -242,12 +211,14 @@ run() {
     if look; then
       [ "$state" = "$shown" ] || say "$name is $state."
       shown=$state
-      [ "$state" = ACTIVE ] || started_at=''
+      [ "$state" = ACTIVE ] || started='' away_since=''
       case $state:$ended_by in
         ABSENT:* | DELETING:* | SUSPEND*:USER) quit 1 "$name was deleted, so it is not replaced." ;;
         SUSPENDED:* | FAILED:*) replace_the_tpu ;;
         ACTIVE:*) use_the_tpu ;;
       esac
+    else
+      away_since=''   # It may be this machine that is cut off.
     fi
     sleep "$poll_seconds"
   done
@@ -263,7 +234,7 @@ require_active() {
 status() {
   look
   [ -n "$dry_run" ] || echo "$name: $state${shape:+ ($shape)}"
-  [ "$state" != ACTIVE ] || on_hosts state | tally
+  [ "$state" != ACTIVE ] || host_states | tally
 }
 
 delete() {

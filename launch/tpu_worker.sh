@@ -1,30 +1,27 @@
 #!/usr/bin/env bash
 # What tpu.sh runs on each TPU host. gcloud repeats a command whose connection dropped, so every
 # action is safe to repeat.
-set -euo pipefail
+set -Eeuo pipefail
 
 script=$(realpath "$0")
 mkdir -p ~/jaxpt-launch
 cd ~/jaxpt-launch
-PATH=$PATH:$HOME/.local/bin
 
 is_running() { ! flock --nonblock --shared running.lock true; }
 
+# install GENERATION
 install() {
-  local extras=tpu
   exec 8>install.lock
   flock 8
   ! is_running || return 0
+  trap 'echo install failed' ERR   # To tpu.sh, a failed ssh looks the same otherwise.
   rm -rf checkout attempt
   mkdir -m 700 checkout
   tar -xzf ~/jaxpt.tar.gz -C checkout
-  ! grep -q '"wandb": "' checkout/config.json || extras+=,wandb
-  ! grep -q '"s3://' checkout/config.json || extras+=,s3
-  # The image's Python is too old for JAX, and uv fetches a newer one.
-  command -v uv >/dev/null || python3 -m pip install --quiet --user 'uv>=0.7,<1'
-  uv venv --quiet --allow-existing --python 3.12 venv
-  uv pip install --quiet --python venv --compile-bytecode --reinstall-package jaxpt \
-    --constraint checkout/constraints.txt "./checkout[$extras]"
+  bash checkout/launch/install.sh checkout checkout/config.json tpu
+  # Without them, the runtime of v5e and later is slow to start and to stop.
+  [ "$1" = v4 ] || sudo -n tee /sys/kernel/mm/transparent_hugepage/enabled <<<always >/dev/null ||
+    echo "Transparent huge pages could not be turned on." >&2
 }
 
 start() {
@@ -58,6 +55,14 @@ state() {
   fi
 }
 
+progress() (
+  # shellcheck source=/dev/null
+  source checkout/environment
+  run_dir=$(python3 -c 'import json, sys; print(json.load(sys.stdin.buffer)["run_dir"])' \
+    <checkout/config.json)
+  timeout 120 venv/bin/jaxpt status --json -- "$run_dir" 2>/dev/null || true
+)
+
 # Prints the whole log; or, for a named reader, the lines of this attempt that it has not seen.
 log() {
   [ -e attempt/log_start ] || return 0
@@ -87,10 +92,11 @@ stop() {
 }
 
 case $1 in
-  install) install ;;
+  install) install "$2" ;;
   start) start ;;
   train) train; exit ;;   # A later launch may have overwritten this file, so read no more of it.
   state) state ;;
+  progress) progress ;;
   log) log "${@:2}" ;;
   halt) halt ;;
   stop) stop ;;

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # `gcloud compute tpus queued-resources` for tests: a host is a folder, and ssh is a local process.
 # $CLOUD holds the commands so far, and a folder for each TPU with its state and its hosts' homes.
+# A test makes a slice unreachable with the file $CLOUD/away.SLICE, and has a host's answers lost
+# with $CLOUD/mute.HOST.
 set -euo pipefail
 shopt -s nullglob
 
@@ -25,13 +27,29 @@ power_off() {
   done
 }
 
+# With a node that it cannot prepare, gcloud warns, goes on with the rest, and exits with 0.
+reach() {
+  local index per_slice=$((${#homes[@]} / $(cut -f 1 "$tpu/shape")))
+  host_count=${#homes[@]}
+  for index in "${!homes[@]}"; do
+    if [[ $* != *"--node=all --worker=all"* ]] && ((index > 0)); then
+      unset 'homes[index]'
+    elif [ "$(<"$tpu/state")" != ACTIVE ] || [ -e "$CLOUD/away.$((index / per_slice))" ]; then
+      unset 'homes[index]'
+      echo "WARNING: Could not prepare all $((host_count / per_slice)) nodes," \
+        "attempting to ssh into the rest." >&2
+    fi
+  done
+}
+
 ssh() {
   local index sessions=() status=0
   for index in "${!homes[@]}"; do
     (
       cd "${homes[index]}"
       unset "${!LAPTOP_@}"
-      HOME=$PWD JAXPT_PROCESSES=${#homes[@]} JAXPT_PROCESS_ID=$index exec bash -c "$command"
+      [ ! -e "$CLOUD/mute.$index" ] || exec >/dev/null
+      HOME=$PWD JAXPT_PROCESSES=$host_count JAXPT_PROCESS_ID=$index exec bash -c "$command"
     ) &
     sessions+=($!)
   done
@@ -51,12 +69,16 @@ fi
 
 tpu=$CLOUD/${words[-1]%:}
 homes=("$tpu"/host*)
-[[ $* == *"--node=all --worker=all"* ]] || homes=("${homes[@]:0:1}")
 case $action in
-  scp | ssh) [ "$(<"$tpu/state")" = ACTIVE ] ;;&
+  scp | ssh) reach "$@" ;;&
   create)
     mkdir "$tpu"
-    for ((host = 0; host < 2 * slices; host++)); do mkdir "$tpu/host$host"; done
+    case $type in   # From Cloud TPU's tables.
+      v5litepod-8 | v6e-8) hosts=1 ;;
+      v4-16 | v5p-16) hosts=2 ;;
+      v5litepod-16 | v6e-16) hosts=4 ;;
+    esac
+    for ((host = 0; host < hosts * slices; host++)); do mkdir "$tpu/host$host"; done
     printf '%s\t%s' "$slices" "$type" >"$tpu/shape"
     set_state "$tpu" WAITING_FOR_RESOURCES ;;
   delete) power_off; rm -r "$tpu" ;;

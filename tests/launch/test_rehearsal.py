@@ -50,7 +50,7 @@ def test_two_hosts_train_through_a_preemption_to_the_losses_of_one(cloud, bucket
     }
     prompts = 'eval.prompts=["it\'s $1  plus"]'
 
-    launcher = cloud.start("run", "--type=v5e-4", "--spot", config, prompts)
+    launcher = cloud.start("run", "--type=v5p-16", "--spot", config, prompts)
     cloud.see(launcher, "step 45/")
     cloud.take_away()
     output = cloud.finish(launcher)
@@ -72,9 +72,10 @@ def test_two_hosts_train_through_a_preemption_to_the_losses_of_one(cloud, bucket
 
 
 def test_the_real_gcloud_parses_the_commands_of_every_other_path(cloud):
-    run = ["run", "--type=v6e-16", "--slices=2", "tiny", "run_dir=gs://bucket/run"]
-    cloud.launch(*run, GRANTED="FAILED", status=1)
-    cloud.launch(*run, "--create-flag=--network=lab", ENDINGS="134 0")
+    run = ["run", "--type=v5p-16", "--slices=2", "tiny", "run_dir=gs://bucket/run"]
+    cloud.launch(*run, GRANTED="FAILED", JAXPT_RESTARTS="1", status=1)
+    cloud.launch(*run, "--create-flag=--network=lab", "--tunnel-through-iap", ENDINGS="134 0")
+    cloud.launch(*run, "--internal-ip", ENDINGS="134 0 0")
     for action in ("status", "logs", "stop", "delete"):
         cloud.launch(action)
 
@@ -103,6 +104,6 @@ def test_the_scripts_pass_shellcheck():
     shellcheck = require(shutil.which("shellcheck"), "install shellcheck")
     scripts = [*ROOT.glob("launch/*.s*"), *ROOT.glob("tests/**/*.sh")]
 
-    result = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
+    result = subprocess.run([shellcheck, *scripts], capture_output=True, text=True, cwd=ROOT)
 
     assert result.returncode == 0, result.stdout

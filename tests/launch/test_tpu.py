@@ -1,26 +1,30 @@
 """The launcher's decisions, with stand-ins for gcloud and for the trainer."""
 
+import re
 import signal
 
+import psutil
 import pytest
 
 from jaxpt.config.load import load
+from tests.launch.cloud import wait_for
 
-RUN = ("run", "--type", "v5e-8", "tiny", "run_dir=gs://bucket/run")
+RUN = ("run", "--type", "v5p-16", "tiny", "run_dir=gs://bucket/run")
 
 
 def test_a_run_starts_once_on_every_host_of_every_slice_with_its_arguments_as_typed(cloud):
     prompts = """eval.prompts=["it's  $HOME", "`id` \\"玫瑰\\" 🌹; *"]"""
     secret = "a 'b' $(c)"
     options = ["--slices=2", "--spot", "--env", "LAPTOP_SECRET", "--create-flag", "--network=a b"]
+    options += ["--type=v5e-8", "--tunnel-through-iap"]
 
     output = cloud.launch(*RUN, prompts, *options, ENDINGS="0", LAPTOP_SECRET=secret)
 
-    shipped = load(cloud.folder / "pod/host3/jaxpt-launch/checkout/config.json")
+    shipped = load(cloud.folder / "pod/host1/jaxpt-launch/checkout/config.json")
     assert shipped.eval.prompts == ("it's  $HOME", '`id` "玫瑰" 🌹; *')
     assert shipped.data.cache_dir == "gs://bucket/run/cache"
-    assert cloud.starts() == [[f"auto {secret}"]] * 4
-    assert output.count("host 3, attempt 1") == 1
+    assert cloud.starts() == [[f"auto {secret}"]] * 2
+    assert output.count("host 1, attempt 1") == 1
     assert "still running and billing" in output
     [create] = cloud.commands("create")
     assert {
@@ -32,6 +36,10 @@ def test_a_run_starts_once_on_every_host_of_every_slice_with_its_arguments_as_ty
         "--project=lab",
     } <= set(create)
     assert secret not in str(cloud.commands())
+    reaching = cloud.commands("ssh") + cloud.commands("scp")
+    assert all("--tunnel-through-iap" in words for words in reaching)
+    huge_pages = "-n tee /sys/kernel/mm/transparent_hugepage/enabled always\n"
+    assert (cloud.folder / "sudo").read_text() == 2 * huge_pages
 
 
 def test_a_preempted_tpu_is_replaced_and_the_run_resumes(cloud):
@@ -64,11 +72,68 @@ def test_divergence_or_a_config_error_on_any_host_is_not_retried(cloud, status):
 @pytest.mark.parametrize(
     "fault", [{"ENDINGS": "134 75 137"}, {"INSTALL_FAILS": "1"}, {"GRANTED": "FAILED"}], ids=str
 )
-def test_three_failures_in_a_row_end_the_launch(cloud, fault):
-    output = cloud.launch(*RUN, status=1, **fault)
+def test_failures_in_a_row_are_backed_off_from_and_then_end_the_launch(cloud, fault):
+    output = cloud.launch(*RUN, status=1, JAXPT_RESTARTS="2", **fault)
 
-    assert output.count("Trying again") == 2
+    assert re.findall(r"Trying again in (\S+) s", output) == ["0.05", "0.1"]
     assert "3 failures in a row" in output
+
+
+def test_restarts_go_on_for_as_long_as_they_bring_new_checkpoints(cloud):
+    output = cloud.launch(*RUN, ENDINGS="139 +75 +135 75", JAXPT_RESTARTS="1", status=1)
+
+    assert [len(starts) for starts in cloud.starts()] == [4, 4]
+    assert "giving up" in output
+
+
+def test_hosts_that_are_away_are_waited_for_however_many_tries_that_takes(cloud):
+    (cloud.folder / "away.1").touch()
+    launcher = cloud.start(*RUN, "--slices=2", ENDINGS="0", JAXPT_RESTARTS="0")
+    wait_for(lambda: launcher.poll() or launcher.output.read_text().count("Asking again") > 3)
+    assert "Could not prepare all 2 nodes" in launcher.output.read_text()
+    assert cloud.starts() == []
+
+    (cloud.folder / "away.1").unlink()
+
+    cloud.finish(launcher)
+    assert [len(starts) for starts in cloud.starts()] == [1] * 4
+
+
+def test_a_run_has_not_finished_until_every_host_says_so(cloud):
+    launcher = cloud.start(*RUN, ENDINGS="never", HOST0_ENDINGS="0", JAXPT_AWAY_SECONDS="1")
+    cloud.see(launcher, "host 1, attempt 1")
+
+    (cloud.folder / "mute.1").touch()
+
+    output = cloud.finish(launcher, status=1)
+    assert "Only 1 of 2 hosts answered" in output and "not answered for 1 s" in output
+    assert "hosts: 1 exited 0" in cloud.launch("status", status=1)
+    (cloud.folder / "away.0").touch()
+    assert "Could not prepare" in cloud.launch("stop", status=1)
+
+
+def test_hosts_that_come_back_with_new_disks_are_set_up_again(cloud):
+    launcher = cloud.start(*RUN, ENDINGS="never 0")
+    cloud.see(launcher, "host 1, attempt 1")
+    (cloud.folder / "away.0").touch()
+    cloud.see(launcher, "Asking again")
+
+    home = cloud.folder / "pod/host1"
+    psutil.Process(int((home / "jaxpt-launch/attempt/pid").read_text())).kill()
+    home.rename(cloud.folder / "old disk")
+    home.mkdir()
+    (cloud.folder / "away.0").unlink()
+
+    assert "hosts: 1 idle, 1 running" in cloud.finish(launcher)
+
+
+@pytest.mark.parametrize(("kind", "hosts"), [("v6e-16", 4), ("v4-16", 2)])
+def test_a_slice_has_the_hosts_that_google_gives_it(cloud, kind, hosts):
+    (cloud.folder / "mute.0").touch()
+
+    launcher = cloud.start(*RUN, "--type", kind)
+
+    cloud.see(launcher, f"Only {hosts - 1} of {hosts} hosts answered")
 
 
 def test_a_second_run_joins_the_first_and_a_stopped_run_is_not_restarted(cloud):
@@ -81,7 +146,7 @@ def test_a_second_run_joins_the_first_and_a_stopped_run_is_not_restarted(cloud):
     second = cloud.start(*RUN)
     cloud.see(second, "going already")
     assert "another config" in cloud.launch(*RUN, "seed=5", status=2)
-    assert "exists as 1xv5litepod-8" in cloud.launch(*RUN, "--type=v6e-8", status=2)
+    assert "exists as 1xv5p-16" in cloud.launch(*RUN, "--type=v6e-8", status=2)
     assert "hosts: 2 running" in cloud.launch("status")
     cloud.launch("stop")
 
@@ -121,6 +186,7 @@ def test_delete_removes_only_the_tpu_that_it_names(cloud):
         (["--slices=two"], "Give a whole number"),
         (["--name=*"], "Give a --name"),
         (["--env", "LAPTOP_UNSET"], "an exported variable"),
+        (["--internal-ip", "--tunnel-through-iap"], "not both"),
         (["--sport"], "--sport is not an option"),
         (["--zone"], "--zone needs a value"),
     ],
