@@ -1,0 +1,224 @@
+"""The Kubernetes objects of a run: a JobSet, and the files and secrets that its pods get."""
+
+import base64
+import hashlib
+import io
+import math
+import re
+import tarfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml.scalarstring import LiteralScalarString
+
+from jaxpt.devices.topology import topology
+from jaxpt.errors import UserError
+
+Manifest = dict[str, Any]
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+SOURCES = ("pyproject.toml", "constraints.txt", "README.md", "LICENSE", "jaxpt", "configs")
+SCRIPTS = ("gke_pod.sh", "install.sh", "restarts.sh")
+FILES = "/etc/jaxpt"  # Where a pod finds the ConfigMap.
+RUN_LABEL = "jaxpt/run"
+DIGEST = "jaxpt/digest"
+MOST_RESTARTS = 1000  # Pre-emptions count too. A pod gives up far sooner on a run that is stuck.
+SAVE_SECONDS = 600
+
+TPUS = {
+    "v4": "tpu-v4-podslice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+    "tpu7x": "tpu7x",
+}
+GPUS = {
+    "l4": "nvidia-l4",
+    "a100": "nvidia-a100-80gb",
+    "h100": "nvidia-h100-80gb",
+    "h200": "nvidia-h200-141gb",
+    "b200": "nvidia-b200",
+}
+
+
+class Nodes(NamedTuple):
+    """The machines of one slice, or of a GPU job. Each runs one pod."""
+
+    count: int
+    chips_each: int
+    selectors: dict[str, str]
+    is_tpu: bool
+
+
+def nodes_of(kind: str) -> Nodes:
+    found = re.fullmatch(r"(\w+)-([1-9][0-9]*)", kind.replace("v5litepod", "v5e"))
+    if not found or found[1] not in TPUS | GPUS:
+        raise UserError(
+            f"--type {kind}: write CHIP-N, as in v6e-16 or h100-16. "
+            f"The chips: {', '.join(TPUS | GPUS)}."
+        )
+    chip, size = found[1], int(found[2])
+    if chip in GPUS:
+        if size not in (1, 2, 4) and size % 8:
+            raise UserError(f"--type {kind}: ask for 1, 2 or 4 GPUs, or for whole nodes of 8.")
+        selectors = {"cloud.google.com/gke-accelerator": GPUS[chip]}
+        return Nodes(math.ceil(size / 8), min(size, 8), selectors, is_tpu=False)
+    grid = topology(chip, size)
+    selectors = {
+        "cloud.google.com/gke-tpu-accelerator": TPUS[chip],
+        "cloud.google.com/gke-tpu-topology": "x".join(map(str, grid)),
+    }
+    return Nodes(math.ceil(math.prod(grid) / 4), min(math.prod(grid), 4), selectors, is_tpu=True)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What was asked for, apart from the trainer's config."""
+
+    name: str
+    nodes: Nodes
+    slices: int = 1
+    spot: bool = False
+    image: str = "python:3.12-slim"
+    namespace: str | None = None
+    service_account: str | None = None
+    selectors: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    volumes: dict[str, str] = field(default_factory=dict)
+    """The folder of each PersistentVolumeClaim."""
+    secrets: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.slices > 1 and not self.nodes.is_tpu:
+            raise UserError("--slices is for TPUs. For more GPU nodes, raise the N of --type.")
+        last_pod = f"{self.name}-train-{self.slices - 1}-{self.nodes.count - 1}-xxxxx"
+        if (excess := len(last_pod) - 63) > 0:
+            raise UserError(
+                f"--name is too long for the names of its pods. Shorten it by {excess}."
+            )
+
+
+def manifests(job: Job, config: str, run_dir: str) -> list[Manifest]:
+    """Users' text goes into files and secrets only: Kubernetes would expand `$(X)` in a command."""
+    scripts = {name: (CHECKOUT / "launch" / name).read_text() for name in SCRIPTS}
+    data = {"config.json": config, "run_dir": run_dir}
+    data |= {name: LiteralScalarString(text) for name, text in scripts.items()}
+    code = {"jaxpt.tar.xz": _base64(_packed_sources())}
+    found = [_object(job, "v1", "ConfigMap", data=data, binaryData=code)]
+    if job.secrets:
+        values = {name: _base64(value.encode()) for name, value in job.secrets.items()}
+        found.append(_object(job, "v1", "Secret", data=values))
+    return [*found, _jobset(job, config)]
+
+
+def _object(job: Job, version: str, kind: str, **body: Any) -> Manifest:
+    metadata = {"name": job.name if kind == "JobSet" else f"{job.name}-jaxpt"}
+    metadata |= {"namespace": job.namespace} if job.namespace else {}
+    labels = {"labels": {RUN_LABEL: job.name}}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata | labels, **body}
+
+
+def _jobset(job: Job, config: str) -> Manifest:
+    final = {"name": "finalStatus", "action": "FailJobSet"}
+    spec = {
+        "failurePolicy": {
+            "maxRestarts": MOST_RESTARTS,
+            "restartStrategy": "BlockingRecreate",
+            "rules": [final | {"onJobFailureReasons": ["PodFailurePolicy"]}],
+        },
+        "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+        "replicatedJobs": [{"name": "train", "replicas": job.slices, "template": _slice(job)}],
+    }
+    jobset = _object(job, "jobset.x-k8s.io/v1alpha2", "JobSet", spec=spec)
+    annotations = {DIGEST: hashlib.sha256(f"{spec}{job.labels}{config}".encode()).hexdigest()}
+    if job.nodes.is_tpu and job.nodes.count > 1:  # Such a slice is one node pool.
+        annotations["alpha.jobset.sigs.k8s.io/exclusive-topology"] = "cloud.google.com/gke-nodepool"
+    jobset["metadata"]["labels"] |= job.labels
+    jobset["metadata"]["annotations"] = annotations
+    return jobset
+
+
+def _slice(job: Job) -> Manifest:
+    """A Job that fails with its first pod. The reason is PodFailurePolicy for a final status."""
+    evicted = {
+        "action": "Count",
+        "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+    }
+    final = {"containerName": "jaxpt", "operator": "In", "values": [1, 2]}
+    return {
+        "spec": {
+            "parallelism": job.nodes.count,
+            "completions": job.nodes.count,
+            "completionMode": "Indexed",
+            "backoffLimit": 0,
+            "podFailurePolicy": {"rules": [evicted, {"action": "FailJob", "onExitCodes": final}]},
+            "template": {"metadata": {"annotations": job.annotations}, "spec": _pod(job)},
+        }
+    }
+
+
+def _pod(job: Job) -> Manifest:
+    volumes = {
+        FILES: {"name": "files", "configMap": {"name": f"{job.name}-jaxpt"}},
+        "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
+    }
+    for index, (claim, folder) in enumerate(job.volumes.items()):
+        if folder in volumes:
+            raise UserError(f"--volume {claim}:{folder}: that folder is taken. Give another.")
+        volumes[folder] = {"name": f"volume-{index}", "persistentVolumeClaim": {"claimName": claim}}
+    resource = "google.com/tpu" if job.nodes.is_tpu else "nvidia.com/gpu"
+    container = {
+        "name": "jaxpt",
+        "image": job.image,
+        "command": ["bash", f"{FILES}/gke_pod.sh", "tpu" if job.nodes.is_tpu else "cuda"],
+        "env": _variables(job),
+        "envFrom": [{"secretRef": {"name": f"{job.name}-jaxpt"}}] if job.secrets else [],
+        "resources": {"limits": {resource: str(job.nodes.chips_each)}},
+        "volumeMounts": [{"name": it["name"], "mountPath": at} for at, it in volumes.items()],
+    }
+    spot = {"cloud.google.com/gke-spot": "true"} if job.spot else {}
+    tolerated = [resource, *spot]
+    return {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": SAVE_SECONDS,
+        **({"serviceAccountName": job.service_account} if job.service_account else {}),
+        "nodeSelector": job.nodes.selectors | spot | job.selectors,
+        "tolerations": [{"key": key, "operator": "Exists"} for key in tolerated],
+        "containers": [container],
+        "volumes": list(volumes.values()),
+    }
+
+
+def _variables(job: Job) -> list[Manifest]:
+    def from_annotation(name: str, key: str) -> Manifest:
+        source = {"fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
+        return {"name": name, "valueFrom": source}
+
+    variables = [from_annotation("JOBSET_RESTARTS", "jobset.sigs.k8s.io/restart-attempt")]
+    if job.slices * job.nodes.count == 1:
+        return variables
+    if job.nodes.is_tpu:  # GKE tells each pod of the others, and JAX reads that.
+        return [*variables, {"name": "JAXPT_CLUSTER", "value": "auto"}]
+    return [
+        *variables,
+        {"name": "JAXPT_COORDINATOR", "value": f"{job.name}-train-0-0.{job.name}:8476"},
+        {"name": "JAXPT_PROCESSES", "value": str(job.nodes.count)},
+        from_annotation("JAXPT_PROCESS_ID", "batch.kubernetes.io/job-completion-index"),
+    ]
+
+
+def _packed_sources() -> bytes:
+    """They fit a ConfigMap's 1 MiB, so nobody has to build an image."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:xz", preset=1) as archive:
+        for name in SOURCES:
+            archive.add(
+                CHECKOUT / name, name, filter=lambda it: None if "__pycache__" in it.name else it
+            )
+    return packed.getvalue()
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,183 @@
+"""The manifests, and the pod's command with a stand-in for the trainer."""
+
+import importlib
+import re
+
+import pytest
+
+from jaxpt.config.load import load
+from tests.commands import ROOT
+from tests.launch.kubernetes import by_kind
+from tests.launch.pods import command_and_variables, pod_of
+
+RUN = ("run", "--name=first", "--type=v6e-16", "--dry-run", "tiny", "run_dir=gs://bucket/run")
+
+
+@pytest.fixture
+def gke(monkeypatch, capfd):
+    """Runs the launcher in this process, where its check only loads the config."""
+
+    def check(options, target):
+        return load(options.config, options.overrides).model_dump(mode="json")
+
+    def launch(*arguments, status=0):
+        try:
+            found = launcher.main(list(arguments))
+        except SystemExit as exit:
+            found = exit.code
+        printed = capfd.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    monkeypatch.syspath_prepend(ROOT / "launch")
+    launcher = importlib.import_module("gke")
+    monkeypatch.setattr(launcher, "check", check)
+    monkeypatch.setattr("jobset.SOURCES", ("constraints.txt",))  # It is quick to pack.
+    return launch
+
+
+@pytest.fixture
+def start_pod(gke, cloud):
+    objects = by_kind(gke(*RUN))
+
+    def start(endings, restarts=0, **variables):
+        command, own = command_and_variables(objects, cloud.folder / "files", restarts=restarts)
+        return cloud.spawn(command, **own | variables, ENDINGS=endings)
+
+    cloud.env |= {"JAXPT_RESTART_SECONDS": "0.001"}
+    return start
+
+
+# As XPK, Google's tool for such clusters, lists them.
+@pytest.mark.parametrize(
+    ("kind", "selected", "pods", "limits"),
+    [
+        ("v6e-1", ["tpu-v6e-slice", "1x1"], 1, {"google.com/tpu": "1"}),
+        ("v6e-16", ["tpu-v6e-slice", "4x4"], 4, {"google.com/tpu": "4"}),
+        ("v5litepod-32", ["tpu-v5-lite-podslice", "4x8"], 8, {"google.com/tpu": "4"}),
+        ("v5p-384", ["tpu-v5p-slice", "4x4x12"], 48, {"google.com/tpu": "4"}),
+        ("tpu7x-128", ["tpu7x", "4x4x4"], 16, {"google.com/tpu": "4"}),
+        ("h100-16", ["nvidia-h100-80gb"], 2, {"nvidia.com/gpu": "8"}),
+        ("l4-2", ["nvidia-l4"], 1, {"nvidia.com/gpu": "2"}),
+    ],
+)
+def test_a_type_becomes_nodes_with_one_pod_each(gke, tmp_path, kind, selected, pods, limits):
+    objects = by_kind(gke(*RUN, "--type", kind))
+
+    job = objects["JobSet"]["spec"]["replicatedJobs"][0]["template"]["spec"]
+    assert (job["parallelism"], job["completions"]) == (pods, pods)
+    assert list(pod_of(objects)["nodeSelector"].values()) == selected
+    assert pod_of(objects)["containers"][0]["resources"]["limits"] == limits
+    _, variables = command_and_variables(objects, tmp_path / "files", index=pods - 1)
+    joining = {name: value for name, value in variables.items() if name.startswith("JAXPT_")}
+    gpus = {"COORDINATOR": "first-train-0-0.first:8476", "PROCESSES": "2", "PROCESS_ID": "1"}
+    expected = {} if pods == 1 else gpus if kind == "h100-16" else {"CLUSTER": "auto"}
+    assert joining == {f"JAXPT_{name}": value for name, value in expected.items()}
+
+
+def test_overrides_and_variables_reach_the_pod_as_typed(gke, tmp_path, monkeypatch):
+    prompts = """eval.prompts=["it's  $(HOME) $$", "`id` \\"玫瑰\\" 🌹\\n---\\n${x}"]"""
+    monkeypatch.setenv("HF_TOKEN", "a 'b' $(c)")
+
+    objects = by_kind(gke(*RUN, "--env", "HF_TOKEN", prompts))
+
+    _, variables = command_and_variables(objects, tmp_path / "files")
+    shipped = load(tmp_path / "files/config.json")
+    assert shipped.eval.prompts == ("it's  $(HOME) $$", '`id` "玫瑰" 🌹\n---\n${x}')
+    assert shipped.data.cache_dir == "gs://bucket/run/cache"
+    assert variables["HF_TOKEN"] == "a 'b' $(c)"
+
+
+def test_each_option_reaches_the_manifests(gke):
+    options = ["--slices=2", "--spot", "--image=lab/jaxpt:1", "--namespace=lab"]
+    options += ["--service-account=trainer", "--volume=disk:/mnt/disk/", "run_dir=/mnt/disk/run"]
+    options += ["--selector=a/b=c", "--label=queue=main", "--annotation=gke-gcsfuse/volumes=true"]
+
+    objects = by_kind(gke(*RUN, *options))
+
+    jobset, pod = objects["JobSet"], pod_of(objects)
+    [replicated], [container] = jobset["spec"]["replicatedJobs"], pod["containers"]
+    assert {each["metadata"]["namespace"] for each in objects.values()} == {"lab"}
+    assert (replicated["replicas"], jobset["metadata"]["labels"]["queue"]) == (2, "main")
+    assert pod["nodeSelector"].items() >= {"a/b": "c", "cloud.google.com/gke-spot": "true"}.items()
+    assert (container["image"], pod["serviceAccountName"]) == ("lab/jaxpt:1", "trainer")
+    assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "disk"}
+    assert container["volumeMounts"][-1]["mountPath"] == "/mnt/disk"
+    annotations = replicated["template"]["spec"]["template"]["metadata"]["annotations"]
+    assert annotations == {"gke-gcsfuse/volumes": "true"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run_dir=runs/here"], "run_dir: the pods do not share 'runs/here'"),
+        (["run_dir=/mnt/../tmp/run", "--volume=disk:/mnt"], "run_dir: the pods do not share"),
+        (["data.sources=/mnt2/text", "--volume=disk:/mnt"], "data.sources.main: the pods"),
+        (["--type=v9-8"], "The chips: v4, v5e"),
+        (["--type=v6e-12"], "the sizes known for v6e"),
+        (["--type=h100-12"], "whole nodes of 8"),
+        (["--type=h100-16", "--slices=2"], "--slices is for TPUs"),
+        (["--slices=0"], "Give a whole number"),
+        (["--name=First"], "Give lower-case letters"),
+        (["--name", "n" * 49], "Shorten it by 2"),
+        (["--volume=disk:/dev/shm"], "that folder is taken"),
+        (["--volume=/mnt"], "Give CLAIM:/FOLDER"),
+        (["--selector=pool"], "Give KEY=VALUE"),
+        (["--env=LAPTOP_UNSET"], "an exported variable"),
+        (["--sport"], "unrecognized arguments: --sport"),
+    ],
+)
+def test_a_mistake_is_refused(gke, arguments, message):
+    assert message in gke(*RUN, *arguments, status=2)
+
+
+def test_another_action_prints_its_commands_and_takes_no_option_of_run(gke):
+    lines = gke("stop", "--name=first", "--context=lab", "--dry-run").splitlines()
+
+    assert [line.split()[1] for line in lines] == ["get", "delete", "delete"]
+    assert all(line.endswith(" --context=lab") for line in lines)
+    assert "--spot" in gke("stop", "--name=first", "--spot", status=2)
+
+
+@pytest.mark.parametrize("status", [0, 1, 2, 75])
+def test_a_pod_ends_as_its_trainer_does(cloud, start_pod, status):
+    cloud.finish(start_pod(str(status)), status)
+
+
+def test_a_pod_passes_sigterm_on_and_waits_for_the_save(cloud, start_pod):
+    pod = start_pod("never", ON_SIGTERM="7")
+    cloud.see(pod, "attempt 1")
+
+    pod.terminate()
+
+    assert "host 0 saved" in cloud.finish(pod, 7)
+
+
+@pytest.mark.parametrize(
+    ("restarts", "variables", "delays", "status"),
+    [
+        (0, {"FAILED_STARTS": "9"}, [], 0),
+        (1, {"FAILED_STARTS": "9"}, ["0.001"], 0),
+        (50, {"FAILED_STARTS": "0"}, [], 0),
+        (50, {"FAILED_STARTS": "6"}, ["0.032"], 0),
+        (50, {"FAILED_STARTS": "7"}, [], 1),
+        (50, {"STATUS_FAILS": "75"}, ["0.001"], 0),
+        (7, {"STATUS_FAILS": "2"}, [], 1),
+    ],
+)
+def test_a_pod_backs_off_and_gives_up_by_this_jobsets_failed_starts(
+    cloud, start_pod, restarts, variables, delays, status
+):
+    output = cloud.finish(start_pod("0", restarts, **variables), status)
+
+    assert re.findall(r"again in (\S+) s", output) == delays
+    assert len(cloud.starts()) == (status == 0)
+
+
+def test_a_pod_whose_image_has_no_jaxpt_tries_the_install_again(cloud, start_pod):
+    (cloud.folder / "bin/jaxpt").unlink()
+    bare = {"PATH": f"{cloud.folder / 'bin'}:/usr/bin:/bin", "JAXPT_RESTARTS": "1"}
+
+    output = cloud.finish(start_pod("0", INSTALL_FAILS="1", **bare), 1)
+
+    assert output.count("could not be installed") == 2 and "giving up" in output
