@@ -45,6 +45,16 @@ def lost_decay(config: Config, draft: Draft) -> Iterator[str]:
         )
 
 
+def replaced_in_every_layer(config: Config) -> Iterator[str]:
+    """Keys of the model that its pattern leaves no layer to inherit."""
+    model = config.model
+    for key in ("window", "rope_theta", "rope_scaling"):
+        value = getattr(model, key)
+        is_chosen = value and key in model.model_fields_set
+        if is_chosen and all(getattr(spec, key) != value for spec in model.layer_specs):
+            yield f"model.{key} has no effect: every layer of model.pattern has its own."
+
+
 def cut_short(config: Config) -> Iterator[str]:
     """What the run is too short for. That is as meant when a long recipe is only tried out."""
     steps, schedule = config.train.steps, config.schedule

@@ -41,15 +41,24 @@ def derive_again(draft: Draft, past: Callable[[], Config | None]) -> None:
         draft.keys = keys
 
 
+def _scaling_to_build_on(model: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A first scaling stretches the model's context. One of another type keeps only that."""
+    old = model["rope_scaling"] or {}
+    kind = str(own.get("type", old.get("type", "llama3"))).lower()
+    if kind == old.get("type"):
+        return dict(old)
+    context = old.get("original_max_positions") or model["max_positions"]
+    return {} if kind == "linear" else {"original_max_positions": context}
+
+
 def inherit(draft: Draft, origin: Sections) -> None:
     """Lay the draft's own `model` and `tokenizer` over the origin's, key by key."""
     own = {name: draft.keys.get(name, {}) for name in origin}
     if not all(isinstance(section, dict) for section in own.values()):
         return  # The schema says what is wrong.
     merged = Draft("", deepcopy(origin))
-    context = origin["model"]["max_positions"]
-    if context and own["model"].get("rope_scaling") and not origin["model"]["rope_scaling"]:
-        merged.keys["model"]["rope_scaling"] = {"original_max_positions": context}
+    if isinstance(scaling := own["model"].get("rope_scaling"), dict) and scaling:
+        merged.keys["model"]["rope_scaling"] = _scaling_to_build_on(origin["model"], scaling)
     if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
         del merged.keys["tokenizer"]
     merged.apply([((top, name), value) for top in own for name, value in own[top].items()])

@@ -113,7 +113,12 @@ def _finish(
     if mistakes:
         raise UserError("\n".join(mistakes))
     if not is_as_stored:
-        _warn(config.run_dir, *lost, *doubts.cut_short(config))
+        _warn(
+            config.run_dir,
+            *lost,
+            *doubts.cut_short(config),
+            *doubts.replaced_in_every_layer(config),
+        )
     return config
 
 

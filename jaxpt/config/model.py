@@ -1,31 +1,17 @@
 """The function that is learned: one transformer, and the families that are presets of it."""
 
-from typing import Any, Literal
+from itertools import cycle, islice
+from typing import Annotated, Any, Literal
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
+from jaxpt.config.experts import ExpertsConfig
+from jaxpt.config.pattern import LayerConfig, LayerSpec, expects, shortest_pattern
+from jaxpt.config.rotary import RopeScaling
 from jaxpt.config.section import DERIVED, Count, Positive, Section, Share, Whole, divisors
 from jaxpt.families import FAMILIES
 
-
-class RopeScaling(Section):
-    """Llama 3's stretching of the slow rotary frequencies, for a longer context."""
-
-    factor: Positive
-    """How much the slowest frequencies are slowed."""
-    original_max_positions: Count = 8192
-    """The context length before stretching."""
-    low_freq_factor: Positive = 1.0
-    """Frequencies with fewer turns than this in the original context are slowed in full."""
-    high_freq_factor: Positive = 4.0
-    """Frequencies with more turns than this are left alone."""
-
-    @field_validator("high_freq_factor")
-    @classmethod
-    def _is_above_the_low_one(cls, high: float, info: ValidationInfo) -> float:
-        if high <= (low := info.data.get("low_freq_factor", 0)):
-            raise ValueError(f"{high} must be above low_freq_factor ({low}).")
-        return high
+MAX_LAYERS = 10_000
 
 
 def _head_size(model: dict[str, Any]) -> int:
@@ -40,6 +26,11 @@ def _head_size(model: dict[str, Any]) -> int:
 def _mlp_width(model: dict[str, Any]) -> int:
     # A gated block has three matrices, so 8/3 gives it the parameters of an ungated one at 4.
     return -(-model["width"] * 8 // (3 * 64)) * 64 if model["gated"] else 4 * model["width"]
+
+
+def _require_causal(model: dict[str, Any]) -> None:
+    if not model.get("causal", True):
+        raise ValueError("only a causal model can have a window. Remove it.")
 
 
 _DEFAULTS = {
@@ -63,20 +54,27 @@ class ModelConfig(Section):
     """Query heads per layer."""
     causal: bool = True
     """Whether a token attends only to earlier ones."""
-    norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm, or LayerNorm with a bias."""
+    norm: Literal["rms", "layer", "rms_plus_one"] = "rms"
+    """RMSNorm, LayerNorm with a bias, or RMSNorm that multiplies by 1 + its weight."""
     norm_eps: Positive = 1e-5
     """Added to the variance in every norm."""
     post_norm: bool = False
     """Normalise the embeddings and each residual sum, rather than each branch's input."""
-    qk_norm: bool = False
-    """Normalise each head's queries and keys."""
-    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    branch_norm: Literal["before", "after", "both"] = "before"
+    """Normalise the input of attention and of the feed-forward, their output, or both."""
+    qk_norm: Annotated[bool | Literal["all_heads"], expects("true, false or all_heads")] = False
+    """Normalise queries and keys: each head by itself (`true`), or `all_heads` together."""
+    query_scalar: Count | None = None
+    """Attention scores are divided by the square root of this. Default: `head_size`."""
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu"
     """The feed-forward nonlinearity."""
     gated: bool = True
     """Multiply the activation by a second projection, as in SwiGLU."""
-    bias: bool = False
-    """Give the projections a bias."""
+    bias: Annotated[
+        bool | Literal["attention", "qkv"], expects("true, false, attention or qkv")
+    ] = False
+    """Give a bias to every projection (`true`), to the four of `attention`, or only to those of
+    queries, keys and values (`qkv`)."""
     positions: Literal["rope", "learned"] = "rope"
     """Rotary angles, or a learned table."""
     max_positions: Count | None = None
@@ -87,10 +85,14 @@ class ModelConfig(Section):
     """A projection, activation and norm before the output matrix, and a bias after it."""
     tie_embeddings: bool = True
     """Use the embedding table as the output matrix."""
+    scale_embeddings: bool = False
+    """Multiply each token's vector by sqrt(`width`) on the way in."""
+    logit_cap: Positive | None = None
+    """A soft cap on the output's logits: each becomes cap × tanh(logit / cap)."""
     dropout: Share = 0.0
     """Dropout on the embeddings and on each residual branch. Attention weights get none."""
     rope_scaling: RopeScaling | None = None
-    """Llama 3's frequency scaling."""
+    """Stretches the rotary positions over a longer context."""
     kv_heads: Count = DERIVED
     """Key/value heads; fewer than `heads` gives grouped-query attention. Default: `heads`."""
     head_size: Count = DERIVED
@@ -102,12 +104,92 @@ class ModelConfig(Section):
     init_std: Positive = DERIVED
     """Standard deviation of the initial weights. Unless `post_norm`, those that write to the
     residual stream get it divided by sqrt(2 × `layers`). Default: 1 / sqrt(`width`)."""
+    window: Count | None = None
+    """Sliding-window attention: a token sees this many tokens, itself included."""
+    experts: ExpertsConfig | None = None
+    """Makes each feed-forward a mixture of experts."""
+    pattern: tuple[LayerConfig, ...] = DERIVED
+    """Each layer's own settings, repeated through the depth, which their number must divide.
+    Default: the family's, cut off at `layers`. With `[]`, all layers are alike."""
+
+    @property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        """One period of the pattern, with what each layer inherits filled in."""
+
+        def spec(layer: LayerConfig) -> LayerSpec:
+            own = {key: getattr(self, key) if value == "inherit" else value for key, value in layer}
+            return LayerSpec(**own if own["rope_theta"] else own | {"rope_scaling": None})
+
+        return tuple(map(spec, self.pattern or [LayerConfig()]))
+
+    @property
+    def all_layer_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(islice(cycle(self.layer_specs), self.layers))
+
+    @property
+    def expert_width(self) -> int:
+        return (self.experts.mlp_width or self.mlp_width) if self.experts else 0
 
     @model_validator(mode="before")
     @classmethod
     def _start_from_the_preset(cls, keys: Any) -> Any:
-        family = isinstance(keys, dict) and FAMILIES.get(str(keys.get("family")).lower())
-        return family.preset | keys if family else keys
+        if not (family := isinstance(keys, dict) and FAMILIES.get(str(keys.get("family")).lower())):
+            return keys
+        merged = family.preset | {"pattern": None} | keys  # The pattern waits for the depth.
+        if isinstance(keys.get("experts"), dict):
+            merged["experts"] = family.preset.get("experts", {}) | keys["experts"]
+        return merged
+
+    @field_validator("pattern", mode="before")
+    @classmethod
+    def _is_the_familys(cls, pattern: Any, info: ValidationInfo) -> Any:
+        if pattern is not None:
+            return pattern
+        preset = FAMILIES[info.data.get("family", "llama")].preset.get("pattern", [])
+        layers = list(islice(cycle(preset), min(info.data.get("layers", 0), MAX_LAYERS)))
+        return shortest_pattern(layers) if any(layers) else []
+
+    @field_validator("pattern")
+    @classmethod
+    def _suits_the_model(cls, pattern: tuple[LayerConfig, ...], info: ValidationInfo) -> Any:
+        model = info.data
+        if pattern and (layers := model.get("layers", 0)) % len(pattern):
+            raise ValueError(
+                f"its {len(pattern)} layers do not divide a depth of {layers}. "
+                f"Give it one of these numbers of layers: {divisors(layers)}."
+            )
+        if any(isinstance(layer.window, int) for layer in pattern):
+            _require_causal(model)
+        if model.get("positions") == "learned" and any(
+            isinstance(layer.rope_theta, float) for layer in pattern
+        ):
+            raise ValueError("this model has learned positions. Remove each rope_theta.")
+        if pattern and model.get("experts") and not any(layer.experts for layer in pattern):
+            raise ValueError("no layer of it has experts. Set model.experts to null.")
+        return pattern
+
+    @field_validator("window")
+    @classmethod
+    def _looks_back(cls, window: int | None, info: ValidationInfo) -> int | None:
+        if window:
+            _require_causal(info.data)
+        return window
+
+    @field_validator("experts")
+    @classmethod
+    def _have_no_bias(cls, experts: Any, info: ValidationInfo) -> Any:
+        if experts and info.data.get("bias") is True:
+            raise ValueError("experts have no biases. Set model.bias to attention, qkv or false.")
+        return experts
+
+    @field_validator("branch_norm")
+    @classmethod
+    def _is_not_on_the_sum(cls, place: str, info: ValidationInfo) -> str:
+        if place != "before" and info.data.get("post_norm"):
+            raise ValueError(
+                "post_norm puts the norms on the residual sums. Remove one of the two."
+            )
+        return place
 
     @field_validator("kv_heads")
     @classmethod

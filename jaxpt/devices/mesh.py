@@ -16,6 +16,10 @@ MESH_AXES_OF = {
     "D": ("fsdp",),  # model width
     "E": (),  # model width, where it is the second of two
     "F": ("tensor",),  # feed-forward width
+    "U": ("tensor",),  # feed-forward width of one expert
+    "W": ("tensor",),  # feed-forward width of the shared expert
+    "N": (),  # experts
+    "R": (),  # the router's logits, one for each expert
     "H": ("tensor",),  # query heads
     "G": ("tensor",),  # key/value heads
     "K": (),  # width of one head
@@ -84,6 +88,21 @@ def constrain(x: Array, axes: str) -> Array:
         for letter, names, size in zip(axes, partition(axes), x.shape, strict=False)
     ]
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def gathered(shard: Array, axes: str, letter: str) -> Array:
+    """Inside a `shard_map`, an array with one of its axes made whole."""
+    if shards(letter) == 1:
+        return shard
+    return jax.lax.all_gather(shard, MESH_AXES_OF[letter], axis=axes.index(letter), tiled=True)
+
+
+def scattered_sum(whole: Array, axes: str, letter: str) -> Array:
+    """The gradient of `gathered`: this device's shard of the sum over the devices."""
+    if shards(letter) == 1:
+        return whole
+    names, axis = MESH_AXES_OF[letter], axes.index(letter)
+    return jax.lax.psum_scatter(whole, names, scatter_dimension=axis, tiled=True)
 
 
 def by_layer(function: Callable[[Array], Array], stacked: Array, axes: str) -> Array:

@@ -103,8 +103,9 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
     """Score every token of every text once. A long text is cut into windows that share nothing."""
     context, causal = model.network.context, model.network.config.causal
     seq_len = min(context, 2048) if seq_len is None else seq_len
-    if not 4 <= seq_len <= context:
-        raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {context} tokens.")
+    if not 4 <= seq_len <= (longest := model.network.longest_text):
+        raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {longest} tokens.")
+    model.warn_if_past_context(seq_len)
     tokenizer, unknown, lost = model.tokenizer, 0, 0
 
     def pieces() -> Iterator[Piece]:

@@ -98,7 +98,8 @@ def _mesh_shape(work: Workload, machine: Machine) -> MeshShape:
             f"mesh.fsdp: a width of {width} does not split over {fsdp} devices. Use one of "
             f"{divisors(math.gcd(width, in_slice))}, and set mesh.data to auto."
         )
-    if (common := math.gcd(*(work.network.sizes[letter] for letter in "GFV"))) % tensor:
+    split = set("GFUWV") & {axis for w in work.network.weights.values() for axis in w.axes}
+    if (common := math.gcd(*(work.network.sizes[letter] for letter in split))) % tensor:
         raise UserError(
             f"mesh.tensor: {tensor} must divide the key/value heads ({work.network.sizes['G']}), "
             f"the feed-forward width and the padded vocabulary. Use one of {divisors(common)}."

@@ -48,20 +48,27 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     """What the blocks keep, and on top of that the loss's logits or one block's backward pass."""
     network, compute, rows = work.network, layout.compute, layout.micro_batch_size
 
-    def kept_by_a_block(remat: str) -> int:
-        values = (
-            math.prod(network.sizes[letter] for letter in axes) // _shards(axes, layout.mesh)
-            for axes in network.saved_activations(remat)
-        )
-        return rows * work.data.seq_len * narrow * sum(values)
+    def kept_by_block(remat: str) -> list[int]:
+        def values(axes: str) -> int:
+            return math.prod(network.sizes[letter] for letter in axes) // _shards(axes, layout.mesh)
+
+        tokens = rows * work.data.seq_len
+        return [tokens * narrow * sum(map(values, b)) for b in network.saved_activations(remat)]
 
     heads, vocabulary = (network.sizes[letter] // layout.mesh.tensor for letter in "HV")
-    backward = kept_by_a_block("none") * (1 if compute.remat == "none" else 2)
+    backward = max(kept_by_block("none")) * (1 if compute.remat == "none" else 2)
+    backward += _gathered_experts(work, layout.mesh, narrow)
     backward += compute.kernel.module.workspace(compute.kernel, rows, heads)
     logits = (
         2 * narrow * vocabulary * chunk_size(rows * work.scored, vocabulary, compute.logits_at_once)
     )
-    return network.config.layers * kept_by_a_block(compute.remat) + max(backward, logits)
+    return sum(kept_by_block(compute.remat)) + max(backward, logits)
+
+
+def _gathered_experts(work: Workload, mesh: MeshShape, narrow: int) -> int:
+    """Under FSDP, one layer's experts are whole on each device, and so are their gradients."""
+    layer = sum(math.prod(w.shape[1:]) for w in work.network.weights.values() if "N" in w.stack)
+    return (mesh.fsdp > 1) * layer // mesh.tensor * (narrow + 4)
 
 
 def _shards(axes: str, mesh: MeshShape) -> int:

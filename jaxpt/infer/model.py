@@ -16,9 +16,9 @@ from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import opening_token
-from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
+from jaxpt.model.transformer import Caches
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 
@@ -51,14 +51,20 @@ class Model:
         ids = np.asarray(
             prompt_ids(text, self.tokenizer, self._causal) if isinstance(text, str) else text
         )
-        if ids.ndim != 1 or not 0 < len(ids) <= self.network.context or ids.dtype.kind not in "iu":
+        longest = self.network.longest_text
+        if ids.ndim != 1 or not 0 < len(ids) <= longest or ids.dtype.kind not in "iu":
             raise UserError(
-                f"This model takes one text of 1 to {self.network.context} token ids, "
+                f"This model takes one text of 1 to {longest} token ids, "
                 f"not {ids.dtype} values of shape {ids.shape}."
             )
         if (outside := ids[(ids < 0) | (ids >= self.tokenizer.vocab_size)]).size:
             raise UserError(f"Id {outside[0]} is outside 0 to {self.tokenizer.vocab_size - 1}.")
+        self.warn_if_past_context(len(ids))
         return np.asarray(self._run(ids, 0, None)[0])
+
+    def warn_if_past_context(self, length: int) -> None:
+        if length > (context := self.network.context):
+            log.warning("%d tokens are more than the %d that this model is for.", length, context)
 
     def generate(
         self,
@@ -112,7 +118,7 @@ class Model:
     def _causal(self) -> bool:
         return self.network.config.causal
 
-    def _run(self, ids: Any, start: int, cache: Cache | None) -> tuple[Array, Cache]:
+    def _run(self, ids: Any, start: int, cache: Caches | None) -> tuple[Array, Caches]:
         forward = _compiled_forward(self.network, self.mesh, self.compute)
         result = forward(self.params, np.asarray(ids, np.int32), np.int32(start), cache)
         self.between_launches(result[0])

@@ -33,6 +33,7 @@ from jaxpt.training.loop import train
 # Of the recipes' tokenizers, so that none has to be fetched.
 _VOCAB_SIZES = {
     "HuggingFaceTB/SmolLM2-135M": 49_152,
+    "HuggingFaceTB/SmolLM3-3B": 128_256,
     "google-bert/bert-base-cased": 28_996,
     "openai-community/gpt2": 50_257,
 }

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from jaxpt.config.load import load
 from jaxpt.config.resume import rewrites, typed
@@ -19,7 +20,9 @@ from jaxpt.system.files import locate
 from jaxpt.training.step import State, TrainStep
 
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
-_FREE_AFTER_INIT = {"dropout", "init_std", "rope_theta", "rope_scaling"}
+_FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
+    ["dropout", "init_std", "rope_theta", "rope_scaling", "window"], True
+) | {"experts": {"balance", "z_loss"}}
 
 
 class Origin:
@@ -65,7 +68,7 @@ class FromWeights(Origin):
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
         name, model, tokenizer = self.name, config.whole_model, inputs.tokenizer
-        free = _FREE_AFTER_INIT | ({"max_positions"} if model.positions == "rope" else set())
+        free = _FREE_AFTER_INIT | ({"max_positions": True} if model.positions == "rope" else {})
         theirs, ours = self._model.config.model_dump(exclude=free), model.model_dump(exclude=free)
         mistakes = [
             f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."

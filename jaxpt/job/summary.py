@@ -27,6 +27,7 @@ def summarise(
     return {
         "run_dir": config.run_dir,
         "parameters": network.parameters,
+        "active_parameters": network.active_parameters,
         "vocab_size": network.vocab_size,
         "steps": config.train.steps,
         "tokens_per_step": tokens_per_step,
@@ -79,9 +80,6 @@ def at_mfu(found: Summary, mfu: float) -> Summary:
     return found | {"seconds": found["seconds"] * found["assumed_mfu"] / mfu, "assumed_mfu": mfu}
 
 
-_MODEL = (
-    "model     {config[model][family]}, {parameters:,} parameters, a vocabulary of {vocab_size:,}"
-)
 _LAYOUT = """\
 devices   {devices} × {chip}: data {mesh[data]}, fsdp {mesh[fsdp]}, tensor {mesh[tensor]}{traffic}
 compute   {dtype}, {passes} × {micro_batch_size} sequences a device, remat {remat}
@@ -97,7 +95,7 @@ folder    {run_dir}, {checkpoint} a checkpoint"""
 def describe(found: Summary) -> str:
     sources = (f"{name}: {_describe_source(each)}" for name, each in found["sources"].items())
     seconds, mfu = found["seconds"], found["assumed_mfu"]
-    return f"{_MODEL}\n{_RUN}".format(
+    return f"{_describe_model(found)}\n{_RUN}".format(
         **found,
         data="\n".join(f"data      {source}" for source in sources),
         time=f", {duration(seconds)} at {mfu:.0%} MFU" if seconds else "",
@@ -105,6 +103,14 @@ def describe(found: Summary) -> str:
         needed=size(found["bytes_per_device"]),
         capacity=size(found["capacity_per_device"]),
         checkpoint=size(found["checkpoint_bytes"]),
+    )
+
+
+def _describe_model(found: Summary) -> str:
+    total, active = found["parameters"], found["active_parameters"]
+    return (
+        f"model     {found['config']['model']['family']}, {total:,} parameters"
+        f"{f' ({active:,} active)' * (active < total)}, a vocabulary of {found['vocab_size']:,}"
     )
 
 
@@ -125,7 +131,7 @@ kernel    off by {kernel_error:.1e} of the largest value at most"""
 
 def describe_bench(found: Summary) -> str:
     lines = [
-        f"{_MODEL}\n{_BENCH}".format(
+        f"{_describe_model(found)}\n{_BENCH}".format(
             **found,
             layout=_describe_layout(found),
             utilisation=f", {found['mfu']:.1%} MFU" if found["mfu"] else "",

@@ -19,7 +19,6 @@ from jaxpt.infer.stored import opening_token
 from jaxpt.job.inputs import Inputs
 from jaxpt.kernels.kernel import Mask
 from jaxpt.kernels.self_test import self_test
-from jaxpt.model.block import layer_pattern
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 from jaxpt.optim.schedule import BranchPoint, learning_rate
@@ -63,7 +62,7 @@ def compile_steps(step: TrainStep, batches: Batches, numbers: Iterable[int]) -> 
 
 def kernel_error(network: Network, compute: Compute) -> float:
     """How far the attention kernel is from the definition. It raises if that is too far."""
-    model, windows = network.config, {spec.window for spec in layer_pattern(network.config)}
+    model, windows = network.config, {spec.window for spec in network.config.layer_specs}
     grouped = model.kv_heads < model.heads
     return max(self_test(compute.kernel, Mask(model.causal, w), grouped=grouped) for w in windows)
 

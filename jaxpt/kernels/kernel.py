@@ -73,8 +73,8 @@ class Kernel:
         def attend(q: Array, k: Array, v: Array, mask: Mask) -> Array:
             return self.module.attend(q, k, v, mask, self)
 
-        if not self.masks_documents:
-            mask = Mask(mask.causal, mask.window)
+        window = mask.window if mask.window and mask.window < q.shape[1] else None
+        mask = Mask(mask.causal, window, mask.segments if self.masks_documents else None)
         if jax.sharding.get_abstract_mesh().size <= 1:
             return attend(q, k, v, mask)
         # The compiler cannot split a kernel, so each device runs it on its own rows and heads.

@@ -24,6 +24,8 @@ def self_test(kernel: Kernel, mask: Mask, *, grouped: bool) -> float:
     length = kernel.seq_len
     if length > _LONGEST_ROW:
         length = max(1, _LONGEST_ROW // (kernel.block or 1)) * (kernel.block or 1)
+        if mask.window and length <= mask.window < kernel.seq_len:  # Keep its edge in the row.
+            mask = replace(mask, window=length // 2)
     rng = np.random.default_rng(0)
     shapes = [(2, length, heads, kernel.head_size) for heads in (4, 2 if grouped else 4)]
     arrays = [jnp.asarray(rng.normal(size=shapes[n]), kernel.dtype) for n in (0, 1, 1, 0)]

@@ -1,5 +1,6 @@
 """Self-attention and its key/value cache."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -9,27 +10,33 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.config.model import ModelConfig
+from jaxpt.config.pattern import LayerSpec
 from jaxpt.devices.mesh import constrain
 from jaxpt.kernels import plain
 from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask
 from jaxpt.model.geometry import Sizes
-from jaxpt.model.layers import Linear, Norm, matmul
+from jaxpt.model.layers import Linear, Norm, matmul, scaled
 from jaxpt.model.rotary import Rotation, rotate
 
 
 class Cache(NamedTuple):
-    """The keys and values of the tokens so far, by position: [B, positions, G, K] for a layer."""
+    """A layer's keys and values so far: [B, S, G, K]. With a window, only the latest S."""
 
     keys: Array
     values: Array
 
 
-class Context(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
     """Where each token stands and what it may see, for one kind of layer."""
 
+    spec: LayerSpec = field(metadata={"static": True})
     places_T: Array
     rotation: Rotation | None
     mask: Mask
+    is_real_BT: Array
+    """False for padding."""
 
 
 class Attention(nnx.Module):
@@ -42,8 +49,9 @@ class Attention(nnx.Module):
         self.value = Linear("D->GK", sizes, config, rngs)
         self.output = Linear("HK->D", sizes, config, rngs)
         if config.qk_norm:
-            self.query_norm = Norm("K", sizes, config)
-            self.key_norm = Norm("K", sizes, config)
+            together = config.qk_norm == "all_heads"
+            self.query_norm = Norm("HK" if together else "K", sizes, config)
+            self.key_norm = Norm("GK" if together else "K", sizes, config)
 
     def __call__(
         self, x_BTD: Array, context: Context, kernel: Kernel, cache: Cache | None
@@ -53,19 +61,15 @@ class Attention(nnx.Module):
         q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused)
         if self.config.qk_norm:
             q_BTHK, k_BTGK = self.query_norm(q_BTHK), self.key_norm(k_BTGK)
+        if scalar := self.config.query_scalar:  # The kernels divide by the head size's root.
+            q_BTHK = scaled(q_BTHK, (self.config.head_size / scalar) ** 0.5)
         if context.rotation:
             q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
         if cache is None:
             q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
             y_BTHK = kernel(q, k, v, context.mask)
         else:
-            places_T = context.places_T
-            cache = Cache(
-                jax.lax.dynamic_update_slice_in_dim(cache.keys, k_BTGK, places_T[0], axis=1),
-                jax.lax.dynamic_update_slice_in_dim(cache.values, v_BTGK, places_T[0], axis=1),
-            )
-            visible_TS = context.mask.in_reach(places_T, jnp.arange(cache.keys.shape[1]))
-            y_BTHK = plain.attend(q_BTHK, *cache, visible_TS[None])
+            y_BTHK, cache = _attend_with_cache(q_BTHK, Cache(k_BTGK, v_BTGK), cache, context)
         return checkpoint_name(self.output(y_BTHK), RESIDUALS), cache
 
     def _project(self, x_BTD: Array, fused: bool) -> list[Array]:
@@ -93,3 +97,20 @@ class Attention(nnx.Module):
         kernels = ["HK", "GK", "GK", "HK"]
         before_norm = ["HK", "GK"] if self.config.qk_norm else []
         return {"none": ["E", *before_norm, *kernels], "selective": [*kernels, "E"]}.get(remat, [])
+
+
+def _attend_with_cache(
+    q_BTHK: Array, new: Cache, cache: Cache, context: Context
+) -> tuple[Array, Cache]:
+    start, room = context.places_T[0], cache.keys.shape[1]
+    if context.mask.window:  # The cache slides: it holds the places just before `start`.
+        seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), cache, new)
+        places_S = start - room + jnp.arange(seen.keys.shape[1])
+    else:
+        seen = jax.tree.map(
+            lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, start, 1), cache, new
+        )
+        places_S = jnp.arange(room)
+    visible_TS = context.mask.in_reach(context.places_T, places_S) & (places_S >= 0)
+    y_BTHK = plain.attend(q_BTHK, seen.keys, seen.values, visible_TS[None])
+    return y_BTHK, jax.tree.map(lambda each: each[:, -room:], seen)

@@ -1,46 +1,37 @@
-"""One layer: attention and a feed-forward, each with its norm and residual connection."""
+"""One layer: attention and a feed-forward, each with its norms and residual connection."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 from flax import nnx
 from jax import Array
 
 from jaxpt.config.model import ModelConfig
+from jaxpt.config.pattern import LayerSpec
 from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.attention import Attention, Cache, Context
+from jaxpt.model.experts import Experts
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import Norm
 from jaxpt.model.mlp import Mlp
 
 
-class LayerSpec(NamedTuple):
-    """What may differ from one layer to the next."""
-
-    window: int | None = None
-    rotary: bool = True
-
-
-def layer_pattern(config: ModelConfig) -> tuple[LayerSpec, ...]:
-    """The specs that repeat through the depth. Their number must divide `config.layers`."""
-    return (LayerSpec(rotary=config.positions == "rope"),)
-
-
-class Extras(NamedTuple):
-    """What a block gives beside its output."""
-
-    cache: Cache | None
-    metrics: dict[str, Array]
-    """Scalars. The mean of each over the layers is logged under its name."""
-
-
 class Block(nnx.Module):
+    """It has each kind of feed-forward that the pattern has. A layer's spec says which it uses."""
+
     def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
         self.config = config
-        self.attention_norm = Norm("D", sizes, config)
+
+        def norm(unless: str) -> Norm | None:
+            return None if config.branch_norm == unless else Norm("D", sizes, config)
+
+        self.attention_norm, self.attention_output_norm = norm("after"), norm("before")
+        self.mlp_norm, self.mlp_output_norm = norm("after"), norm("before")
         self.attention = Attention(sizes, config, rngs)
-        self.mlp_norm = Norm("D", sizes, config)
-        self.mlp = Mlp(sizes, config, rngs)
+        if not all(spec.experts for spec in config.layer_specs):
+            self.mlp = Mlp("F", sizes, config, rngs)
+        if config.experts:
+            self.experts = Experts(sizes, config, rngs)
 
     def __call__(
         self,
@@ -49,25 +40,34 @@ class Block(nnx.Module):
         kernel: Kernel,
         drop: Callable[[Array, int], Array],
         cache: Cache | None,
-    ) -> tuple[Array, Extras]:
-        post_norm = self.config.post_norm
-        y, cache = self.attention(
-            x if post_norm else self.attention_norm(x), context, kernel, cache
-        )
-        x = self.attention_norm(_add(x, drop(y, 1))) if post_norm else _add(x, drop(y, 1))
-        y, metrics = self.mlp(x if post_norm else self.mlp_norm(x))
-        x = self.mlp_norm(_add(x, drop(y, 2))) if post_norm else _add(x, drop(y, 2))
-        return x, Extras(cache, metrics)
+    ) -> tuple[Array, Cache | None, dict[str, Array]]:
+        """Each metric is a scalar, or has one for each row. Its mean over the layers is logged."""
+
+        def residual(x: Array, site: int, norm: Any, output_norm: Any, branch: Any) -> Any:
+            y, extra = branch(norm(x) if norm and not self.config.post_norm else x)
+            x = _add(x, drop(output_norm(y) if output_norm else y, site))
+            return norm(x) if self.config.post_norm else x, extra
+
+        def attend(x: Array) -> Any:
+            return self.attention(x, context, kernel, cache)
+
+        def feed_forward(x: Array) -> Any:
+            return self.experts(x, context.is_real_BT) if context.spec.experts else self.mlp(x)
+
+        x, new_cache = residual(x, 1, self.attention_norm, self.attention_output_norm, attend)
+        x, metrics = residual(x, 2, self.mlp_norm, self.mlp_output_norm, feed_forward)
+        return x, new_cache, metrics
 
     def flops(self, seq_len: int, spec: LayerSpec) -> float:
-        return self.attention.flops(seq_len, spec.window) + self.mlp.flops()
+        feed_forward = self.experts if spec.experts else self.mlp
+        return self.attention.flops(seq_len, spec.window) + feed_forward.flops()
 
-    def saved_activations(self, remat: str) -> list[str]:
-        inputs = ["E", "E"] if remat == "none" else ["E"]  # Each norm's, or else the block's.
+    def saved_activations(self, remat: str, spec: LayerSpec) -> list[str]:
+        norms = 4 if self.config.branch_norm == "both" else 2
         return [
-            *inputs,
+            *"E" * (norms if remat == "none" else 1),  # Each norm's input, or else the block's.
             *self.attention.saved_activations(remat),
-            *self.mlp.saved_activations(remat),
+            *(self.experts if spec.experts else self.mlp).saved_activations(remat),
         ]
 
 

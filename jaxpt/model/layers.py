@@ -16,6 +16,11 @@ from jaxpt.model.geometry import Sizes
 # For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
 recomputed = jax.checkpoint
 
+_BIASED: dict[Any, tuple[str, ...]] = {
+    "qkv": ("D->HK", "D->GK"),
+    "attention": ("D->HK", "D->GK", "HK->D"),
+}
+
 
 def shape_of(axes: str, sizes: Sizes) -> list[int]:
     return [sizes[letter] for letter in axes.replace("->", "")]
@@ -52,7 +57,8 @@ class Linear(nnx.Module):
         is_residual = self.outputs == "D" and not config.post_norm
         std = config.init_std / math.sqrt(2 * config.layers if is_residual else 1)
         self.weight = normal(axes, sizes, std, rngs)
-        self.bias = filled(self.outputs, sizes, 0) if config.bias else None
+        is_biased = config.bias is True or axes in _BIASED.get(config.bias, ())
+        self.bias = filled(self.outputs, sizes, 0) if is_biased else None
         self.flops = 6 * math.prod(shape_of(axes, sizes))  # For a token, forward and backward.
 
     def __call__(self, x: Array) -> Array:
@@ -69,12 +75,12 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm or LayerNorm over the last axis, computed in float32."""
+    """RMSNorm or LayerNorm over the last axes, computed in float32."""
 
-    def __init__(self, axis: str, sizes: Sizes, config: ModelConfig):
-        self.eps = config.norm_eps
-        self.scale = filled(axis, sizes, 1)
-        self.bias = filled(axis, sizes, 0) if config.norm == "layer" else None
+    def __init__(self, axes: str, sizes: Sizes, config: ModelConfig):
+        self.eps, self.offset = config.norm_eps, int(config.norm == "rms_plus_one")
+        self.scale = filled(axes, sizes, 1 - self.offset)
+        self.bias = filled(axes, sizes, 0) if config.norm == "layer" else None
 
     def __call__(self, x: Array) -> Array:
         # On a list of tokens, as the products around it are, so that it compiles to one kernel.
@@ -82,11 +88,17 @@ class Norm(nnx.Module):
 
     @recomputed
     def _normalise(self, x: Array) -> Array:
-        y = x.astype(jnp.float32)
+        y, scale = x.astype(jnp.float32), self.scale[...] + self.offset
+        axes = tuple(range(-scale.ndim, 0))
         if self.bias is not None:
-            y -= y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+            y -= y.mean(axes, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(axes, keepdims=True) + self.eps) * scale
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def scaled(x: Array, factor: float) -> Array:
+    """In float32, because bfloat16 would round the factor itself, by up to 0.4%."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def per_device(table: Array, rows: int) -> Array:

@@ -12,11 +12,16 @@ from jax import Array
 
 from jaxpt.devices.mesh import constrain, shards
 
+IMPOSSIBLE = -1e30  # The bias, and so the logit, of a row that only pads the vocabulary.
 
-def logits_of(x_BTD: Array, table_BVD: Array, bias_V: Array | None) -> Array:
+
+def logits_of(x_BTD: Array, table_BVD: Array, bias_V: Array | None, cap: float | None) -> Array:
     logits_BTV = jnp.einsum("BTD,BVD->BTV", x_BTD, table_BVD.astype(x_BTD.dtype))
     logits_BTV = constrain(logits_BTV, "BTV").astype(jnp.float32)
-    return logits_BTV if bias_V is None else logits_BTV + bias_V
+    logits_BTV = logits_BTV if bias_V is None else logits_BTV + bias_V
+    if not cap:
+        return logits_BTV
+    return jnp.where(logits_BTV <= IMPOSSIBLE, IMPOSSIBLE, cap * jnp.tanh(logits_BTV / cap))
 
 
 def chunk_size(tokens: int, vocabulary: int, logits_at_once: int) -> int:
@@ -26,7 +31,7 @@ def chunk_size(tokens: int, vocabulary: int, logits_at_once: int) -> int:
     return -(-tokens // -(-tokens // most) // multiple) * multiple
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def cross_entropy(
     x_BTD: Array,
     table_BVD: Array,
@@ -35,13 +40,15 @@ def cross_entropy(
     weights_BT: Array,
     z_loss: float,
     logits_at_once: int,
+    cap: float | None = None,
 ) -> Array:
     """The weighted sum of the targets' losses, in nats.
 
     Its gradient is that of the sum plus `z_loss` times each weighted squared log-normaliser.
     """
     # The compiler drops the gradients when only the value is asked for.
-    return _forward(x_BTD, table_BVD, bias_V, targets_BT, weights_BT, z_loss, logits_at_once)[0]
+    arrays = (x_BTD, table_BVD, bias_V, targets_BT, weights_BT)
+    return _forward(*arrays, z_loss, logits_at_once, cap)[0]
 
 
 def _forward(
@@ -52,6 +59,7 @@ def _forward(
     weights_BT: Array,
     z_loss: float,
     logits_at_once: int,
+    cap: float | None,
 ) -> tuple[Array, tuple[Array, Array, Array | None]]:
     """The sum, and its gradients too: they are formed while each chunk's logits are at hand."""
     devices, vocabulary, width = table_BVD.shape
@@ -65,7 +73,7 @@ def _forward(
         return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AB")
 
     def add_chunk(sums: Any, chunk: tuple[Array, ...]) -> tuple[Any, Array]:
-        *terms, dx = _chunk(table_BVD, bias_V, z_loss, *chunk)
+        *terms, dx = _chunk(table_BVD, bias_V, z_loss, cap, *chunk)
         return [total + term for total, term in zip(sums, terms, strict=True)], dx
 
     zeros = [constrain(jnp.zeros(table_BVD.shape[:n]), "BVE"[:n]) for n in (1, 3, 2)]
@@ -79,12 +87,13 @@ def _chunk(
     table_BVD: Array,
     bias_V: Array | None,
     z_loss: float,
+    cap: float | None,
     x_BTD: Array,
     targets_BT: Array,
     weights_BT: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """The chunk's loss, and its gradients for the table, the bias and x."""
-    logits_BTV = logits_of(x_BTD, table_BVD, bias_V)
+    logits_BTV = logits_of(x_BTD, table_BVD, bias_V, cap)
     normaliser_BT = jax.lax.platform_dependent(
         logits_BTV, cuda=online_logsumexp, default=functools.partial(jax.nn.logsumexp, axis=-1)
     )
@@ -93,7 +102,10 @@ def _chunk(
     is_target_BTV = targets_BT[..., None] == jnp.arange(logits_BTV.shape[-1])
     pull_BT = 1 + 2 * z_loss * normaliser_BT
     d_logits_BTV = jnp.exp(logits_BTV - normaliser_BT[..., None]) * pull_BT[..., None]
-    d_logits_BTV = ((d_logits_BTV - is_target_BTV) * weights_BT[..., None]).astype(x_BTD.dtype)
+    d_logits_BTV = (d_logits_BTV - is_target_BTV) * weights_BT[..., None]
+    if cap:
+        d_logits_BTV *= 1 - (jnp.maximum(logits_BTV, -cap) / cap) ** 2
+    d_logits_BTV = d_logits_BTV.astype(x_BTD.dtype)
     d_table = jnp.einsum("BTV,BTD->BVD", d_logits_BTV, x_BTD, preferred_element_type=jnp.float32)
     return (
         (losses_BT * weights_BT).sum(-1),
@@ -119,7 +131,7 @@ def online_logsumexp(logits_BTV: Array) -> Array:
     return jax.nn.logsumexp(top + jnp.log(total), axis=-1)
 
 
-def _backward(z_loss: float, logits_at_once: int, gradients: Any, scale: Array) -> Any:
+def _backward(z_loss: float, logits_at_once: int, cap: Any, gradients: Any, scale: Array) -> Any:
     scaled = jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients)
     return *scaled, None, None
 

@@ -17,13 +17,13 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.data.batch import Batch
 from jaxpt.devices.mesh import placed
+from jaxpt.model import router
 from jaxpt.model.attention import Cache
-from jaxpt.model.block import layer_pattern
 from jaxpt.model.compute import Compute
-from jaxpt.model.geometry import Sizes, axis_sizes
+from jaxpt.model.geometry import Sizes, axis_sizes, cache_name, layers_with
 from jaxpt.model.layers import per_device
 from jaxpt.model.loss import cross_entropy, logits_of
-from jaxpt.model.transformer import Transformer
+from jaxpt.model.transformer import Caches, Transformer
 
 Params = dict[str, Array]
 
@@ -35,7 +35,8 @@ class Weight(NamedTuple):
 
     shape: tuple[int, ...]
     stack: str
-    """The leading axes along which it holds one such weight after another: "L" in a block."""
+    """The leading axes along which it holds one such weight after another: "L" in a block, and
+    "LN" for its experts."""
     own: str
     """The other axes. A projection's have an arrow between inputs and outputs: "D->HK"."""
 
@@ -65,6 +66,11 @@ class Network:
     def context(self) -> int:
         return self.sizes["P"]
 
+    @property
+    def longest_text(self) -> int:
+        """Rotary angles go on past the context that they were trained on. A table does not."""
+        return self.context if self.config.positions == "learned" else 2**24
+
     @cached_property
     def sizes(self) -> Sizes:
         return axis_sizes(self.config, -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE)
@@ -77,7 +83,7 @@ class Network:
     def weights(self) -> dict[str, Weight]:
         return {
             name: Weight(
-                param.shape, "L" * (param.ndim - len(param.axes.replace("->", ""))), param.axes
+                param.shape, "LN"[: param.ndim - len(param.axes.replace("->", ""))], param.axes
             )
             for name, param in _named(self._skeleton).items()
         }
@@ -92,16 +98,25 @@ class Network:
     def parameters(self) -> int:
         return sum(math.prod(self.real_shape(name)) for name in self.weights)
 
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token meets: all but the experts that it does not go to."""
+        if not (experts := self.config.experts):
+            return self.parameters
+        one = sum(math.prod(w.shape) for w in self.weights.values() if "N" in w.stack)
+        return self.parameters - one // experts.count * (experts.count - experts.active)
+
     def flops_per_token(self, seq_len: int, scored: int) -> float:
         """Forward and backward, with causal attention at half and nothing recomputed."""
-        config, model, pattern = self.config, self._skeleton, layer_pattern(self.config)
+        config, model, pattern = self.config, self._skeleton, self.config.layer_specs
         block = sum(model.blocks.flops(seq_len, spec) for spec in pattern) / len(pattern)
         logits = 6 * self.vocab_size * config.width * scored / seq_len
         return config.layers * block + model.head.flops() + logits
 
-    def saved_activations(self, remat: str) -> list[str]:
-        """The axes of each array that one block keeps for a token, for the backward pass."""
-        return self._skeleton.blocks.saved_activations(remat)
+    def saved_activations(self, remat: str) -> list[list[str]]:
+        """For each block, the axes of each array that it keeps for a token's backward pass."""
+        blocks = self._skeleton.blocks
+        return [blocks.saved_activations(remat, spec) for spec in self.config.all_layer_specs]
 
     def init(self, key: Array) -> Params:
         model = Transformer(self.sizes, self.config, nnx.Rngs(key))
@@ -136,14 +151,16 @@ class Network:
         dropout_keys_B: Array | None = None,
         z_loss: float = 0.0,
     ) -> tuple[Array, dict[str, Array]]:
-        """The weighted sum of the losses, and the blocks' metrics.
+        """The weighted sum of the targets' losses, and the sums that `metrics` takes.
 
-        No row may have more than `scored` weighted targets.
+        The routers' losses and the z-loss are in its gradient, and not in its value. No row may
+        have more than `scored` weighted targets.
         """
-        model = self.bind(params)
-        x_BTD, extras = model(
-            batch.inputs, batch.positions, batch.segments, compute, dropout_keys_B
-        )
+        model, config = self.bind(params), self.config
+        # Padding is a last segment with no targets.
+        last_B1 = jnp.where(batch.weights > 0, batch.segments, -1).max(1, keepdims=True)
+        inputs = (batch.inputs, batch.positions, batch.segments)
+        x_BTD, extras = model(*inputs, compute, dropout_keys_B, None, batch.segments <= last_B1)
         targets_BT, weights_BT = batch.targets, batch.weights
         if scored < targets_BT.shape[1]:
             chosen_BT = jnp.argsort(-weights_BT, axis=1)[:, :scored]
@@ -151,25 +168,42 @@ class Network:
             x_BTD, targets_BT, weights_BT = (take(a, chosen_BT) for a in (x_BTD, *batch[1:3]))
         table, bias_V = model.output_layer(self.vocab_size)
         output = (model.head(x_BTD), per_device(table, len(x_BTD)), bias_V)
-        loss = cross_entropy(*output, targets_BT, weights_BT, z_loss, compute.logits_at_once)
-        return loss, jax.tree.map(jnp.mean, extras.metrics)
+        options = (z_loss, compute.logits_at_once, config.logit_cap)
+        loss = cross_entropy(*output, targets_BT, weights_BT, *options)
+        sums = {
+            name: each if name == router.LOADS else (each.mean(0) * weights_BT.sum(1)).sum()
+            for name, each in extras.metrics.items()
+        }
+        if config.experts:
+            penalty = router.penalty(sums, config.experts)
+            loss += penalty - jax.lax.stop_gradient(penalty)
+        return loss, sums
+
+    def metrics(self, sums: dict[str, Array]) -> dict[str, Array]:
+        """Scalars to log, from the sums of `loss` over a batch whose weights add up to 1."""
+        means = {name: each for name, each in sums.items() if name != router.LOADS}
+        return means | (router.extreme_loads(sums[router.LOADS]) if self.config.experts else {})
 
     def logits(
-        self, params: Params, ids_T: Array, start: Array, cache: Cache | None, compute: Compute
-    ) -> tuple[Array, Cache | None]:
+        self, params: Params, ids_T: Array, start: Array, cache: Caches | None, compute: Compute
+    ) -> tuple[Array, Caches]:
         """The logits of one text, or of its tokens from `start` on if `cache` has those before."""
         model = self.bind(params)
         positions_BT = start + jnp.arange(len(ids_T))[None]
         segments_BT = jnp.zeros_like(positions_BT)
         x_BTD, extras = model(ids_T[None], positions_BT, segments_BT, compute, cache=cache)
         table_VD, bias_V = model.output_layer(self.vocab_size)
-        logits_BTV = logits_of(model.head(x_BTD), table_VD[None], bias_V)
+        logits_BTV = logits_of(model.head(x_BTD), table_VD[None], bias_V, self.config.logit_cap)
         return logits_BTV[0, :, : self.vocab_size], extras.cache
 
-    def empty_cache(self, length: int, dtype: str) -> Cache:
-        shape = (self.config.layers, 1, length, self.config.kv_heads, self.config.head_size)
-        zeros: Any = np.zeros(shape, jnp.dtype(dtype))
-        return Cache(zeros, zeros)
+    def empty_cache(self, length: int, dtype: str) -> Caches:
+        config, caches = self.config, {}
+        for spec in config.layer_specs:
+            name, room = cache_name(spec), min(length, spec.window or length)
+            shape = (len(layers_with(config, name)), 1, room, config.kv_heads, config.head_size)
+            zeros: Any = np.zeros(shape, jnp.dtype(dtype))
+            caches[name] = Cache(zeros, zeros)
+        return caches
 
 
 def _named(model: Transformer) -> dict[str, Any]:

@@ -5,21 +5,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpt.config.model import ModelConfig
-from jaxpt.model.geometry import rotary_rates, rotary_scales
+from jaxpt.config.pattern import LayerSpec
+from jaxpt.model.geometry import rotary_gain, rotary_rates, rotary_scales
 
 Rotation = tuple[Array, Array]
 
 
-def rotation_at(places_T: Array, config: ModelConfig) -> Rotation:
+def rotation_at(places_T: Array, spec: LayerSpec, head_size: int) -> Rotation | None:
     """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257.
 
     Scores depend only on distances, so places in the row serve, wherever its documents start.
     """
-    rates = rotary_rates(config) * rotary_scales(config)
+    if not (theta := spec.rope_theta):
+        return None
+    rates = rotary_rates(theta, head_size) * rotary_scales(theta, head_size, spec.rope_scaling)
     angles = places_T[:, None, None].astype(jnp.float32) * rates.astype(np.float32)
+    gain = rotary_gain(spec.rope_scaling)
     # Without the barrier, the compiler works these out again inside every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
 
 
 def rotate(x_BTHK: Array, rotation: Rotation, fused: bool) -> Array:

@@ -1,22 +1,34 @@
 """The one transformer: embeddings, a stack of blocks, and the head."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.kernels.kernel import Mask
 from jaxpt.model.attention import Cache, Context
-from jaxpt.model.block import Block, Extras, layer_pattern
+from jaxpt.model.block import Block
 from jaxpt.model.compute import Compute
 from jaxpt.model.depth import scanned, unrolled
-from jaxpt.model.geometry import Sizes
-from jaxpt.model.layers import Embedding, Linear, Norm, dropout, filled, normal
+from jaxpt.model.geometry import Sizes, cache_name, layers_with
+from jaxpt.model.layers import Embedding, Linear, Norm, dropout, filled, normal, scaled
+from jaxpt.model.loss import IMPOSSIBLE
 from jaxpt.model.mlp import ACTIVATIONS
 from jaxpt.model.rotary import rotation_at
+
+Caches = dict[str, Cache]
+"""Each is stacked over the layers that have its `cache_name`."""
+
+
+class Extras(NamedTuple):
+    """What the blocks give beside their output, stacked over the layers that give it."""
+
+    cache: Caches
+    metrics: dict[str, Array]
 
 
 class Head(nnx.Module):
@@ -52,8 +64,7 @@ class Transformer(nnx.Module):
             self.embed_norm = Norm("D", sizes, config)
         else:
             self.final_norm = Norm("D", sizes, config)
-        keys = jax.random.split(rngs(), config.layers)
-        self.blocks = jax.vmap(lambda key: Block(sizes, config, nnx.Rngs(key)))(keys)
+        self.blocks = _stacked_blocks(sizes, config, rngs())
         self.head = Head(sizes, config, rngs)
 
     def __call__(
@@ -63,38 +74,37 @@ class Transformer(nnx.Module):
         segments_BT: Array,
         compute: Compute,
         dropout_keys_B: Array | None = None,
-        cache: Cache | None = None,
+        cache: Caches | None = None,
+        is_real_BT: Array | None = None,
     ) -> tuple[Array, Extras]:
-        """The last hidden state of each token, and the blocks' extras, stacked by layer."""
-        config = self.config
-        places_T = jnp.arange(ids_BT.shape[1]) if cache is None else positions_BT[0]
-        rotation = rotation_at(places_T, config)
-        contexts = [
-            Context(
-                places_T,
-                rotation if spec.rotary else None,
-                Mask(config.causal, spec.window, segments_BT),
-            )
-            for spec in layer_pattern(config)
-        ]
+        """The last hidden state of each token, and the blocks' extras."""
+        config, caches = self.config, cache or {}
+        places_T = positions_BT[0] if caches else jnp.arange(ids_BT.shape[1])
+        is_real_BT = jnp.ones(ids_BT.shape, bool) if is_real_BT is None else is_real_BT
+        contexts = _contexts(config, places_T, segments_BT, is_real_BT)
 
-        def layer(x_BTD: Array, context: Context, own: tuple[Block, Array, Cache | None]) -> Any:
-            block, index, cache = own
+        def layer(x_BTD: Array, context: Context, own: tuple[Block, Array, Caches]) -> Any:
+            (block, index, caches), name = own, cache_name(context.spec)
 
             def drop(y: Array, branch: int) -> Array:
                 return dropout(y, config.dropout, dropout_keys_B, 2 * index + branch)
 
-            return block(x_BTD, context, compute.kernel, drop, cache)
+            x_BTD, cache, metrics = block(x_BTD, context, compute.kernel, drop, caches.get(name))
+            return x_BTD, metrics | ({name: cache} if cache else {})
 
         x_BTD = self._embed(ids_BT, positions_BT, compute)
         x_BTD = dropout(x_BTD, config.dropout, dropout_keys_B, 0)
-        stacked = (self.blocks, jnp.arange(config.layers), cache)
-        layer = jax.jit(compute.checkpointed(layer))  # Traced once, however often it is called.
-        x_BTD, extras = (unrolled if compute.unroll else scanned)(layer, x_BTD, contexts, stacked)
-        return x_BTD if config.post_norm else self.final_norm(x_BTD), extras
+        stacked = (self.blocks, jnp.arange(config.layers), caches)
+        layer = jax.jit(compute.checkpointed(layer))  # Traced once for each kind of layer.
+        through = unrolled if compute.unroll else scanned
+        x_BTD, extras = through(layer, x_BTD, contexts, stacked, config.layers // len(contexts))
+        caches = {name: extras.pop(name) for name in caches}
+        return x_BTD if config.post_norm else self.final_norm(x_BTD), Extras(caches, extras)
 
     def _embed(self, ids_BT: Array, positions_BT: Array, compute: Compute) -> Array:
         x_BTD = self.embed(ids_BT, compute)
+        if self.config.scale_embeddings:
+            x_BTD = scaled(x_BTD, self.config.width**0.5)
         if self.config.positions == "learned":
             x_BTD += self.position(positions_BT, compute)
         if self.config.token_types:
@@ -107,5 +117,33 @@ class Transformer(nnx.Module):
         bias_V = self.head.bias[...] if self.config.head_transform else None
         if vocab_size < table.shape[-2]:
             is_real_V = jnp.arange(table.shape[-2]) < vocab_size
-            bias_V = jnp.where(is_real_V, 0.0 if bias_V is None else bias_V, -1e30)
+            bias_V = jnp.where(is_real_V, 0.0 if bias_V is None else bias_V, IMPOSSIBLE)
         return table, bias_V
+
+
+def _stacked_blocks(sizes: Sizes, config: ModelConfig, key: Array) -> Block:
+    """Each weight is stacked over the layers that have it."""
+    keys = jax.random.split(key, config.layers)
+    stack = jax.vmap(lambda key: Block(sizes, config, nnx.Rngs(key)))
+    blocks = stack(keys)
+    for part in ("mlp", "experts"):
+        if 0 < len(layers := layers_with(config, part)) < config.layers:
+            setattr(blocks, part, getattr(stack(keys[np.array(layers)]), part))
+    return blocks
+
+
+def _contexts(
+    config: ModelConfig, places_T: Array, segments_BT: Array, is_real_BT: Array
+) -> list[Context]:
+    """One for each layer of the pattern."""
+    kinds = {
+        spec: Context(
+            spec,
+            places_T,
+            rotation_at(places_T, spec, config.head_size),
+            Mask(config.causal, spec.window, segments_BT),
+            is_real_BT,
+        )
+        for spec in dict.fromkeys(config.layer_specs)
+    }
+    return [kinds[spec] for spec in config.layer_specs]

@@ -10,7 +10,16 @@ import numpy as np
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir
 
-_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "eval_loss", "eval_bits_per_byte")
+_METRICS = (
+    "loss",
+    "lr",
+    "grad_norm",
+    "tokens_per_second",
+    "eval_loss",
+    "eval_bits_per_byte",
+    "balance_loss",
+    "expert_load_max",
+)
 
 
 class Event(NamedTuple):

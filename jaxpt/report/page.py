@@ -23,6 +23,8 @@ _TITLES = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
+    "balance_loss": "Balance loss (1 is even)",
+    "expert_load_max": "Load of the busiest expert (1 is even)",
 }
 _FROM_ZERO = ("lr", "tokens_per_second")
 _MOST_SAMPLES = 8  # For each prompt.

@@ -143,12 +143,14 @@ class TrainStep:
         def share(params: Params, micro_batch: tuple[Batch[Array], Array]) -> tuple[Array, Metrics]:
             rows, numbers_B = micro_batch
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
-            loss, metrics = self.network.loss(
+            return self.network.loss(
                 params, rows, compute, scored=self.scored, dropout_keys_B=keys_B, z_loss=self.z_loss
             )
-            return loss, optax.tree.scale(1 / self.passes, metrics)
 
         batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
         rows = (batch, jnp.arange(len(batch.inputs)))
         weights = self.network.weights
-        return accumulate(share, params, rows, passes=self.passes, weights=weights, compute=compute)
+        (loss, sums), grads = accumulate(
+            share, params, rows, passes=self.passes, weights=weights, compute=compute
+        )
+        return (loss, self.network.metrics(sums)), grads

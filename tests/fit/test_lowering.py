@@ -57,6 +57,15 @@ def test_the_step_lowers_for_a_tpu_with_splash(chip, overrides, kernels):
     assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == kernels
 
 
+def test_a_pattern_of_windows_and_experts_lowers_for_a_tpu_with_splash():
+    pattern = "model.pattern=[{window: 256, experts: null}, {rope_theta: null}]"
+    keys = ["model.family=qwen3_moe", "model.layers=4", pattern, "data.seq_len=1024"]
+    text = lowered("TPU v6 lite", *keys, "mesh.tensor=2")
+
+    found = re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)
+    assert sorted(found) == ["dkv", "dkv", "dq", "dq", "fwd", "fwd"]  # One period, in a loop.
+
+
 def test_on_a_tpu_the_embeddings_gradient_is_no_scatter_unless_that_is_asked_for():
     assert "stablehlo.scatter" not in lowered("TPU v6 lite")
     assert "stablehlo.scatter" in lowered("TPU v6 lite", "compute.embedding=gather")

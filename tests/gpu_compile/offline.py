@@ -39,7 +39,12 @@ FLAGS = {
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
 }
-VOCABULARIES = {"smollm-135m": 49_152, "gpt2-124m": 50_257, "bert-base": 28_996}
+VOCABULARIES = {
+    "smollm3-3b": 128_256,
+    "smollm-135m": 49_152,
+    "gpt2-124m": 50_257,
+    "bert-base": 28_996,
+}
 
 
 def _installed(package, name):

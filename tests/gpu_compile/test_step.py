@@ -58,6 +58,28 @@ def test_each_variant_is_cudnns_and_only_full_remat_reruns_it(arguments, capacit
     assert_the_estimate_is_near(step)
 
 
+@pytest.mark.parametrize(
+    ("target", "capacity", "key"),
+    [("h100-8", 8, "compute.unroll=false"), ("a100-1", None, "data.mask_documents=false")],
+)
+def test_a_pattern_gives_cudnn_each_layers_own_window(target, capacity, key):
+    pattern = "model.pattern=[{window: 512, rope_theta: 10000}, {}]"
+    keys = ["model.family=gemma3", "model.layers=2", "train.batch_size=8", pattern, *ADAMW, key]
+    step = compiled(target, "llama-1b", *keys, capacity=capacity)
+
+    for kind in ("attention", "attention backward"):
+        calls = " ".join(each.instruction.attributes for each in step.program.of_kind(kind))
+        assert sorted(re.findall(r'"sliding_window_length": ?(\d+)', calls)) == ["1024", "512"]
+
+
+def test_experts_compile_for_eight_gpus_in_the_memory_that_is_estimated():
+    experts = "model.experts={count: 32, active: 4, mlp_width: 1024}"
+    step = compiled("h100-8", *LLAMA_1B, "model.family=qwen3_moe", experts)
+
+    assert_the_estimate_is_near(step)
+    assert not step.program.of_kind("all-to-all")  # Each device keeps its own tokens.
+
+
 def test_a_deterministic_b200_takes_the_xla_kernel_where_cudnn_has_no_plan():
     step = compiled("b200-1", *LLAMA_1B, "model.layers=1", "compute.deterministic=true")
 
@@ -148,7 +170,7 @@ def test_a_tied_table_is_reduced_once_too():
 @pytest.mark.release
 @pytest.mark.parametrize("recipe", recipes())
 def test_a_whole_recipe_fits_as_estimated_and_recomputes_nothing(recipe):
-    step = offline.compile_step("h100-8" if "llama" in recipe else "h100-1", recipe)
+    step = offline.compile_step("h100-8" if re.search(r"\db$", recipe) else "h100-1", recipe)
 
     print(f"{recipe}: {step.bytes / 2**30:.2f} GiB, estimated at {step.estimate / 2**30:.2f}")
     assert step.layout.compute.remat == "none"

@@ -13,13 +13,14 @@ import jaxpt
 from jaxpt.data.objectives import NextToken
 from jaxpt.data.rows import Row
 from jaxpt.evaluate.scoring import score_rows, score_texts
-from jaxpt.infer.model import pick
+from jaxpt.infer.model import Model, pick
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.training.display import display
 from tests import commands, toy
+from tests.convert.models import random_model
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +62,22 @@ def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     np.testing.assert_allclose(counts / 4000, [0, 5 / 8, 3 / 8, 0, 0], atol=0.02)
 
 
-@pytest.mark.parametrize("ids", [[300], [-1], [], [1] * 33, [[1]], [0.5]], ids=range(6))
+@pytest.mark.parametrize("ids", [[300], [-1], [], [[1]], [0.5]], ids=range(5))
 def test_ids_that_the_model_cannot_take_are_refused(model, ids):
     with pytest.raises(jaxpt.UserError):
         model.logits(ids)
+
+
+def test_rotary_positions_go_past_the_trained_length_and_learned_ones_do_not(model, messages):
+    text = "arma virum que cano " * 12
+    ids = [model.opening, *model.tokenizer.encode(text)]
+    logits = model.logits(ids)[:-1].astype(np.float64)
+    losses = np.logaddexp.reduce(logits, -1) - logits[np.arange(len(logits)), ids[1:]]
+
+    assert len(ids) > 32 and "more than the 32 that this model is for" in messages.text
+    assert score_texts(model, [text], len(ids)).loss == pytest.approx(losses.mean(), rel=1e-4)
+    with pytest.raises(jaxpt.UserError, match="1 to 128 token ids"):
+        Model.of(random_model(family="gpt2")).logits([1] * 129)
 
 
 @pytest.mark.end_to_end

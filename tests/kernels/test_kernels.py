@@ -10,7 +10,7 @@ import pytest
 import jaxpt
 from jaxpt.devices.chips import CHIPS, CPU
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
-from jaxpt.kernels import cudnn, splash
+from jaxpt.kernels import cudnn, splash, xla
 from jaxpt.kernels.choice import choose_kernel
 from jaxpt.kernels.kernel import Kernel, Mask
 from jaxpt.model.compute import Compute
@@ -48,6 +48,24 @@ def test_a_kernel_matches_attention_by_document_in_value_and_gradient(
     found = run_kernel(kernel, inputs, causal, window, mesh=(1, 2, 2))
 
     assert worst_error(found, inputs, causal, window) < 1e-5
+
+
+@pytest.mark.parametrize("kernel", [Kernel("xla", block=2), Kernel("splash", seq_len=128)])
+def test_a_window_of_four_sees_three_tokens_back_and_not_four(monkeypatch, kernel):
+    monkeypatch.setattr(splash, "attend", functools.partial(splash.attend, interpret=True))
+    q, k, v, _, segments = packed_inputs([[128]], heads=1, kv_heads=1)
+    attend = jax.jit(lambda v: kernel(q, k, v, Mask(True, 4, segments)))
+
+    moved = abs(attend(v.at[0, 50].add(1)) - attend(v)).max((0, 2, 3))
+    assert np.flatnonzero(moved).tolist() == [50, 51, 52, 53]
+
+
+def test_the_xla_kernel_visits_only_the_blocks_in_a_window():
+    def pairs(window):
+        mask = Mask(True, window, jnp.zeros((32, 1, 8), int))
+        return xla._for_each_pair(mask, lambda i, j, count: count + 1, 0)
+
+    assert [pairs(None), pairs(9), pairs(10)] == [32 * 33 // 2, 32 + 31, 32 + 31 + 30]
 
 
 def test_the_xla_kernel_in_bfloat16_is_within_its_rounding():

@@ -9,7 +9,7 @@ import pytest
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.chips import CHIPS
 from jaxpt.kernels.kernel import Kernel
-from jaxpt.model import block, mlp, transformer
+from jaxpt.model import mlp
 from jaxpt.model.compute import Compute
 from jaxpt.model.layers import dropout
 from jaxpt.model.loss import chunk_size, cross_entropy, online_logsumexp
@@ -61,7 +61,7 @@ def test_the_cache_gives_the_logits_of_the_whole_text(family):
 
 def test_rotary_angles_tell_late_positions_apart():
     config = ModelConfig(layers=1, width=8, heads=1)
-    cosines, _ = rotation_at(jnp.array([256, 257]), config)
+    cosines, _ = rotation_at(jnp.array([256, 257]), config.layer_specs[0], 8)
     np.testing.assert_allclose(cosines[:, 0, 0], [-0.0398, 0.8193], atol=1e-4)
 
 
@@ -128,10 +128,8 @@ def test_a_chunk_of_the_loss_is_a_multiple_of_128_tokens():
 
 
 @pytest.mark.parametrize("unroll", [False, True])
-def test_each_layer_of_a_pattern_gets_its_own_window(monkeypatch, unroll):
-    pattern = (block.LayerSpec(window=2), block.LayerSpec(window=3, rotary=False))
-    monkeypatch.setattr(transformer, "layer_pattern", lambda config: pattern)
-    net = network(layers=4)
+def test_each_layer_of_a_pattern_gets_its_own_window(unroll):
+    net = network(layers=4, window=3, pattern=[{"window": 2}, {"rope_theta": None}])
     rows = np.tile(np.arange(16), (2, 1))
     rows[1, 4] = 50
 

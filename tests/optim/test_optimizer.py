@@ -8,6 +8,8 @@ import optax
 import pytest
 
 from jaxpt.config.training import OptimizerConfig
+from jaxpt.devices.mesh import MeshShape, make_mesh
+from jaxpt.model.compute import Compute
 from jaxpt.optim.optimizer import Optimizer
 from jaxpt.optim.rules import Group
 from tests import commands
@@ -22,11 +24,15 @@ def updated(config, net, gradients, lr, earlier_updates=0):
     return params
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "bert"])
-def test_weight_decay_spares_norms_and_biases(family):
+@pytest.mark.parametrize(
+    ("family", "rule"),
+    [("llama", "adamw"), ("qwen3_moe", "muon"), ("gpt2", "adamw"), ("bert", "adamw")],
+)
+def test_weight_decay_spares_norms_and_biases(family, rule):
     net = network(family=family)
     before = large_weights(net)
-    after = updated(OptimizerConfig(weight_decay=0.1), net, [optax.tree.scale(0, before)], lr=0.1)
+    config = OptimizerConfig(name=rule, weight_decay=0.1)
+    after = updated(config, net, [optax.tree.scale(0, before)], lr=0.1)
     for name in before:
         factor = 1 if name.endswith((".scale", ".bias")) else 0.99
         np.testing.assert_allclose(after[name], factor * before[name], rtol=1e-6, err_msg=name)
@@ -50,6 +56,30 @@ def test_muon_moves_each_layers_matrix_as_optax_moves_it_alone_and_the_rest_as_a
             change, state = jax.jit(optimizer.update)(part(grads[name]), state, weight)
             weight = weight + change
         np.testing.assert_allclose(part(after[name]), weight, atol=1e-6, err_msg=name)
+
+
+def newton_schulz(matrix):
+    u, values, v = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return u * values @ v
+
+
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2)])
+def test_muon_takes_each_expert_as_a_matrix_of_its_own(mesh):
+    net, name = network(experts={"count": 3, "active": 2}), "blocks.experts.routed.down.weight"
+    optimizer = Optimizer(OptimizerConfig(name="muon", clip=None), {name: net.weights[name]})
+    grad = np.random.default_rng(1).normal(size=(2, 3, 48, 32)).astype("f")
+    grad[1, 0] *= 100
+
+    def update(params, grads):
+        return optimizer.update(params, optimizer.init(params), grads, 1, 0, 1)[0]
+
+    mesh = make_mesh(MeshShape(*mesh), jax.devices()[: np.prod(mesh)])
+    jitted = Compute().jit(mesh, update, in_shardings=net.shardings(mesh)[name])
+    after = jitted({name: 0 * grad}, {name: grad})[name]
+    expected = [[-0.2 * 48**0.5 * newton_schulz(expert) for expert in layer] for layer in grad]
+    np.testing.assert_allclose(after, expected, atol=1e-4)
 
 
 @pytest.mark.peers
