@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
+from itertools import product
+from typing import Any
 
 import numpy as np
 from upath import UPath
@@ -20,6 +23,10 @@ from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.transformers_files import CONFIG
+
+_FUSED = (
+    r"(model\.)?layers\.(?P<layer>\d+)\.mlp\.(gate\.weight|experts\.(?P<parts>gate_up|down)_proj)"
+)
 
 
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
@@ -80,7 +87,8 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
         theirs = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", theirs))
         return theirs.removeprefix(prefix)
 
-    unused = {plain(tensor.name): tensor for tensor in list_tensors(name)}
+    listed = (each for tensor in list_tensors(name) for each in _unfused(tensor, table))
+    unused = {plain(theirs): tensor for theirs, tensor in listed}
     aliases = family.aliases | ({table["embed"]: table["head"]} if tied else {})
     found = {}
     for theirs in (theirs for tensor in tensors for theirs in tensor.names):
@@ -99,11 +107,27 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
     mistakes += [f"{unused[key].name} has no place in this model" for key in extra]
     if mistakes:
         more = [f"and {len(mistakes) - 5} more"] * (len(mistakes) > 5)
-        listed = "; ".join(mistakes[:5] + more)
-        raise UserError(f"{name}: its weights are not those of a {family.architecture}: {listed}.")
+        some = "; ".join(mistakes[:5] + more)
+        raise UserError(f"{name}: its weights are not those of a {family.architecture}: {some}.")
     if kinds:
         log.info("%s: left out %s.", name, " and ".join(sorted(set(kinds.values()))))
     return found
+
+
+def _unfused(stored: Stored, table: dict[Any, str]) -> Iterator[tuple[str, Stored]]:
+    """Under its usual names. transformers 5 can also save a layer's experts as two tensors."""
+    found = re.fullmatch(_FUSED, stored.name)
+    if not found or "blocks.experts.router" not in table:
+        yield stored.name, stored
+    elif not found["parts"]:
+        yield table["blocks.experts.router"].format(found["layer"]), stored
+    elif len(stored.shape) == 3:  # Or else it is reported as missing.
+        (count, rows, inputs), parts = stored.shape, found["parts"].split("_")
+        outputs = rows // len(parts)
+        for expert, (n, part) in product(range(count), enumerate(parts)):
+            name = table[f"blocks.experts.routed.{part}"].format(found["layer"], expert)
+            place = (expert, slice(n * outputs, (n + 1) * outputs))
+            yield name, replace(stored, shape=(outputs, inputs), part=place)
 
 
 def _mismatches(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str]:

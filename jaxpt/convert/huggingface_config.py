@@ -1,11 +1,15 @@
 """A ModelConfig as transformers' `config.json`, and back. It needs no JAX."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
-from jaxpt.config.model import ModelConfig
+from jaxpt.config.model import MAX_LAYERS, ModelConfig
+from jaxpt.config.pattern import LayerSpec
+from jaxpt.convert.huggingface_layers import read_layers, write_layers
+from jaxpt.convert.huggingface_rope import Settings, read_rope
 from jaxpt.convert.unsupported import why_unsupported
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
@@ -15,21 +19,11 @@ from jaxpt.system.console import log
 from jaxpt.tokenizer.hub import fetch
 from jaxpt.tokenizer.transformers_files import CONFIG
 
-Settings = dict[str, Any]
-
-MAX_LAYERS = 10_000
-
 # The activations that transformers has other names for. The rest are named alike.
 _WRITTEN_AS = {"gelu_tanh": "gelu_new"}
 ACTIVATION_ALIASES = {"swish": "silu"} | dict.fromkeys(
     ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu_tanh"
 )
-_ROPE_SCALING = {
-    "factor": "factor",
-    "original_max_position_embeddings": "original_max_positions",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-}
 _ALWAYS_FIXED: Settings = {
     "add_cross_attention": False,
     "auto_map": None,
@@ -48,8 +42,8 @@ _HARMLESS = re.compile(
     r"_.*|.*dtype|(output|pooler|summary|classifier)_.*|rope_(theta|scaling|parameters)"
     r"|architectures|model_type|vocab_size|transformers_version|use_cache"
     r"|id2label|label2id|gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn|n_ctx"
-    r"|is_llama_config|directionality|layer_types|sliding_window|max_window_layers|"
-    + GENERATION_KEYS.pattern
+    r"|is_llama_config|directionality|layer_types|sliding_window|max_window_layers"
+    r"|cache_implementation|" + GENERATION_KEYS.pattern
 )
 
 
@@ -59,37 +53,73 @@ def write_config(config: ModelConfig) -> Settings:
     ours: Settings = config.model_dump()
     ours["activation"] = _WRITTEN_AS.get(config.activation, config.activation)
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
+    ours["query_scalar"] = config.query_scalar or config.head_size
+    if experts := config.experts:
+        ours |= {f"experts.{key}": value for key, value in experts}
+        ours["experts.balance"] = experts.balance / experts.active  # Theirs is k at even loads.
+        has_own_key = "experts.mlp_width" in _their_keys(family)
+        ours["experts.mlp_width" if has_own_key else "mlp_width"] = config.expert_width
     settings: Settings = {"architectures": [family.architecture], "model_type": family.model_type}
-    settings |= {theirs: ours[key] for theirs, (key, _) in family.settings.items()}
-    settings |= family.fixed | {family.attention_dropout: 0.0}
-    if config.positions != "rope":
-        return settings
-    scaling, base = ours["rope_scaling"], {"rope_theta": config.rope_theta}
-    if scaling:
-        scaling = {"rope_type": "llama3"} | {t: scaling[key] for t, key in _ROPE_SCALING.items()}
-    rope = {"rope_type": "default"} | base | (scaling or {})
-    return settings | {"rope_parameters": rope} | base | {"rope_scaling": scaling}
+    settings |= {theirs: ours.get(key, usual) for theirs, (key, usual) in family.settings.items()}
+    settings |= family.biases.get(config.bias, {}) | family.fixed | {family.attention_dropout: 0.0}
+    return settings | write_layers(config, family)
 
 
 def config_obstacles(config: ModelConfig) -> list[str]:
     """The keys whose values the family's architecture in transformers cannot have."""
     family = FAMILIES[config.family].huggingface
-    free = {key for key, _ in family.settings.values()} | {"dropout", "rope_theta", "rope_scaling"}
+    free = {*_their_keys(family), "dropout", "pattern", *LayerSpec._fields}
     preset = ModelConfig(family=config.family, layers=1, width=2, heads=1).model_dump()
     preset |= {"kv_heads": config.heads, "head_size": config.width / config.heads}
     needs = {
-        key: f"{value:g}" if isinstance(value, float) else str(value).lower()
+        key: _shown(value)
         for key, value in preset.items()
         if key not in free and getattr(config, key) != value
     }
+    if config.bias in family.biases:
+        needs.pop("bias", None)
     if "token_types" in free and not config.token_types:
         needs["token_types"] = "at least 1"
     if family.heads_divide_width and config.width % config.heads:
         needs["width"] = "a multiple of heads"
-    return [
-        f"model.{key} is {str(getattr(config, key)).lower()}, but {config.family} needs {value}"
+    found = [
+        f"model.{key} is {_shown(getattr(config, key))}, but {config.family} needs {value}"
         for key, value in needs.items()
     ]
+    return found or list(_lost_in_writing(config))
+
+
+def _lost_in_writing(config: ModelConfig) -> Iterator[str]:
+    """What the layers would not have when they were read back."""
+    keys, name = _their_keys(FAMILIES[config.family].huggingface), config.family
+    if bool(config.experts) != ("experts.count" in keys):
+        yield f"model.experts is {'set' if config.experts else 'null'}, unlike that of {name}"
+        return
+    if config.experts and config.experts.active == 1 and "experts.renormalize" not in keys:
+        yield f"model.experts.active is 1, but {name} renormalises, and so needs more"
+        return
+    read = _model_of(write_config(config), name, name)
+    for key in ("renormalize", "shared_width") if config.experts else ():
+        if (ours := getattr(config.experts, key)) != (theirs := getattr(read.experts, key)):
+            yield f"model.experts.{key} is {_shown(ours)}, but {name} needs {_shown(theirs)}"
+    pairs = list(zip(config.all_layer_specs, read.all_layer_specs, strict=True))
+    for key in LayerSpec._fields:
+        same = bool if key == "experts" else lambda value: value
+        for n, layers in enumerate(pairs):
+            if same(getattr(layers[0], key)) != same(getattr(layers[1], key)):
+                where = (
+                    f"model.pattern: the {key} of layer {n}" if config.pattern else f"model.{key}"
+                )
+                yield f"{where} is not one that {name} can have"
+                break
+
+
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value).lower().replace("none", "null")
+
+
+def _their_keys(family: HuggingFace) -> dict[str, str]:
+    return {key: theirs for theirs, (key, _) in family.settings.items()}
 
 
 def read_config(model: str) -> tuple[ModelConfig, Settings]:
@@ -104,72 +134,65 @@ def read_config(model: str) -> tuple[ModelConfig, Settings]:
             f"{place}: model_type is {kind}, {why_unsupported(kind, settings)}. "
             f"Only {', '.join(names)} can be read."
         )
-    family = FAMILIES[name].huggingface
-    ours: Settings = {"family": name}
-    mistakes = _unsupported(settings, family)
-    for theirs, (key, default) in family.settings.items():
-        value = settings.get(theirs, default)
-        if value is REQUIRED:
-            mistakes.append(f"{theirs} is missing")
-        elif ours.setdefault(key, value) != value:
-            both = " and ".join(k for k, (same, _) in family.settings.items() if same == key)
-            mistakes.append(f"{both} differ, but are one setting here ({key})")
-    ours["activation"] = ACTIVATION_ALIASES.get(str(ours["activation"]), ours["activation"])
-    if FAMILIES[name].preset.get("positions") != "learned":
-        ours |= _read_rope(settings, mistakes)
-    if mistakes:
-        raise UserError("\n".join(f"{place}: {mistake}." for mistake in mistakes))
-    config = _validate(ours, family, place)
-    known = {*family.settings, *family.fixed, *_ALWAYS_FIXED, family.attention_dropout}
+    family, config = FAMILIES[name].huggingface, _model_of(settings, name, place)
+    if config.max_positions is None:
+        raise UserError(f"{place}: needs a {_their_keys(family)['max_positions']}.")
+    known = {*family.settings, *family.fixed, *family.by_layer, *family.synonyms, *_ALWAYS_FIXED}
+    known |= {family.attention_dropout, *family.biases.get(False, ())}
     if unknown := sorted(key for key in settings.keys() - known if not _HARMLESS.fullmatch(key)):
         log.warning("%s: left out, as %s has no such setting: %s.", place, name, ", ".join(unknown))
     return config, settings
 
 
-def _unsupported(settings: Settings, family: HuggingFace) -> list[str]:
+def _model_of(settings: Settings, name: str, place: str) -> ModelConfig:
+    family = FAMILIES[name].huggingface
     mistakes = [
         f"{key} is {settings[key]!r:.80}, which jaxpt does not implement"
         for key, value in (_ALWAYS_FIXED | family.fixed).items()
         if settings.get(key) not in (None, value)
     ]
-    if "sliding" in str(settings.get("layer_types")):
-        mistakes.append("layer_types has sliding attention, which jaxpt does not implement")
-    return mistakes
+    ours = _read_settings(settings, family, mistakes)
+    ours |= {"family": name, "pattern": []}
+    if FAMILIES[name].preset.get("positions") != "learned":
+        ours |= read_rope(settings, family.rope_theta, ours["max_positions"], mistakes)
+    config = _validate(ours, family, place, mistakes)
+    if config.layers > MAX_LAYERS:
+        raise UserError(f"{place}: needs at most {MAX_LAYERS:,} layers.")
+    ours |= read_layers(settings, family, config.layers, mistakes)
+    if config.query_scalar == config.head_size:
+        ours["query_scalar"] = None
+    if experts := config.experts:
+        ours["experts"]["balance"] = round(experts.balance * experts.active, 12)
+    return _validate(ours, family, place, mistakes)
 
 
-def _read_rope(settings: Settings, mistakes: list[str]) -> Settings:
-    """From the keys of either version, which must agree if both are there."""
-    rope: Settings = {}
-    base = {"rope_theta": settings["rope_theta"]} if settings.get("rope_theta") else None
-    for form in filter(None, (base, settings.get("rope_scaling"), settings.get("rope_parameters"))):
-        for key, value in form.items() if isinstance(form, dict) else [("type", form)]:
-            if rope.setdefault(key := "rope_type" if key == "type" else key, value) != value:
-                mistakes.append(f"{key} is given as both {rope[key]} and {value}")
-    ours = {"rope_theta": rope.pop("rope_theta", None)}
-    kind = rope.pop("rope_type", "default")
-    if rope.get("partial_rotary_factor") == 1:
-        del rope["partial_rotary_factor"]
-    if kind == "llama3" and rope.keys() == _ROPE_SCALING.keys():
-        ours["rope_scaling"] = {key: rope[theirs] for theirs, key in _ROPE_SCALING.items()}
-    elif kind != "default" or rope:
-        mistakes.append(
-            f"rope_scaling is {kind} with {rope}; only default and llama3 are implemented"
-        )
+def _read_settings(settings: Settings, family: HuggingFace, mistakes: list[str]) -> Settings:
+    settings = {key: settings[s] for s, key in family.synonyms.items() if s in settings} | settings
+    ours: Settings = {}
+    for theirs, (key, default) in family.settings.items():
+        value, (section, _, inner) = settings.get(theirs, default), key.rpartition(".")
+        if value is REQUIRED:
+            mistakes.append(f"{theirs} is missing")
+        elif (ours.setdefault(section, {}) if section else ours).setdefault(inner, value) != value:
+            both = " and ".join(k for k, (same, _) in family.settings.items() if same == key)
+            mistakes.append(f"{both} differ, but are one setting here ({key})")
+    ours["activation"] = ACTIVATION_ALIASES.get(str(ours["activation"]), ours["activation"])
+    if family.biases:
+        given = {key: settings.get(key) or False for key in family.biases[False]}
+        ours["bias"] = next((bias for bias, keys in family.biases.items() if keys == given), None)
+        if ours["bias"] is None:
+            mistakes.append(f"jaxpt does not implement these biases: {given}")
     return ours
 
 
-def _validate(ours: Settings, family: HuggingFace, place: str) -> ModelConfig:
-    theirs = {key: name for name, (key, _) in family.settings.items()}
+def _validate(ours: Settings, family: HuggingFace, place: str, mistakes: list[str]) -> ModelConfig:
+    if mistakes:
+        raise UserError("\n".join(f"{place}: {mistake}." for mistake in mistakes))
     try:
-        config = ModelConfig.model_validate(ours)
+        return ModelConfig.model_validate(ours)
     except ValidationError as error:
-        lines = [
-            f"{place}: {theirs.get(key := str(e['loc'][0]), key)} is {e['input']!r:.80}: {e['msg']}"
-            for e in error.errors()
-        ]
+        theirs, lines = _their_keys(family), []
+        for each in error.errors():
+            key, problem = ".".join(map(str, each["loc"])), each["msg"]
+            lines.append(f"{place}: {theirs.get(key, key)} is {each['input']!r:.80}: {problem}")
         raise UserError("\n".join(lines)) from None
-    if config.max_positions is None or config.layers > MAX_LAYERS:
-        raise UserError(
-            f"{place}: needs a {theirs['max_positions']}, and at most {MAX_LAYERS:,} layers."
-        )
-    return config

@@ -5,7 +5,8 @@ from typing import Any
 from upath import UPath
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.huggingface_config import GENERATION_KEYS, Settings, write_config
+from jaxpt.convert.huggingface_config import GENERATION_KEYS, write_config
+from jaxpt.convert.huggingface_rope import Settings
 from jaxpt.families import FAMILIES
 from jaxpt.system import files
 from jaxpt.tokenizer import Tokenizer

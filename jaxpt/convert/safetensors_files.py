@@ -27,11 +27,13 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    part: tuple[int | slice, ...] = ()
+    """Where in the named tensor this one lies, if it is not all of it."""
 
     def read(self) -> np.ndarray:
         # Opened anew each time, so that the pages it maps do not add up to a copy of the model.
         with safetensors.safe_open(self.file, "numpy") as file:
-            return file.get_tensor(self.name)
+            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
 
 
 def list_tensors(name: str) -> list[Stored]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
+from jaxpt.model.geometry import layers_with
 from jaxpt.model.network import Network
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -25,7 +26,7 @@ class Tensor:
     """One of their tensors, or one for each layer, and the weights of ours that it holds."""
 
     names: list[str]
-    """A name for each layer, or the only name."""
+    """A name for each layer, or for each expert of each layer, or the only name."""
     parts: list[str]
     flat_shape: tuple[int, ...]
     """A part's shape in one layer, with the heads merged. Parts are joined along its last axis."""
@@ -57,8 +58,9 @@ def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
         if not (weight := network.weights.get(parts[0])):
             continue
         stack = len(weight.stack)
-        layers = math.prod(weight.shape[:stack])
-        names = [f"{theirs.format(layer)}.{_SUFFIXES[suffix]}" for layer in range(layers)]
+        layers = layers_with(network.config, parts[0]) if stack else [0]
+        places = product(layers, *map(range, weight.shape[1:stack]))
+        names = [f"{theirs.format(*place)}.{_SUFFIXES[suffix]}" for place in places]
         shape = network.real_shape(parts[0])[stack:]
         if weight.kind == "matrices":
             inputs = weight.own.index("->")

@@ -5,14 +5,13 @@ from typing import Any
 
 # A mechanism: the model types that always have it, and the keys in config.json that ask for it.
 _MISSING = {
-    "a mixture of experts": ("", r".*_experts"),
-    "sliding-window attention": ("", "sliding_window"),
-    "biases on queries, keys and values alone": ("qwen2.*", ""),
-    "layers without rotary positions": ("smollm3", "no_rope_layers"),
-    "norms after each sub-layer": ("olmo[23]|gemma[23].*", ""),
-    "QK-norm over all heads": ("olmo[23e]", ""),
-    "Gemma's norm and embedding scale": ("gemma.*", ""),
-    "a soft cap on logits": ("", ".*softcapping"),
+    "a soft cap on attention scores": ("", "attn_logit_softcapping"),
+    "attention sinks": ("gpt_oss", ""),
+    "a router with sigmoid scores or groups of experts": ("", "n_group|topk_group|topk_method"),
+    "scaled residual branches": ("", "residual_multiplier|scale_depth"),
+    "chunked attention": ("", "attention_chunk_size"),
+    "linear attention": ("", "linear_conv_kernel_dim"),
+    "norms with no weights": ("olmo", ""),
     "attention and feed-forward in parallel": (
         "gptj|phi|cohere",
         "use_parallel_residual|parallel_attn",
@@ -31,8 +30,6 @@ _MISSING = {
 def why_unsupported(model_type: str, settings: dict[str, Any]) -> str:
     """A clause that says why no family reads this model."""
     asked = {key for key, value in settings.items() if key and value}
-    if settings.get("use_sliding_window") is False:
-        asked.discard("sliding_window")
     missing = [
         mechanism
         for mechanism, (types, keys) in _MISSING.items()

@@ -4,6 +4,18 @@ from importlib import import_module
 
 from jaxpt.families.family import Family
 
-_NAMES = ["llama", "qwen3", "gpt2", "bert"]
+_NAMES = [
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "olmo2",
+    "gemma3",
+    "gpt2",
+    "bert",
+]
 
 FAMILIES: dict[str, Family] = {name: import_module(f".{name}", __name__).FAMILY for name in _NAMES}

@@ -11,11 +11,21 @@ class HuggingFace:
     model_type: str
     architecture: str
     modules: dict[str, str | tuple[str, ...]]
-    """Their module, with {} for the layer: ours, or several whose outputs they concatenate."""
+    """Their module, with {} for the layer and then the expert: ours, or several that it joins."""
     settings: dict[str, tuple[str, Any]]
     """Their key in `config.json`: our key, and what transformers assumes when it is absent."""
     fixed: dict[str, Any]
     """Settings that can have only this value here."""
+    by_layer: dict[str, Any] = field(default_factory=dict)
+    """Its keys for what differs between layers, and what transformers assumes when one is absent.
+    convert/huggingface_layers.py knows what each means."""
+    biases: dict[bool | str, dict[str, bool]] = field(default_factory=dict)
+    """Each value that `model.bias` may have, and their settings for it. The first is the default.
+    With none, only the preset's."""
+    synonyms: dict[str, str] = field(default_factory=dict)
+    """Another name under which one of `settings` is stored."""
+    rope_theta: float = 10_000.0
+    """What transformers assumes when it is absent."""
     ignored: dict[str, str] = field(default_factory=dict)
     """Patterns of the tensors that no logit depends on, and what they are."""
     aliases: dict[str, str] = field(default_factory=dict)
@@ -30,11 +40,18 @@ class HuggingFace:
 @dataclass(frozen=True)
 class Gguf:
     architecture: str
-    """The gguf package knows this architecture's name for each Hugging Face tensor."""
     interleaved_rope: bool = False
     """Whether llama.cpp rotates neighbouring dimensions, not those half a head apart."""
     rope_scaling: bool = False
-    """Whether llama.cpp reads a factor for each rotary frequency."""
+    """Whether llama.cpp reads a factor for each rotary frequency, as `llama3` scaling needs."""
+    biases: bool = False
+    """Whether llama.cpp adds any bias that it finds, and not only the preset's."""
+    windows: bool = False
+    """Whether llama.cpp has a sliding window, in all layers but each nth."""
+    no_rope_every: int | None = None
+    """The interval of the layers that llama.cpp does not rotate, whatever the file says."""
+    heads_fill_width: bool = False
+    """Whether llama.cpp insists on a head size of width / heads."""
 
 
 @dataclass(frozen=True)

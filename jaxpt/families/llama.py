@@ -1,5 +1,8 @@
 """Llama 1 to 3 and SmolLM. Most other decoders are described by how they differ from it."""
 
+from dataclasses import replace
+from typing import Any
+
 from jaxpt.families.family import REQUIRED, Family, Gguf, HuggingFace
 
 SIZES = {
@@ -9,7 +12,7 @@ SIZES = {
     "intermediate_size": ("mlp_width", REQUIRED),
     "initializer_range": ("init_std", 0.02),
 }
-SETTINGS = SIZES | {
+_SETTINGS = SIZES | {
     "num_key_value_heads": ("kv_heads", None),
     "head_dim": ("head_size", None),
     "max_position_embeddings": ("max_positions", 2048),
@@ -17,32 +20,54 @@ SETTINGS = SIZES | {
     "rms_norm_eps": ("norm_eps", 1e-6),
     "tie_word_embeddings": ("tie_embeddings", False),
 }
+MODULES: dict[str, str | tuple[str, ...]] = {
+    "model.embed_tokens": "embed",
+    "model.layers.{}.input_layernorm": "blocks.attention_norm",
+    "model.layers.{}.self_attn.q_proj": "blocks.attention.query",
+    "model.layers.{}.self_attn.k_proj": "blocks.attention.key",
+    "model.layers.{}.self_attn.v_proj": "blocks.attention.value",
+    "model.layers.{}.self_attn.q_norm": "blocks.attention.query_norm",
+    "model.layers.{}.self_attn.k_norm": "blocks.attention.key_norm",
+    "model.layers.{}.self_attn.o_proj": "blocks.attention.output",
+    "model.layers.{}.post_attention_layernorm": "blocks.mlp_norm",
+    "model.layers.{}.mlp.gate_proj": "blocks.mlp.gate",
+    "model.layers.{}.mlp.up_proj": "blocks.mlp.up",
+    "model.layers.{}.mlp.down_proj": "blocks.mlp.down",
+    "model.norm": "final_norm",
+    "lm_head": "head",
+}
+ATTENTION_BIASES: dict[bool | str, dict[str, bool]] = {
+    False: {"attention_bias": False},
+    "attention": {"attention_bias": True},
+}
+
+
+def settings(**defaults: Any) -> dict[str, tuple[str, Any]]:
+    """Llama's settings, with other defaults for some of them."""
+    return {key: (ours, defaults.get(key, usual)) for key, (ours, usual) in _SETTINGS.items()}
+
+
+# What its relatives start from.
+RELATIVE = HuggingFace(
+    model_type="llama",
+    architecture="LlamaForCausalLM",
+    modules=MODULES,
+    settings=settings(),
+    fixed={},
+    ignored={r".*\.rotary_emb\.inv_freq": "the stored rotary frequencies"},
+)
 
 FAMILY = Family(
     preset={},
-    huggingface=HuggingFace(
-        model_type="llama",
-        architecture="LlamaForCausalLM",
-        modules={
-            "model.embed_tokens": "embed",
-            "model.layers.{}.input_layernorm": "blocks.attention_norm",
-            "model.layers.{}.self_attn.q_proj": "blocks.attention.query",
-            "model.layers.{}.self_attn.k_proj": "blocks.attention.key",
-            "model.layers.{}.self_attn.v_proj": "blocks.attention.value",
-            "model.layers.{}.self_attn.q_norm": "blocks.attention.query_norm",
-            "model.layers.{}.self_attn.k_norm": "blocks.attention.key_norm",
-            "model.layers.{}.self_attn.o_proj": "blocks.attention.output",
-            "model.layers.{}.post_attention_layernorm": "blocks.mlp_norm",
-            "model.layers.{}.mlp.gate_proj": "blocks.mlp.gate",
-            "model.layers.{}.mlp.up_proj": "blocks.mlp.up",
-            "model.layers.{}.mlp.down_proj": "blocks.mlp.down",
-            "model.norm": "final_norm",
-            "lm_head": "head",
+    huggingface=replace(
+        RELATIVE,
+        biases={
+            False: {"attention_bias": False, "mlp_bias": False},
+            "attention": {"attention_bias": True, "mlp_bias": False},
+            True: {"attention_bias": True, "mlp_bias": True},
         },
-        settings=SETTINGS | {"attention_bias": ("bias", False), "mlp_bias": ("bias", False)},
         fixed={"rope_interleaved": False, "sliding_window": None},
-        ignored={r".*\.rotary_emb\.inv_freq": "the stored rotary frequencies"},
         heads_divide_width=True,
     ),
-    gguf=Gguf("llama", interleaved_rope=True, rope_scaling=True),
+    gguf=Gguf("llama", interleaved_rope=True, rope_scaling=True, biases=True),
 )

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxpt.convert.export import export
 from jaxpt.convert.huggingface import read_model, write_model
+from jaxpt.convert.huggingface_config import config_obstacles
 from jaxpt.errors import UserError
 from jaxpt.model.network import Network
 from jaxpt.system.files import locate
@@ -48,6 +49,49 @@ def test_a_model_comes_back_as_it_was_written(tmp_path, variant, tied):
     assert_same_weights(tmp_path, model)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"family": "mistral", "window": 8, "rope_scaling": {"type": "linear", "factor": 2}},
+        {"family": "mixtral", "experts": {"count": 12, "active": 3, "balance": 0.1}},
+        {"family": "qwen2", "window": 8, "pattern": [{"window": None}, {}]},
+        {"family": "qwen3", "bias": "attention", "rope_scaling": {"type": "yarn", "factor": 2}},
+        {"family": "qwen3_moe", "experts": {"mlp_width": 64}, "pattern": [{"experts": None}, {}]},
+        {"family": "smollm3", "layers": 8},
+        {"family": "olmo2"},
+        {"family": "gemma3", "layers": 7, "query_scalar": 20, "logit_cap": 30},
+    ],
+    ids=lambda keys: keys["family"],
+)
+def test_a_familys_own_settings_come_back_as_they_were_written(tmp_path, keys):
+    model = written(tmp_path, **keys)
+
+    assert config_obstacles(model.config) == []
+    assert read_model(str(tmp_path)).config == model.config
+    assert_same_weights(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"window": 8}, "model.window is not one that llama can have"),
+        ({"experts": {"count": 4, "active": 2}}, "model.experts is set"),
+        ({"family": "mixtral", "experts": None}, "model.experts is null"),
+        ({"family": "mixtral", "experts": {"renormalize": False}}, "renormalize is false"),
+        ({"family": "mixtral", "experts": {"active": 1, "renormalize": False}}, "active is 1"),
+        ({"family": "qwen3_moe", "experts": {"shared_width": 8}}, "shared_width is 8"),
+        ({"family": "mixtral", "pattern": [{"experts": None}, {}]}, "the experts of layer 0"),
+        ({"family": "mistral", "pattern": [{"window": 4}, {}]}, "the window of layer 1"),
+        ({"family": "qwen2", "pattern": [{"window": 4}, {"window": 8}]}, "the window of layer 1"),
+        ({"family": "qwen3", "pattern": [{}, {"rope_theta": None}]}, "the rope_theta of layer 1"),
+        ({"family": "qwen2", "bias": False}, "model.bias is false, but qwen2 needs qkv"),
+        ({"logit_cap": 30}, "model.logit_cap is 30, but llama needs null"),
+    ],
+)
+def test_what_the_family_cannot_say_in_its_config_is_an_obstacle(keys, message):
+    assert message in " ".join(config_obstacles(random_model(**keys).config))
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", ml_dtypes.bfloat16), ("f16", np.float16)])
 def test_half_precision_is_stored_as_such_and_read_as_float32(tmp_path, name, dtype):
     rounded = written(tmp_path, name).weight("embed.weight").astype(dtype)
@@ -79,22 +123,27 @@ def test_an_absent_setting_has_transformers_default_and_not_ours(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*mixture of experts"),
-        ("llama", {"model_type": "qwen2"}, "biases on queries, keys and values alone. Only llama"),
-        ("llama", {"model_type": "mistral", "sliding_window": 4096}, "sliding-window attention"),
+        ("llama", {"model_type": "deepseek_v3", "kv_lora_rank": 8}, "latent attention. Only llama"),
+        ("llama", {"model_type": "gemma2", "attn_logit_softcapping": 50}, "cap on attention"),
+        ("llama", {"sliding_window": 4096}, "sliding_window is 4096"),
         ("llama", {"model_type": "distilbert"}, "no table of weight names"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "linear"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "lacks factor"),
+        ("qwen2", {"rope_parameters": {"type": "yarn", "factor": 4, "mscale": 2}}, "has mscale"),
         ("llama", {"rope_theta": 5}, "rope_theta is given as both 5 and 10000"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"attention_bias": True}, "attention_bias and mlp_bias differ"),
-        ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("llama", {"mlp_bias": True}, "these biases"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"vocab_size": 300}, "vocab_size is 300, but its tokenizer has 500"),
         ("llama", {"intermediate_size": 97}, r"shape \(96, 64\), but config.json gives \(97, 64\)"),
         ("llama", {"num_hidden_layers": 1}, r"layers\.1\..* has no place"),
-        ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers lists 1 of the 2 layers"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),

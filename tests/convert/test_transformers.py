@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 import jaxpt
 from jaxpt.convert.export import export
 from jaxpt.convert.huggingface import read_model
-from jaxpt.families import FAMILIES
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import public_data
@@ -21,6 +20,7 @@ pytestmark = pytest.mark.peers
 
 SENTENCE = "Gallia est omnis divisa in partes tres, quarum unam incolunt Belgae, aliam Aquitani."
 PUBLISHED = ["openai-community/gpt2", "google-bert/bert-base-cased", "HuggingFaceTB/SmolLM2-135M"]
+FAMILIES = ["llama", "qwen3", "gpt2", "bert"]  # test_families.py has the others.
 MASKS = {"angled": "<mask>", "square": "[MASK]"}
 TOKENIZERS = ["own", "own-masked", "mistral", "gpt2", "cased"]
 
@@ -96,10 +96,10 @@ def test_fill_mask_runs_with_a_tokenizer_trained_here(answers, exports, spelling
 def imports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("imports")
     jobs = {name: {"model": name, "text": SENTENCE} for name in PUBLISHED}
-    for name, family in FAMILIES.items():
+    for name in FAMILIES:
         trained().save(locate(folder / name))
         jobs[name] = {"model": str(folder / name), "ids": list(range(300, 340))}
-        jobs[name]["create"] = family.huggingface.model_type
+        jobs[name]["create"] = name
     answers = ask_transformers(folder, jobs)
     return {name: job | answers[name] for name, job in jobs.items()}
 

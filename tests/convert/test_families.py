@@ -1,0 +1,182 @@
+"""Models that transformers made, read here and written back, against it and llama.cpp."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import gguf
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxpt.convert.export import export, export_obstacles
+from jaxpt.convert.huggingface import read_model
+from jaxpt.devices.mesh import MeshShape, make_mesh
+from jaxpt.families import FAMILIES
+from jaxpt.infer.model import Model
+from jaxpt.model.compute import Compute
+from jaxpt.system.files import locate
+from tests.commands import peer_python
+from tests.convert.peers import (
+    ask_transformers,
+    assert_logits_agree,
+    llama_cpp_logits,
+    llama_cpp_text,
+)
+from tests.model.networks import packed
+from tests.tokenizer.samples import trained
+
+pytestmark = pytest.mark.peers
+
+PROMPT = "the quick brown fox jumps over the lazy dog and the parser of the arguments"
+IDS = np.random.default_rng(0).integers(4, 500, (2, 25)).tolist()
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 6}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+GEMMA = {"sliding_window": 6, "head_dim": 32, "query_pre_attn_scalar": 20}
+
+# A family's own case is named after it. Twelve experts sort wrongly as text, and a width of 96 or
+# 48 lets a transposed one pass for right.
+CASES = {
+    "mistral": {"sliding_window": 6, "head_dim": 32},
+    "mistral without a window": {"sliding_window": None, "rope_scaling": LINEAR},
+    "mixtral": {"num_local_experts": 12, "intermediate_size": 48},
+    "mixtral fused": {"num_local_experts": 12, "intermediate_size": 96, "sliding_window": 6},
+    "qwen2": {"rope_scaling": YARN},
+    "qwen2 with a window": SLIDING | {"max_window_layers": 1},
+    "qwen3 with an attention factor": {"rope_scaling": YARN | {"attention_factor": 1.5}},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+    "qwen3_moe fused": EXPERTS | {"moe_intermediate_size": 48, "norm_topk_prob": False},
+    "qwen3_moe partly dense": EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2},
+    "smollm3": {"num_hidden_layers": 8},
+    "smollm3 every other": SLIDING | {"no_rope_layer_interval": 2, "mlp_bias": False},
+    "olmo2": {},
+    "gemma3": GEMMA | {"num_hidden_layers": 7, "rope_scaling": LINEAR},
+    "gemma3 capped": GEMMA | {"sliding_window_pattern": 2, "final_logit_softcapping": 2.0},
+    "llama with attention biases": {
+        "attention_bias": True,
+        "hidden_act": "relu2",
+        "rope_scaling": YARN | {"beta_fast": 2.0, "beta_slow": 0.5},
+    },
+}
+OWN = [name for name in CASES if name in FAMILIES]
+# llama.cpp applies a window only for Gemma. For the others it is right within the window.
+WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window"]
+NO_GGUF = {
+    "qwen3_moe fused": "llama.cpp always renormalises",
+    "qwen3_moe partly dense": "dense layers among the experts",
+    "smollm3 every other": "one layer in 4 has no rotation",
+    "llama with attention biases": "relu2.*beta_slow",
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root, cases = tmp_path_factory.mktemp("families"), {}
+    for name, settings in CASES.items():
+        kind = FAMILIES[name.split()[0]].huggingface.model_type
+        settings = settings | {"model_type": kind}
+        cases[name] = {"settings": settings, "ids": IDS, "fused": "fused" in name}
+        for folder in ("model", "gradients"):
+            trained().save(locate(root / name / folder))
+    (root / "cases.json").write_text(json.dumps(cases))
+    peer_python(Path(__file__).with_name("families_peer.py"), root)
+
+    absent = root / "qwen3_moe partly dense" / "model" / "config.json"
+    settings = json.loads(absent.read_text())
+    del settings["norm_topk_prob"]
+    absent.write_text(json.dumps(settings))
+    for name in CASES:
+        export(read_model(str(root / name / "model")), "hf", locate(root / name / "hf"), "f32")
+    return root
+
+
+@functools.cache
+def opened(folder):
+    return Model.of(read_model(str(folder / "model")))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_import_gives_transformers_logits(root, name):
+    expected = np.load(root / name / "logits.npy")[0]
+    np.testing.assert_allclose(opened(root / name).logits(IDS[0]), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [*((name, 1) for name in [*OWN, "gemma3 capped", "qwen3_moe partly dense"]), ("olmo2", 2)],
+)
+def test_a_batchs_gradients_are_those_of_transformers(root, name, tensor):
+    model, theirs = opened(root / name), read_model(str(root / name / "gradients"))
+    net, batch = model.network, packed([[row] for row in IDS], seq_len=24)
+    if experts := net.config.experts:  # transformers adds no router loss unless it is asked to.
+        unbalanced = {"experts": experts.model_copy(update={"balance": 0})}
+        net = type(net)(net.config.model_copy(update=unbalanced), net.vocab_size)
+    mesh = make_mesh(MeshShape(tensor=tensor), jax.devices()[:tensor])
+
+    def mean_loss(params):
+        return net.loss(params, batch, Compute(), scored=24)[0] / batch.weights.sum()
+
+    gradient = Compute().jit(mesh, jax.grad(mean_loss), in_shardings=(net.shardings(mesh),))
+    for key, ours in gradient(jax.device_get(model.params)).items():
+        expected = theirs.weight(key)
+        tolerance = 1e-4 * abs(expected).max()
+        np.testing.assert_allclose(ours[: len(expected)], expected, atol=tolerance, err_msg=key)
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_an_export_gives_the_same_logits_in_transformers(root, version):
+    jobs = {name: {"model": root / name / "hf", "ids": IDS[0]} for name in CASES}
+    for name, answer in ask_transformers(root / f"answers{version}", jobs, version).items():
+        expected = np.load(root / name / "logits.npy")[0]
+        assert answer["problems"] == [], name
+        np.testing.assert_allclose(answer["logits"], expected, rtol=0, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("name", [*OWN, "qwen3_moe partly dense"])
+def test_an_export_has_the_tensors_that_transformers_saved(root, name):
+    saved, ours = (load_file(root / name / each / "model.safetensors") for each in ("model", "hf"))
+    np.testing.assert_equal(ours, saved)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NO_GGUF])
+def test_llama_cpp_gives_the_same_logits(root, name, messages):
+    model, path = opened(root / name), root / name / "model.gguf"
+    export(read_model(str(root / name / "model")), "gguf", locate(path), "f32")
+    fields = gguf.GGUFReader(path).fields
+    context = next(f for key, f in fields.items() if key.endswith(".context_length")).contents()
+    prompt = "the d" if name in WITHIN_WINDOW else PROMPT
+
+    assert (context == 6) == ("has no sliding window" in messages.text) == (name in WITHIN_WINDOW)
+    logits = model.logits(prompt)
+    assert 2 < len(logits) <= context
+    # Even in f32, llama.cpp looks GELU up in a table of halves.
+    assert_logits_agree(
+        llama_cpp_logits(path, prompt), logits[-1], 1e-3 if "gemma" in name else 1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["mistral without a window", *OWN[1:]])
+def test_llama_cpp_writes_the_same_greedy_text(root, name):
+    path = root / name / "greedy.gguf"
+    export(read_model(str(root / name / "model")), "gguf", locate(path), "f32")
+    ours = opened(root / name).generate(PROMPT, tokens=12, temperature=0)
+
+    def readable(text):  # A random model writes bytes that are no UTF-8.
+        return text[text.index(PROMPT) :].replace("\ufffd", "").rstrip("\n")
+
+    assert len(readable(ours)) > len(PROMPT) + 4
+    assert readable(llama_cpp_text(path, PROMPT, 12)) == readable(ours)
+
+
+@pytest.mark.parametrize("name", NO_GGUF)
+def test_what_llama_cpp_would_run_differently_is_refused(root, name):
+    model = read_model(str(root / name / "model"))
+    obstacles = export_obstacles(model.config, model.tokenizer)
+
+    assert obstacles.keys() == {"gguf"}
+    assert re.search(NO_GGUF[name], obstacles["gguf"])

@@ -1,0 +1,41 @@
+"""A family's whole way: from scratch, out to Hugging Face, and on from there."""
+
+import numpy as np
+import pytest
+
+import jaxpt
+from tests import toy
+from tests.commands import invoke
+
+pytestmark = pytest.mark.end_to_end
+
+OPTIONS = {
+    "qwen3_moe": ["model.experts.count=4", "model.window=8", "model.pattern=[{experts: null}, {}]"],
+    "mistral": ["model.window=8"],
+    "mixtral": [],
+    "qwen2": ["model.rope_scaling={type: yarn, factor: 2, original_max_positions: 16}"],
+    "smollm3": ["model.layers=4"],
+    "olmo2": [],
+    "gemma3": ["model.layers=6", "model.window=8"],
+}
+FIRST, *OTHERS = OPTIONS
+
+
+@pytest.mark.parametrize(
+    "family", [FIRST, *(pytest.param(f, marks=pytest.mark.release) for f in OTHERS)]
+)
+def test_a_family_trains_exports_and_continues(family, config, tmp_path):
+    run, exported, tuned = (tmp_path / name for name in ("run", "hf", "tuned"))
+    last = toy.train(config, f"model.family={family}", *OPTIONS[family])
+    invoke("export", run, "--format", "hf", "--out", exported)
+    has_experts = "balance_loss" in last
+    changes = ["model.experts.balance=0.1"] if has_experts else []
+    toy.train(config, f"run_dir={tuned}", f"init_from={exported}", "train.steps=2", *changes)
+
+    first, *_, final = toy.losses(run)
+    assert final < first - 1 and toy.losses(tuned)[0] < final + 0.3
+    assert has_experts == (family in ("qwen3_moe", "mixtral")) == ("expert_load_max" in last)
+    model = jaxpt.load(str(exported))
+    text = model.generate("arma virum", tokens=3, temperature=0)
+    likeliest = model.tokenizer.decode([int(np.argmax(model.logits("arma virum")[-1]))])
+    assert text.removeprefix("arma virum").strip().startswith(likeliest.strip())
