@@ -148,9 +148,9 @@ def test_weights_spared_by_name_are_spared_by_kind(convert, patterns, tied, kind
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        (MODEL + "no_rope_layer", 4, "no_rope_layer: leaving rotary positions out"),
+        (MODEL + "moe_config", {"num_experts": 2, "top_k": 3}, "experts.active: 3 is more"),
         (MODEL + "attention_bias", True, "attention_bias: a bias"),
-        (MODEL + "hidden_act", "relu", "hidden_act: relu is not supported"),
+        (MODEL + "hidden_act", "mish", "hidden_act: mish is not supported"),
         (MODEL + "brand_new", 3, "brand_new: unknown key"),
         (MODEL + "hidden_size", "wide", "hidden_size: Input should be a valid integer"),
         (MODEL + "num_key_value_heads", 4, "model.kv_heads: 6 query heads cannot share 4"),
@@ -160,7 +160,6 @@ def test_weights_spared_by_name_are_spared_by_kind(convert, patterns, tied, kind
         (SPARED, [".*token_embedding.*"], "but not model.lm_head"),
         (SPARED, ["*norm"], "valid regular expression"),
         (RATE + "lr_decay_starting_step", 5, "a decay within warm-up"),
-        (DATASET, None, "random tokens is not supported"),
         (DATASET, {"hf_dataset_or_datasets": "someone/text"}, "a Hub data set"),
         (DATASET + ".dataset_weights", [1], "1 weights for 2 folders"),
         ("data_stages", [stage(2, "a")], "no stage starts at step 1"),
@@ -176,11 +175,31 @@ def test_what_would_train_something_else_is_refused_by_name(convert, key, value,
 
 
 def test_every_unsupported_key_is_named_with_its_line_and_a_repeated_key_counts_last(convert):
-    added = ["moe_config: null", "sliding_window_size: 20", "moe_config: {num_experts: 8}"]
+    added = ["rope_scaling: null", "flex_attention_mask: document", "rope_scaling: {factor: 8}"]
     text = NANOTRON.replace("  model_config:\n", "\n    ".join(["  model_config:", *added]) + "\n")
 
-    with pytest.raises(UserError, match=r"yaml:13: \S+window_size: .*\n.*yaml:14: \S+moe_config"):
+    with pytest.raises(UserError, match=r"yaml:13: \S+_mask: .*\n.*yaml:14: \S+rope_scaling"):
         convert(text=text)
+
+
+def test_layers_without_rotation_windows_biases_and_experts_carry_over(convert):
+    model = convert({MODEL + "no_rope_layer": 2}).model
+    assert (model.family, [s.rope_theta for s in model.layer_specs]) == ("smollm3", [1e4, None])
+    model = convert({MODEL + "is_qwen2_config": True, MODEL + "attention_bias": True}).model
+    assert (model.family, model.bias) == ("qwen2", "qkv")
+
+    moe = {"num_experts": 4, "top_k": 1, "layers": [1], "enable_shared_expert": True}
+    dense, sparse = convert(
+        {MODEL + "moe_config": moe, MODEL + "sliding_window_size": 20}
+    ).model.layer_specs
+    experts = sparse.experts
+    assert (dense.window, dense.experts, sparse.window) == (20, None, 20)
+    assert (experts.count, experts.active, experts.renormalize) == (4, 1, False)
+    assert (experts.mlp_width, experts.shared_width, experts.shared_gate) == (1408, 5632, True)
+
+
+def test_the_built_in_text_stands_in_for_random_tokens(convert):
+    assert [s.path for s in convert({DATASET: None}).data.sources.values()] == ["builtin:python"]
 
 
 def test_a_file_saved_on_windows_converts_the_same(convert):

@@ -9,7 +9,6 @@ import pytest
 from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.convert.nanotron.conversion import convert_nanotron
-from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from tests.commands import jaxpt, public_data
 
@@ -37,6 +36,10 @@ def smollm(tmp_path):
         ("config_smollm1_135M", 1_048_576),
         ("config_smollm2_135M", 1_048_576),
         ("config_smollm2_1B", 2_097_152),
+        ("config_qwen_with_moe", 24_576),
+        ("config_tiny_llama", 49_152),
+        ("smollm3_long_context_4k_to_32k", 2_359_296),
+        ("smollm3_stage1_8T", 2_359_296),
     ],
 )
 def test_a_config_converts_to_the_same_tokens_in_a_step(name, tokens_per_step):
@@ -45,21 +48,13 @@ def test_a_config_converts_to_the_same_tokens_in_a_step(name, tokens_per_step):
     assert config.train.batch_size * config.data.seq_len == tokens_per_step
 
 
-@pytest.mark.parametrize(
-    ("name", "unsupported"),
-    [
-        ("config_qwen_with_moe", ["sliding_window_size", "moe_config"]),
-        ("config_tiny_llama", ["dataset"]),
-        ("smollm3_long_context_4k_to_32k", ["no_rope_layer"]),
-        ("smollm3_stage1_8T", ["no_rope_layer"]),
-    ],
-)
-def test_a_config_that_cannot_convert_names_exactly_why(name, unsupported):
-    with pytest.raises(UserError) as refusal:
-        convert_nanotron(published(name))
+def test_the_smollm3_recipe_is_the_published_model_and_schedule():
+    theirs = Config.model_validate(convert_nanotron(published("smollm3_stage1_8T")).config)
+    ours = load("smollm3-3b")
 
-    keys = [line.split(": ")[1] for line in str(refusal.value).splitlines()[:-1]]
-    assert [key.rpartition(".")[2] for key in keys] == unsupported
+    assert (ours.whole_model, ours.optimizer) == (theirs.whole_model, theirs.optimizer)
+    assert ours.train == theirs.train
+    assert ours.schedule.decay_steps == theirs.schedule.decay_steps
 
 
 def test_training_on_a_nanotron_file_points_to_convert():

@@ -9,11 +9,11 @@ from upath import UPath
 
 from jaxpt.config.run import Config
 from jaxpt.config.section import Count, Name, NonNegative, Positive, Share, Whole
-from jaxpt.convert.huggingface_config import ACTIVATION_ALIASES
 from jaxpt.convert.nanotron.keys import NanotronKeys
+from jaxpt.convert.nanotron.model import MODEL, convert_model, weight_names
 from jaxpt.errors import UserError
 
-_MODEL = "model.model_config."
+_STAND_IN = "builtin:python"
 _RATE = "optimizer.learning_rate_scheduler."
 _ADAM = "optimizer.optimizer_factory."
 
@@ -27,7 +27,7 @@ class Conversion:
 def convert_nanotron(path: UPath) -> Conversion:
     """Convert a file, or raise one UserError that names everything unsupported in it."""
     keys = NanotronKeys(path)
-    model = _model(keys)
+    model = convert_model(keys)
     steps = keys.take("tokens.train_steps", Count)
     config = {
         "run_dir": f"runs/{_run_name(keys)}",
@@ -36,13 +36,13 @@ def convert_nanotron(path: UPath) -> Conversion:
         "model": model,
         "data": {
             "seq_len": keys.take("tokens.sequence_length", Count),
-            "mask_documents": keys.take(_MODEL + "_use_doc_masking", bool, False),
+            "mask_documents": keys.take(MODEL + "_use_doc_masking", bool, False),
             **_sources_and_stages(keys),
         },
         "train": {"steps": steps, "batch_size": _batch_size(keys), "z_loss": _z_loss(keys)},
         "optimizer": _optimizer(keys, model),
         "schedule": _schedule(keys, steps),
-        "compute": {"dtype": _choose(keys, "model.dtype", bfloat16="auto", float32="float32")},
+        "compute": {"dtype": keys.choose("model.dtype", bfloat16="auto", float32="float32")},
         "checkpoint": {"every": keys.take("checkpoints.checkpoint_interval", Count, 1000)},
         "eval": {"holdout": 0},
         "log": {"every": keys.take("logging.iteration_step_info_interval", Count, 1)},
@@ -61,44 +61,10 @@ def _describe(path: UPath, mistake: Any) -> str:
     return f"{path}: converts to an invalid {key}: {mistake['msg'].removeprefix('Value error, ')}"
 
 
-def _choose(keys: NanotronKeys, key: str, **ours: str) -> str:
-    """Our name for one of nanotron's choices. The first is nanotron's default."""
-    default = next(iter(ours))
-    if (theirs := keys.take(key, str, default)).lower() not in ours:
-        keys.refuse(key, f"{theirs} is not supported, only {', '.join(ours)}.")
-    return ours.get(theirs.lower(), ours[default])
-
-
 def _run_name(keys: NanotronKeys) -> str:
     # nanotron fills in the date and the job, but here the same name must find the same run.
     name = re.sub(r"%date|%jobid", "", str(keys.take("general.run", str | int, "")))
     return re.sub(r"[^\w.-]+", "-", name).strip("_.-") or "nanotron"
-
-
-def _model(keys: NanotronKeys) -> dict[str, Any]:
-    # Without its options, nanotron's Qwen2 is a Llama.
-    for key in ("is_llama_config", "is_qwen2_config"):
-        keys.take(_MODEL + key, bool, False)
-    if keys.peek(_MODEL + "is_starcoder2_config"):
-        keys.refuse(_MODEL + "is_starcoder2_config", "StarCoder2 is not supported.")
-    heads = keys.take(_MODEL + "num_attention_heads", Count, 32)
-    is_random = not any(keys.peek(f"model.init_method.{key}") for key in ("use_mup", "path"))
-    return {
-        "family": "llama",
-        "layers": keys.take(_MODEL + "num_hidden_layers", Count, 32),
-        "width": keys.take(_MODEL + "hidden_size", Count, 4096),
-        "heads": heads,
-        "kv_heads": keys.take(_MODEL + "num_key_value_heads", Count, heads),
-        "mlp_width": keys.take(_MODEL + "intermediate_size", Count, 11008),
-        "activation": _choose(
-            keys, _MODEL + "hidden_act", silu="silu", gelu="gelu", **ACTIVATION_ALIASES
-        ),
-        "norm_eps": keys.take(_MODEL + "rms_norm_eps", Positive, 1e-6),
-        "rope_theta": keys.take(_MODEL + "rope_theta", Positive, 10_000.0),
-        "max_positions": keys.take(_MODEL + "max_position_embeddings", Count, 2048),
-        "tie_embeddings": keys.take(_MODEL + "tie_word_embeddings", bool, False),
-        "init_std": keys.take("model.init_method.std", Positive, ... if is_random else None),
-    }
 
 
 def _batch_size(keys: NanotronKeys) -> int:
@@ -108,9 +74,9 @@ def _batch_size(keys: NanotronKeys) -> int:
 
 
 def _z_loss(keys: NanotronKeys) -> float:
-    if not keys.take(_MODEL + "z_loss_enabled", bool, False):
+    if not keys.take(MODEL + "z_loss_enabled", bool, False):
         return 0.0
-    return keys.take(_MODEL + "z_loss_coefficient", NonNegative, 1e-4)
+    return keys.take(MODEL + "z_loss_coefficient", NonNegative, 1e-4)
 
 
 def _sources_and_stages(keys: NanotronKeys) -> dict[str, Any]:
@@ -126,7 +92,8 @@ def _sources_and_stages(keys: NanotronKeys) -> dict[str, Any]:
     names = _names([*first, *(folder for later in mixtures.values() for folder in later)])
     return {
         "sources": {
-            name: {"path": folder, "format": "datatrove", "weight": first.get(folder, 0.0)}
+            name: {"path": folder, "weight": first.get(folder, 0.0)}
+            | ({} if folder == _STAND_IN else {"format": "datatrove"})
             for folder, name in names.items()
         },
         "stages": [
@@ -138,9 +105,10 @@ def _sources_and_stages(keys: NanotronKeys) -> dict[str, Any]:
 
 def _mixture(keys: NanotronKeys, dataset: str) -> dict[str, float]:
     """The weight of each folder in one stage."""
+    if keys.peek(dataset) is None:
+        return {_STAND_IN: 1.0}
     if keys.peek(f"{dataset}.dataset_folder") is None:
-        what = "training on random tokens" if keys.peek(dataset) is None else "a Hub data set"
-        keys.refuse(dataset, f"{what} is not supported. Give it a dataset_folder.")
+        keys.refuse(dataset, "a Hub data set is not supported. Give it a dataset_folder.")
         return {}
     folders = keys.take(f"{dataset}.dataset_folder", Name | list[Name] | dict[Name, NonNegative])
     if isinstance(folders, dict):
@@ -173,7 +141,7 @@ def _names(folders: list[str]) -> dict[str, str]:
 
 def _optimizer(keys: NanotronKeys, model: dict[str, Any]) -> dict[str, Any]:
     return {
-        "name": _choose(keys, _ADAM + "name", adamw="adamw"),
+        "name": keys.choose(_ADAM + "name", adamw="adamw"),
         "lr": keys.take(_RATE + "learning_rate", Positive),
         "beta1": keys.take(_ADAM + "adam_beta1", Share, 0.9),
         "beta2": keys.take(_ADAM + "adam_beta2", Share, 0.95),
@@ -189,7 +157,7 @@ def _decayed_kinds(keys: NanotronKeys, model: dict[str, Any]) -> list[str]:
     key = "optimizer.weight_decay_exclude_named_params"
     patterns = keys.take(key, list[re.Pattern[str]], [])
     decayed = []
-    for kind, names in _weight_names(model).items():
+    for kind, names in weight_names(model).items():
         spared = [name for name in names if any(pattern.match(name) for pattern in patterns)]
         if not spared:
             decayed.append(kind)
@@ -198,26 +166,9 @@ def _decayed_kinds(keys: NanotronKeys, model: dict[str, Any]) -> list[str]:
     return decayed
 
 
-def _weight_names(model: dict[str, Any]) -> dict[str, list[str]]:
-    """nanotron's names for the weights, by our kinds."""
-    layers = range(min(model["layers"], 1000))
-
-    def in_blocks(*parts: str) -> list[str]:
-        return [f"model.decoder.{i}.pp_block.{part}.weight" for i in layers for part in parts]
-
-    table = "model.token_position_embeddings.pp_block.token_embedding.weight"
-    head = [] if model["tie_embeddings"] else ["model.lm_head.pp_block.weight"]
-    norms = in_blocks("input_layernorm", "post_attention_layernorm")
-    return {
-        "matrices": in_blocks("attn.qkv_proj", "attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"),
-        "embeddings": [table, *head],
-        "vectors": [*norms, "model.final_layer_norm.pp_block.weight"],
-    }
-
-
 def _schedule(keys: NanotronKeys, steps: int) -> dict[str, Any]:
     held = keys.take(_RATE + "lr_warmup_steps", Whole, 0)
-    style = _choose(keys, _RATE + "lr_warmup_style", linear="linear", constant="constant")
+    style = keys.choose(_RATE + "lr_warmup_style", linear="linear", constant="constant")
     warmup = held if style == "linear" else 0
     if keys.peek(_RATE + "min_decay_lr") is None:  # nanotron then decays to the peak itself.
         return {"warmup_steps": warmup, "decay": "constant"}
@@ -230,7 +181,7 @@ def _schedule(keys: NanotronKeys, steps: int) -> dict[str, Any]:
     shapes = {shape: shape for shape in ("linear", "cosine", "1-sqrt")}
     return {
         "warmup_steps": warmup,
-        "decay": _choose(keys, _RATE + "lr_decay_style", **shapes),
+        "decay": keys.choose(_RATE + "lr_decay_style", **shapes),
         "decay_steps": length,
         "decay_end": start + length,
         "min_lr": keys.take(_RATE + "min_decay_lr", NonNegative),

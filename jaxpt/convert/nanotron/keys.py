@@ -16,7 +16,8 @@ _LEFT_OUT = {
         "parallelism.* model.ddp_bucket_cap_mb *.pretraining_tp optimizer.zero_stage"
     ),
     "jaxpt picks its own kernels": (
-        "*._attn_implementation *._fused_* *._use_qkv_packed *.ring_attn_* *.torch_adam_is_fused"
+        "*._attn_implementation *._fused_* *._use_qkv_packed *.ring_attn_* *.torch_adam_is_fused "
+        "*.token_dispatcher_type"
     ),
     "jaxpt always accumulates in float32": "optimizer.accumulate_grad_in_fp32",
     "it comes from the tokenizer": (
@@ -25,6 +26,8 @@ _LEFT_OUT = {
     "nanotron's training does not use it": "*.initializer_range *.use_cache",
     "it only reorders the rows of weights that start random": "*.rope_interleaved",
     "z_loss_enabled is off": "*.z_loss_coefficient",
+    "enable_shared_expert is off": "*.shared_expert_intermediate_size",
+    "it asks for random tokens, so builtin:python stands in": "data_stages.*.data.dataset",
     "the rate has no decay": "*.lr_decay_* *.min_decay_lr",
     "the token files say it themselves": "*.token_size_in_bytes *.dataset.tokenizer_name",
     "one seed, the run's, orders the data": "data_stages.*.seed",
@@ -47,11 +50,8 @@ _LEFT_OUT = {
 
 # What jaxpt lacks, by the key that asks for it, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[str, *tuple[Any, ...]]] = {
-    "*.moe_config": ("a mixture of experts",),
-    "*.no_rope_layer": ("leaving rotary positions out of some layers",),
-    "*.sliding_window_size": ("sliding-window attention",),
     "*.flex_attention_mask": ("a FlexAttention mask",),
-    "*.attention_bias": ("a bias on queries, keys and values alone", False),
+    "*.attention_bias": ("a bias in nanotron's Llama", False),
     "*.rope_scaling": ("nanotron's rotary scaling",),
     "*.rope_seq_len_interpolation_factor": ("interpolating positions", 1),
     "*.init_method.scaling_method": ("any scaling but NUM_LAYERS", "NUM_LAYERS"),
@@ -96,6 +96,13 @@ class NanotronKeys:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ").rstrip(".")
             raise UserError(f"{self._place(key)}: {problem}. It is {value!r:.60}.") from None
 
+    def choose(self, key: str, **ours: str) -> str:
+        """Our name for one of nanotron's choices. The first is nanotron's default."""
+        default = next(iter(ours))
+        if (theirs := self.take(key, str, default)).lower() not in ours:
+            self.refuse(key, f"{theirs} is not supported, only {', '.join(ours)}.")
+        return ours.get(theirs.lower(), ours[default])
+
     def refuse(self, key: str, message: str) -> None:
         self._taken.add(key)
         self._refusals.append((self._line(key), f"{self._place(key)}: {message}"))
@@ -120,7 +127,7 @@ class NanotronKeys:
                     yield key, "it asks for nothing that jaxpt does not do anyway"
                 else:
                     self.refuse(key, f"{rule[0]} is not supported.")
-            elif why := _why_left_out(key):
+            elif (why := _why_left_out(key)) and not (value and key.endswith(".dataset")):
                 yield key, why
             elif isinstance(value, dict) or key == "data_stages":
                 yield from self._remaining(value, f"{key}.")
