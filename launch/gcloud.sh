@@ -24,7 +24,7 @@ on_first_host() {
   queued ssh "$name" --node=0 --worker=0 ${route:+"$route"} "--command=bash tpu_worker.sh $*"
 }
 
-# A host has four chips, but up to eight of v5e or v6e share one. v4 and v5p count half-chips.
+# A VM has four chips, but a v5e-8 or a v6e-8 is one VM. v4 and v5p count half-chips.
 count_hosts() {
   local size=${shape##*-}
   case $shape in

@@ -17,7 +17,7 @@ interruptibly() { "$@" & wait $!; }
 
 install() {
   local tries=0
-  python3 -m tarfile --extract "$files/jaxpt.tar.xz" checkout || exit 1
+  python3 -W ignore -m tarfile --extract "$files/jaxpt.tar.xz" checkout || exit 1
   until interruptibly bash "$files/install.sh" checkout "$files/config.json" "$1"; do
     back_off $((++tries)) "jaxpt could not be installed." || exit 1
   done

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import math
+import os
 import re
 import tarfile
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ def manifests(job: Job, config: str, run_dir: str) -> list[Manifest]:
     code = {"jaxpt.tar.xz": _base64(_packed_sources())}
     found = [_object(job, "v1", "ConfigMap", data=data, binaryData=code)]
     if job.secrets:
-        values = {name: _base64(value.encode()) for name, value in job.secrets.items()}
+        values = {name: _base64(os.fsencode(value)) for name, value in job.secrets.items()}
         found.append(_object(job, "v1", "Secret", data=values))
     return [*found, _jobset(job, config)]
 
