@@ -8,6 +8,7 @@ shard of 200M tokens, so the reads are real and checksummed, but come from the p
 
 import os
 import resource
+import shutil
 import tempfile
 import time
 from itertools import islice
@@ -16,45 +17,23 @@ from statistics import median
 
 import jax
 import machine
-import numpy as np
 import synthetic
 
 import jaxpt
-from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
 from jaxpt.data.pipeline import train_batches
-from jaxpt.data.synthetic import documents
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.job.inputs import open_inputs
 from jaxpt.system.files import locate, write_json
-from jaxpt.tokenizer import load_tokenizer
 
 WEIGHTS = {"a": 0.7, "b": 0.15, "c": 0.08, "d": 0.06, "e": 0.01}
-SHARDS, VOCAB_SIZE, ROWS, SEQ_LEN = 1000, 49_152, 512, 2048
+SHARDS, ROWS, SEQ_LEN = 1000, 512, 2048
 
 
 def write_sources(work: Path) -> None:
-    tokenizer = load_tokenizer(str(synthetic.write_tokenizer(work / "tokenizer", VOCAB_SIZE)))
-    ids, _ = documents(10**7, VOCAB_SIZE, mean_length=900)
-    ids = np.tile(ids.astype("<u2"), 20)
-    starts = np.flatnonzero(ids == tokenizer.begin)
-    places = np.stack([starts, 0 * starts, 1 + np.arange(len(starts))], axis=1)
-    entry = write_shard(locate(work), "shard", ids, places) | {"continues": False}
-    entries = [entry | {"name": f"{n:05}-000"} for n in range(SHARDS)]
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "dtype": "<u2",
-        "corpus": "simulated",
-        "files": ["simulated"],
-        "documents": SHARDS * len(starts),
-        "tokens": SHARDS * len(ids),
-        "empty": 0,
-        "rejected": 0,
-        "fingerprint": fingerprint_of(entries),
-        "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
-        "shards": entries,
-    }
+    manifest = synthetic.write_corpus(work, SHARDS, tokens=200_000_000)
+    entries = manifest["shards"]
     for source in WEIGHTS:
-        tokenizer.save(locate(work / source / "tokenizer"))
+        shutil.copytree(work / "tokenizer", work / source / "tokenizer")
         write_json(locate(work / source / "manifest.json"), manifest)
         for each in entries:
             for suffix in ("bin", "idx", "sum", "src"):

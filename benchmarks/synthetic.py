@@ -5,7 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
 from jaxpt.data.synthetic import documents
+from jaxpt.system.files import locate
+from jaxpt.tokenizer import load_tokenizer
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> Path:
@@ -25,3 +28,27 @@ def write_tokens(folder: Path, tokens: int, vocab_size: int, mean_length: float)
     ids.astype("<u4").tofile(folder / "0.ds")
     np.append(starts[1:], tokens).astype("<u8").tofile(folder / "0.ds.index")
     return folder
+
+
+def write_corpus(work: Path, shards: int, tokens: int) -> dict:
+    """Writes `tokenizer/` and one shard. Returns the manifest of many shards that equal it."""
+    tokenizer = load_tokenizer(str(write_tokenizer(work / "tokenizer", 49_152)))
+    ids, _ = documents(tokens // 20, 49_152, mean_length=900)
+    ids = np.tile(ids.astype("<u2"), 20)
+    starts = np.flatnonzero(ids == tokenizer.begin)
+    places = np.stack([starts, 0 * starts, 1 + np.arange(len(starts))], axis=1)
+    entry = write_shard(locate(work), "shard", ids, places) | {"continues": False}
+    entries = [entry | {"name": f"{n:05}-000"} for n in range(shards)]
+    return {
+        "format_version": FORMAT_VERSION,
+        "dtype": "<u2",
+        "corpus": "simulated",
+        "files": ["simulated"],
+        "documents": shards * len(starts),
+        "tokens": shards * len(ids),
+        "empty": 0,
+        "rejected": 0,
+        "fingerprint": fingerprint_of(entries),
+        "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
+        "shards": entries,
+    }

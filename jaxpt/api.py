@@ -24,13 +24,20 @@ def train(config: "Config") -> dict[str, Any]:
     from jaxpt.config.load import validated
     from jaxpt.devices import chips, cluster
     from jaxpt.devices.machine import Machine
+    from jaxpt.job import storage
     from jaxpt.job.plan import plan
     from jaxpt.job.start import start
+    from jaxpt.job.supervise import statuses_for_launchers, supervised
 
     config = validated(config)
+    run = storage.run_folder(config)
+    storage.keep_compiled_programs_in(run)
     chips.prepare_runtime()
-    cluster.join()
-    return start(plan(config, Machine.at_hand()))
+    with statuses_for_launchers():
+        cluster.join()
+        machine = Machine.at_hand()
+    with supervised(run, config.watchdog) as run_log:
+        return start(plan(config, machine), run_log)
 
 
 def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":

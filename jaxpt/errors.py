@@ -7,6 +7,8 @@ class Stop(Exception):
     """An expected early end, with the status that the process exits with."""
 
     status = 1
+    on_every_host = False
+    """Whether each process of the job ends with it, so that one of them may record it."""
 
 
 class UserError(Stop):
@@ -21,6 +23,8 @@ class RunError(Stop):
 
 class Interrupted(Stop):
     """A signal ended the run, after a clean save."""
+
+    on_every_host = True
 
     def __init__(self, number: int, step: int):
         super().__init__(
@@ -38,7 +42,7 @@ class Diverged(RunError):
         self.last_sound = last_sound
 
 
-class HostLost(RunError):
-    """Another process of the job has died. A restart continues from the last checkpoint."""
+class TransientError(RunError):
+    """A restart may mend it: an outage of a bucket or the Hub, a lost host or device, a hang."""
 
     status = 75

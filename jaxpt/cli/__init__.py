@@ -7,9 +7,9 @@ import sys
 import typer
 
 from jaxpt.cli import configs, corpus, models, runs, speed
-from jaxpt.errors import Stop
+from jaxpt.errors import Stop, TransientError
 from jaxpt.system.console import adopt_warnings, log
-from jaxpt.system.library_errors import is_late_write
+from jaxpt.system.library_errors import is_late_write, is_transient
 
 app = typer.Typer(
     help="Pretrain a transformer: from a folder of text to transformers and llama.cpp.",
@@ -44,4 +44,4 @@ def main() -> None:
         sys.exit(stop.status)
     except OSError as error:
         log.error("%s", error)
-        sys.exit(1)
+        sys.exit(TransientError.status if is_transient(error) else 1)

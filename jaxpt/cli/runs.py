@@ -16,6 +16,8 @@ from jaxpt.system.console import log, printable, say
 
 app = typer.Typer()
 
+Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, live or not.")]
+
 
 @app.command()
 def train(name: ConfigName, overrides: Overrides = None) -> None:
@@ -88,6 +90,16 @@ def check(
 
 
 @app.command()
+def status(runs: Runs, as_json: AsJson = False) -> None:
+    """Say whether each run is running, how far it has come, and how it last ended."""
+    from jaxpt.runs.folder import RunDir
+    from jaxpt.runs.status import describe, status_of
+
+    found = [status_of(RunDir.open(run)) for run in runs]
+    print_json({"runs": found}) if as_json else print(printable("\n".join(map(describe, found))))
+
+
+@app.command()
 def show(
     name: ConfigName,
     step: Annotated[int, typer.Option(min=1, help="The step, counting from 1.")],
@@ -104,7 +116,7 @@ def show(
 
 @app.command()
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, live or not.")],
+    runs: Runs,
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
 ) -> None:
     """Write one HTML page with the runs' curves, samples and config differences."""

@@ -17,6 +17,7 @@ from jaxpt.config.training import (
     ScheduleConfig,
     SpikeConfig,
     TrainConfig,
+    WatchdogConfig,
 )
 
 
@@ -49,6 +50,7 @@ class Config(Section):
     mesh: Annotated[MeshConfig, MayChange.ON_RESUME] = MeshConfig()
     compute: Annotated[ComputeConfig, MayChange.ON_RESUME] = ComputeConfig()
     checkpoint: Annotated[CheckpointConfig, MayChange.ON_RESUME] = CheckpointConfig()
+    watchdog: Annotated[WatchdogConfig, MayChange.ON_RESUME] = WatchdogConfig()
     eval: EvalConfig = EvalConfig()
     log: Annotated[LogConfig, MayChange.ON_RESUME] = LogConfig()
 

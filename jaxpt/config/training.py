@@ -120,6 +120,17 @@ class CheckpointConfig(Section):
     """Also save every step that is a multiple of this, and keep it for good."""
 
 
+class WatchdogConfig(Section):
+    """When a run is taken to hang. It then logs every thread's stack, and exits with status 75."""
+
+    step_minutes: Positive | None = 10.0
+    """The longest wait for a training step, unless ten times the slowest one so far is longer.
+    null waits for ever."""
+    other_minutes: Positive | None = 120.0
+    """The longest wait for anything else: a compile, a save, a batch of an evaluation or another
+    host. Tokenizing has no limit. null waits for ever."""
+
+
 class EvalConfig(Section):
     """Validation (held-out) loss and samples, during the run and at its end."""
 

@@ -16,6 +16,7 @@ import numpy as np
 from jaxpt.corpus.inputs import Input
 from jaxpt.corpus.signatures import refuse_misnamed
 from jaxpt.errors import UserError
+from jaxpt.system.library_errors import is_transient
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -66,6 +67,8 @@ def decompressed(file: Input, stored: IO[bytes]) -> Iterator[Any]:
             raise EOFError("it is empty")
         yield openers[file.compression](stored)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if is_transient(error):
+            raise
         stored.seek(0)
         refuse_misnamed(file, stored.read(512))
         raise UserError(

@@ -36,7 +36,7 @@ _NAMES = re.compile(
 )
 _COMPILED = re.compile(r".*-[0-9a-f]{64}-(cache|atime)")
 _RUN = {"run.json", "config.yaml", "metrics.jsonl", "checkpoints", "tokenizer"}
-_TRACKERS = {"tensorboard", "wandb", "profile"}
+_OPTIONAL = {"log.txt", "tensorboard", "wandb", "profile"}
 
 
 def among(folder: UPath, names: Collection[str]) -> set[str]:
@@ -54,7 +54,7 @@ def among(folder: UPath, names: Collection[str]) -> set[str]:
 
 def own_files(names: Collection[str]) -> set[str]:
     """The files of a run that was started in its corpus's own folder."""
-    return _RUN | _TRACKERS if _is_run(names) else set()
+    return _RUN | _OPTIONAL if _is_run(names) else set()
 
 
 def is_tokens(names: Collection[str]) -> bool:

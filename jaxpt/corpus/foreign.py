@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxpt.corpus.inputs import Input
 from jaxpt.corpus.prepared import MEGATRON_HEADER, MEGATRON_MAGIC, MEGATRON_TYPES
+from jaxpt.corpus.ranges import Folder, Range
 from jaxpt.corpus.signatures import refuse_other_content
-from jaxpt.corpus.store import Folder, Shard
+from jaxpt.corpus.store import Shard
 from jaxpt.errors import UserError
 from jaxpt.tokenizer import Tokenizer
 
@@ -35,14 +36,17 @@ class _Column(NamedTuple):
             raise UserError(f"{self.folder.path / self.name}: is damaged. Restore it.")
         return values
 
+    def likely_range(self, value: int) -> Range:
+        """Where `between` will look first for a value near this one."""
+        first, last = _guess(value, 0, self.length, 0, self.top)
+        first, last = max(0, first - _WINDOW // 8), min(self.length, last + _WINDOW // 8)
+        return Range(self.folder, self.name, self.offset + 8 * first, self.offset + 8 * last)
+
     def between(self, low: int, high: int) -> tuple[int, np.ndarray]:
         """The values in [low, high), and the place of the first of them."""
         left, right, smallest, largest = 0, self.length, 0, self.top
-        # Documents are spread quite evenly, so a guess by proportion is seldom far off.
         while True:
-            share = min(max((low - smallest) / max(largest - smallest, 1), 0.01), 0.99)
-            first = max(left, left + int(share * (right - left)) - _WINDOW // 2)
-            last = min(first + _WINDOW, right)
+            first, last = _guess(low, left, right, smallest, largest)
             values = self.read(first, last)
             if first > left and values[0] >= low:
                 right, largest = first, int(values[0])
@@ -57,6 +61,13 @@ class _Column(NamedTuple):
         return first + int(start), values[start:stop]
 
 
+def _guess(value: int, left: int, right: int, smallest: int, largest: int) -> tuple[int, int]:
+    """Documents are spread quite evenly, so a guess by proportion is seldom far off."""
+    share = min(max((value - smallest) / max(largest - smallest, 1), 0.01), 0.99)
+    first = max(left, left + int(share * (right - left)) - _WINDOW // 2)
+    return first, min(first + _WINDOW, right)
+
+
 @dataclass
 class IndexedShard(Shard):
     """Bare ids, with the boundaries in another file."""
@@ -67,6 +78,12 @@ class IndexedShard(Shard):
     documents: _Column | None = None
     """Which offsets start documents, where some start only sentences."""
     tokenizer_name: str = ""
+
+    def ranges(self, start: int, stop: int) -> list[Range]:
+        ranges = [*super().ranges(start, stop), self.offsets.likely_range(start * self.unit)]
+        if self.documents:
+            ranges.append(self.documents.likely_range(self.documents.top * start // self.tokens))
+        return ranges
 
     def starts(self, start: int, stop: int) -> np.ndarray:
         first, offsets = self.offsets.between(start * self.unit, stop * self.unit)
@@ -79,9 +96,9 @@ class IndexedShard(Shard):
 class LlmcShard(Shard):
     """Ids behind a header, with the separator before each document."""
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         header = _LLMC_HEADER_BYTES // self.dtype.itemsize
-        return super().read(header + start, header + stop)
+        return super().byte_range(header + start, header + stop)
 
     def starts(self, start: int, stop: int) -> np.ndarray:
         return (self.read(start, stop) == self.separator).nonzero()[0] + start

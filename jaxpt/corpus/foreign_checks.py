@@ -11,7 +11,8 @@ from jaxpt.corpus.foreign import IndexedShard, LlmcShard, open_shard
 from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Listing
 from jaxpt.corpus.listing import report_skipped
 from jaxpt.corpus.prepared import is_prepared
-from jaxpt.corpus.store import Folder, Shard, TokenStore
+from jaxpt.corpus.ranges import Folder
+from jaxpt.corpus.store import Shard, SourceFile, TokenStore
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local
@@ -27,6 +28,7 @@ def open_foreign(listing: Listing, format: str, tokenizer: Tokenizer) -> TokenSt
     """The token files in a listing as one stream, once samples of it suit the tokenizer."""
     name, shards = listing.name, _open_shards(listing, format, tokenizer)
     store = TokenStore(shards, tokenizer.vocab_size, fingerprint="")
+    store.made_from = [SourceFile(shard.path) for shard in shards if shard.tokens]
     if not store.tokens:
         raise UserError(f"{name}: holds no tokens. Expected .bin or .ds files.")
     for made_by in {shard.tokenizer_name for shard in shards if isinstance(shard, IndexedShard)}:

@@ -41,6 +41,8 @@ class Input(NamedTuple):
     """Whether a path or a glob named it, rather than a folder above it."""
     run_format: int = RUN_FORMAT
     """The format of the run that reads it."""
+    version: str | None = None
+    """A remote file's generation, ETag or hash, if its listing has one."""
 
     @property
     def compression(self) -> str | None:

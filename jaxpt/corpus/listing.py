@@ -18,6 +18,7 @@ from jaxpt.corpus.splits import held_out
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, locate
+from jaxpt.system.library_errors import is_transient
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
@@ -86,6 +87,8 @@ class Finder:
             if not names and has_magic(given):
                 names = self.glob(root)
         except (ImportError, ValueError, OSError) as error:
+            if is_transient(error):
+                raise
             raise UserError(f"{given}: {error}") from None
         if not names:
             raise MissingSource(f"{given}: no such file or folder.")
@@ -97,7 +100,7 @@ class Finder:
             if path.is_dir():
                 yield from self._walk(path, shown.rstrip("/"), above=())
             elif path.is_file():
-                yield Input(shown, path, path.fs.size(path.path), chosen=True)
+                yield _input(shown, path, path.fs.info(path.path), chosen=True)
             elif path.is_symlink() and not path.exists():
                 raise UserError(f"{shown}: is a link to nothing. Restore its target, or remove it.")
             else:
@@ -119,9 +122,14 @@ class Finder:
             elif _is_folder(path, entry):
                 yield from self._walk(path, f"{shown}/{name}", above)
             elif entry["type"] == "file" or path.is_file():
-                yield Input(f"{shown}/{name}", path, entry["size"], chosen=False)
+                yield _input(f"{shown}/{name}", path, entry, chosen=False)
             else:
                 self.skipped.append(f"{shown}/{name}")
+
+
+def _input(name: str, path: UPath, entry: dict[str, Any], *, chosen: bool) -> Input:
+    version = next(filter(None, map(entry.get, ("generation", "ETag", "blob_id"))), None)
+    return Input(name, path, entry["size"], chosen, version=version)
 
 
 def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:

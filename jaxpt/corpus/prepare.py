@@ -27,9 +27,18 @@ from jaxpt.corpus.prepared import (
 from jaxpt.corpus.records import Bad
 from jaxpt.corpus.survey import Corpus
 from jaxpt.corpus.workers import in_order, processes, threads
-from jaxpt.errors import RunError, UserError
+from jaxpt.errors import RunError, TransientError, UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import is_local, remove_file, remove_folder, write_json, write_whole
+from jaxpt.system.files import (
+    in_cloud_storage,
+    is_local,
+    remove_file,
+    remove_folder,
+    write_json,
+    write_whole,
+)
+from jaxpt.system.lease import Lease
+from jaxpt.system.library_errors import is_transient
 from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.
@@ -86,9 +95,13 @@ def reopen_if_damaged(out: UPath) -> None:
 
 @contextmanager
 def locked(folder: UPath) -> Iterator[None]:
-    """Make a folder, and wait until no other process works in it. Buckets have no locks."""
+    """Make a folder, and wait until no other process works in it. Only gs:// has remote locks."""
     with ExitStack() as stack:
-        if is_local(folder):
+        if in_cloud_storage(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(Lease(folder).held(when_in_use=lambda _: None))
+            folder.fs.invalidate_cache()  # Whoever had the lease may have done the work.
+        elif is_local(folder):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -102,7 +115,8 @@ def locked(folder: UPath) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise RunError(f"{folder}: is not finished: {error}. Run again to continue.") from None
+            kind = TransientError if is_transient(error) else RunError
+            raise kind(f"{folder}: is not finished: {error}. Run again to continue.") from None
 
 
 def _holds_files(out: UPath) -> bool:

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 from zlib import crc32
 
 import numpy as np
@@ -11,9 +11,10 @@ import xxhash
 from upath import UPath
 
 from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
-from jaxpt.corpus.store import Folder, Location, Shard, TokenStore
+from jaxpt.corpus.ranges import Folder, Range
+from jaxpt.corpus.store import Location, Shard, SourceFile, TokenStore
 from jaxpt.errors import UserError
-from jaxpt.system.files import read_json, require_format, write_whole
+from jaxpt.system.files import is_local, read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -22,6 +23,7 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, d
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 _CHECKED_TOKENS = 2048  # Each run of this many has a checksum, so a read checks only what it uses.
+_MOST_KEPT_BYTES = 1 << 30  # Of a bucket's checksums, in memory: those of 275 billion tokens.
 _KEYS = {"documents", "tokens", "empty", "rejected", "tokenizer", "corpus", "files"}
 _BASE = 0x9E3779B97F4A7C15
 
@@ -34,9 +36,10 @@ class Damaged(UserError):
 
     def __init__(self, path: UPath, fault: str):
         self.what = f"{path}: is damaged: {fault}"
+        first = "" if is_local(path) else "delete it and "
         super().__init__(
-            f"{self.what}. If it is in jaxpt's cache, run the command again to have it made anew. "
-            f"Otherwise restore it, or delete {path.parent} and run `jaxpt prepare` again."
+            f"{self.what}. If it is in jaxpt's cache, {first}run the command again to have it made "
+            f"anew. Otherwise restore it, or delete {path.parent} and run `jaxpt prepare` again."
         )
 
 
@@ -108,6 +111,33 @@ class _PreparedShard(Shard):
     files: list[str]
     doubled: bool
     """Whether the end token serves as the begin token too."""
+    keeps_sums = False
+    _sums = b""
+    _kept_bytes: ClassVar[int] = 0
+
+    def ranges(self, start: int, stop: int) -> list[Range]:
+        """While memory allows, a shard's checksums are fetched whole and kept. That saves a
+        request for each later row."""
+        first, last = start // _CHECKED_TOKENS, -(-stop // _CHECKED_TOKENS)
+        ranges = super().ranges(first * _CHECKED_TOKENS, min(last * _CHECKED_TOKENS, self.tokens))
+        if not self.keeps_sums and _PreparedShard._kept_bytes < _MOST_KEPT_BYTES:
+            _PreparedShard._kept_bytes += 8 * self._runs
+            self.keeps_sums = True
+        if not self._sums:
+            first, last = (0, self._runs) if self.keeps_sums else (first, last)
+            ranges.append(Range(self.folder, f"{self.entry['name']}.sum", 8 * first, 8 * last))
+        return ranges
+
+    @property
+    def _runs(self) -> int:
+        return -(-self.tokens // _CHECKED_TOKENS)
+
+    def sums(self, first: int, last: int) -> bytes:
+        name = f"{self.entry['name']}.sum"
+        if not self.keeps_sums:
+            return self.folder.read(name, 8 * first, 8 * last)
+        self._sums = self._sums or self.folder.read(name, 0, 8 * self._runs)
+        return self._sums[8 * first : 8 * last]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         first, last = start // _CHECKED_TOKENS, -(-stop // _CHECKED_TOKENS)
@@ -140,7 +170,7 @@ def _checked(shard: _PreparedShard, first: int, last: int) -> np.ndarray:
     """The ids of some runs, once they have matched their checksums."""
     low, high = first * _CHECKED_TOKENS, min(last * _CHECKED_TOKENS, shard.tokens)
     ids = Shard.read(shard, low, high)
-    if _checksums(ids) != shard.folder.read(f"{shard.entry['name']}.sum", first * 8, last * 8):
+    if _checksums(ids) != shard.sums(first, last):
         raise Damaged(shard.path, f"tokens {low:,} to {high:,} do not match their checksums")
     return ids
 
@@ -171,7 +201,7 @@ def read_manifest(folder: UPath) -> dict[str, Any]:
         consistent = False
     if not consistent:
         raise Damaged(path, "its entries do not add up")
-    found = Folder(folder).sizes
+    found = Folder(folder).sizes_by({entry["name"][:3] for entry in entries})
     for name, size in expected:
         if found.get(name) != size:
             fault = f"it has {found[name]:,} bytes, not {size:,}" if name in found else "it is gone"
@@ -191,18 +221,23 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
     manifest["files"] = files or manifest["files"]
     shards = _shards(path, manifest, tokenizer.end, doubled=tokenizer.begin == tokenizer.end)
     framed = tokenizer.begin is not None
-    return TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
+    store = TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
+    store.made_from = [SourceFile(shards[0].path)]
+    return store
 
 
 def damage_in(path: UPath) -> str | None:
-    """What is wrong with a finished folder, if anything, once every token has been checked."""
+    """What is wrong with a finished folder, if anything, once every token has been checked.
+
+    In a bucket, which keeps its own checksums and bills for each read, only the sizes are.
+    """
     if not (path / MANIFEST).exists():
         return f"{path / MANIFEST}: is gone"
     try:
         manifest = read_manifest(path)
         if manifest["rejected"] and not (path / REJECTED).exists():
             raise Damaged(path / REJECTED, "it is gone")
-        for shard in _shards(path, manifest, end=-1, doubled=False):
+        for shard in _shards(path, manifest, end=-1, doubled=False) if is_local(path) else ():
             shard.places()
             for start in range(0, shard.tokens, step := 512 * _CHECKED_TOKENS):
                 shard.read(start, min(start + step, shard.tokens))

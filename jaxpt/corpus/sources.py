@@ -13,9 +13,11 @@ from jaxpt.corpus.inputs import FORMATS, MANIFEST, RUN_FORMAT, TOKEN_SUFFIXES, L
 from jaxpt.corpus.listing import MissingSource, list_files
 from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.prepared import FORMAT_VERSION, is_prepared, open_prepared
+from jaxpt.corpus.ranges import prefetched
+from jaxpt.corpus.remembered import remembered_survey
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.store import SourceFile, TokenStore
-from jaxpt.corpus.survey import Corpus, digest_of, survey
+from jaxpt.corpus.survey import Corpus, digest_of
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import locate, read_json, write_whole
@@ -41,7 +43,7 @@ def open_source(
         _refuse_options(source, used=("format",))
         store = open_foreign(listing, source.format, tokenizer)
     else:
-        corpus = survey(listing, source)
+        corpus = remembered_survey(listing, source, cache)
         folder = _cache_entry(corpus, tokenizer, cache)
         prepare(corpus, tokenizer, folder)
         store = open_prepared(folder, tokenizer, [file.name for file in corpus.files])
@@ -70,7 +72,7 @@ def tokenizer_for(
                 f"{source.path}: holds tokens, so no tokenizer can be trained on it. "
                 "Set tokenizer.path to the one that made them, in place of vocab_size."
             )
-        corpora.append(survey(listing, source))
+        corpora.append(remembered_survey(listing, source, cache))
     key = digest_of((), ReadOptions(), [corpus.digest for corpus in corpora], vocab_size)
     folder = cache / "tokenizers" / key
     if not (folder / "finished").exists():
@@ -102,7 +104,9 @@ def warn_of_unknown(name: str, store: TokenStore, tokenizer: Tokenizer) -> None:
     """Say so if much of an even sample of the tokens is the unknown token."""
     if tokenizer.vocabulary.unknown is not None:
         starts = range(0, store.tokens, max(4096, store.tokens // 16))
-        ids = np.concatenate([store.read(at, min(at + 4096, store.tokens)) for at in starts])
+        spans = [(at, min(at + 4096, store.tokens)) for at in starts]
+        with prefetched(each for span in spans for each in store.ranges(*span)):
+            ids = np.concatenate([store.read(*span) for span in spans])
         report_unknown(name, float(np.mean(ids == tokenizer.vocabulary.unknown)), tokenizer)
 
 

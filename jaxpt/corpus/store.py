@@ -1,20 +1,17 @@
 """A source's tokens as one stream, over any number of local or remote shards."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from upath import UPath
 
+from jaxpt.corpus.ranges import Folder, Range
 from jaxpt.errors import UserError
 from jaxpt.system.files import is_local
-
-_RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
 
 
 class Location(NamedTuple):
@@ -32,46 +29,6 @@ class SourceFile(NamedTuple):
     digest: str | None = None
 
 
-class Folder:
-    """Reads byte ranges of the files in a folder, and keeps none of them open."""
-
-    def __init__(self, path: UPath):
-        self.path = path
-        self._local = str(path.absolute()) if is_local(path) else None
-
-    @cached_property
-    def sizes(self) -> dict[str, int]:
-        """The size of each file, by name."""
-        if self._local:
-            files = filter(os.DirEntry.is_file, os.scandir(self._local))
-            return {file.name: file.stat().st_size for file in files}
-        self.path.fs.invalidate_cache(self.path.path)  # Other processes may have written here.
-        entries = self.path.fs.ls(self.path.path, detail=True)
-        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
-
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        if start == stop:
-            return b""
-        try:
-            content = self._read(name, start, stop)
-        except (FileNotFoundError, PermissionError) as error:
-            fault = "is gone" if isinstance(error, FileNotFoundError) else "may not be read"
-            raise UserError(f"{self.path / name}: {fault}. {_RESTORE}") from None
-        if len(content) != stop - start:
-            raise UserError(f"{self.path / name}: ends before byte {stop:,}. {_RESTORE}")
-        return content
-
-    def _read(self, name: str, start: int, stop: int) -> bytes:
-        if self._local:
-            # With more shards than may be open at once, this beats mapping them anew each time.
-            descriptor = os.open(f"{self._local}/{name}", os.O_RDONLY)
-            try:
-                return os.pread(descriptor, stop - start, start)
-            finally:
-                os.close(descriptor)
-        return self.path.fs.cat_file((self.path / name).path, start=start, end=stop)
-
-
 @dataclass(eq=False)
 class Shard:
     """A file of bare ids in which `separator` ends each document. Offsets are the shard's own."""
@@ -86,9 +43,15 @@ class Shard:
     def path(self) -> UPath:
         return self.folder.path / self.name
 
+    def ranges(self, start: int, stop: int) -> list[Range]:
+        """What `read` and `starts` will ask for, as far as that is known beforehand."""
+        return [Range(self.folder, self.name, *self.byte_range(start, stop))]
+
+    def byte_range(self, start: int, stop: int) -> tuple[int, int]:
+        return start * self.dtype.itemsize, stop * self.dtype.itemsize
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        return np.frombuffer(self.folder.read(self.name, start * size, stop * size), self.dtype)
+        return np.frombuffer(self.folder.read(self.name, *self.byte_range(start, stop)), self.dtype)
 
     def starts(self, start: int, stop: int) -> np.ndarray:
         if start == 0:
@@ -112,10 +75,15 @@ class TokenStore:
         self.tokens = self._offsets[-1]
         self.fingerprint = fingerprint
         """Stands for the tokens, whatever their paths and dates."""
-        self.remote = any(not is_local(shard.folder.path) for shard in self._shards)
+        self.remote = not all(is_local(each.path) for each in {s.folder for s in self._shards})
         self.framed = framed
         """Whether each document starts with the begin token and finishes with the end token."""
-        self.made_from: list[SourceFile] = [SourceFile(shard.path) for shard in self._shards]
+        self.made_from: list[SourceFile] = []
+
+    def ranges(self, start: int, stop: int) -> list[Range]:
+        """What is worth fetching ahead, with `prefetched`, for [start, stop)."""
+        overlaps = self._overlaps(start, stop) if self.remote else ()
+        return [each for shard, _, low, high in overlaps for each in shard.ranges(low, high)]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The ids in [start, stop), as int32. A damaged shard or a stray id is an error."""

@@ -80,14 +80,19 @@ def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = No
     name = listing.name
     if options.format not in ("auto", *get_args(TextFormat)):
         raise UserError(f"{name}: {options.format} files hold tokens, and text is needed here.")
-    files = text_files(listing, options)
+    return survey_files(name, text_files(listing, options), options, cluster)
+
+
+def survey_files(
+    name: str, files: list[Input], options: ReadOptions, cluster: Executor | None = None
+) -> Corpus:
     total = sum(file.size for file in files)
     # Both the size and the number of pieces grow as the root of the corpus's size. As a power of
     # two, the size outlasts small repairs to the files, and so does the work that was done.
     piece_bytes = min(max(1 << (total.bit_length() + 18) // 2, BLOCK_BYTES), 128 << 20)
     groups = list(grouped(enumerate(files), lambda item: item[1].size + 4096, piece_bytes))
     sizes = [sum(file.size for _, file in group) for group in groups]
-    task = partial(_survey_files, options, piece_bytes)
+    task = partial(_spans_of, options, piece_bytes)
     with nullcontext(cluster) if cluster else threads(8) as pool:
         spans = list(chain.from_iterable(in_order("Reading", task, groups, sizes, pool)))
     _require_use(name, options, {span.format for span in spans})
@@ -117,7 +122,7 @@ def _require_use(name: str, options: ReadOptions, formats: set[str]) -> None:
         raise UserError(f"{name}: is plain text, which has no text key. Remove it, or set format.")
 
 
-def _survey_files(
+def _spans_of(
     options: ReadOptions, limit: int, advance: Advance, files: list[tuple[int, Input]]
 ) -> list[Span]:
     spans: list[Span] = []

@@ -12,6 +12,7 @@ from jaxpt.corpus.blocks import BLOCK_BYTES, MAX_RECORD_BYTES, decompressed, ope
 from jaxpt.corpus.inputs import Input
 from jaxpt.corpus.records import Bad, Document, Record, bad_record, encoding_fault, no_such_key
 from jaxpt.errors import UserError
+from jaxpt.system.library_errors import is_transient
 
 ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
@@ -107,6 +108,8 @@ def _explained(file: Input, format: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
+        if is_transient(error):
+            raise
         raise UserError(f"{file.name}: is damaged, or is not {format}: {error}") from None
 
 

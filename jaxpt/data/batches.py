@@ -1,6 +1,6 @@
 """Sources, mixture and objective, put together as the run's batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxpt.data.batch import Batch
 from jaxpt.data.mixture import Draw, Mixture
 from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, TokenIds
 from jaxpt.data.order import derive
-from jaxpt.data.rows import Rows
+from jaxpt.data.rows import Row, Rows, Span, read_rows
 from jaxpt.errors import UserError
 
 
@@ -35,6 +35,7 @@ class Batches:
             name: Rows(store, derive(seed, name), holdout, window, stride)
             for name, store in stores.items()
         }
+        self._held_out: dict[str, dict[Span, Row]] = {name: {} for name in stores}
         for name, rows in self.sources.items():
             if not rows.per_epoch:
                 raise UserError(
@@ -42,19 +43,21 @@ class Batches:
                     f"to train on, but one row needs {window:,}. Add text, or lower data.seq_len."
                 )
 
-    def row(self, draw: Draw) -> Batch[np.ndarray]:
-        name, index = draw
-        return self.objective(self.sources[name][index])
+    def rows(self, draws: Sequence[Draw]) -> list[Batch[np.ndarray]]:
+        addresses = [self.sources[name].locate(index) for name, index in draws]
+        return list(map(self.objective, read_rows(addresses)))
 
-    def most_segments(self, draws: Sequence[Draw]) -> int:
-        """No row has more segments than this. Every host finds it, from the indexes alone."""
-        documents = max(self.sources[name].documents(index) for name, index in draws)
-        return documents + (self.objective.window < self.objective.seq_len)  # One for padding.
-
-    def held_out(self, name: str, max_tokens: int) -> Iterator[Batch[np.ndarray]]:
-        source = self.sources[name]
+    def held_out(
+        self, name: str, max_tokens: int, is_wanted: Callable[[int], bool] = lambda _: True
+    ) -> Iterator[Batch[np.ndarray] | None]:
+        """None stands for each row whose number is not wanted. The others are read only once."""
+        addresses, read = self.sources[name].held_out_rows(max_tokens), self._held_out[name]
+        wanted = {n: each for n, each in enumerate(addresses) if is_wanted(n)}
+        unread = [each for each in wanted.values() if each.spans[0] not in read]
+        read |= zip((each.spans[0] for each in unread), read_rows(unread), strict=True)
         return (
-            self.objective(source.held_out_row(at)) for at in source.held_out_starts(max_tokens)
+            self.objective(read[each.spans[0]]) if n in wanted else None
+            for n, each in enumerate(addresses)
         )
 
 

@@ -1,9 +1,11 @@
 """One source as an endless sequence of rows, and its held-out end."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxpt.corpus.ranges import prefetched
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.order import derive, shuffled
 
@@ -18,6 +20,14 @@ class Row(NamedTuple):
     """For any random choice about this row; a new one each time the row comes round."""
     seam: int = 0
     """Where the row runs round to the start of the text, if it does. What precedes may be cut."""
+
+
+class RowAddress(NamedTuple):
+    """A row that has not been read yet."""
+
+    store: TokenStore
+    spans: list[Span]
+    seed: int
 
 
 class Rows:
@@ -44,27 +54,34 @@ class Rows:
         return [(start, self.tokens), (0, stop - self.tokens)]
 
     def __getitem__(self, index: int) -> Row:
-        return self._read(self.spans(index), derive(self.seed, "row", index))
+        return read_rows([self.locate(index)])[0]
 
-    def documents(self, index: int) -> int:
-        """How many documents a row touches, found without reading its tokens."""
-        return sum(1 + len(self.store.starts(a + 1, b)) for a, b in self.spans(index))
+    def locate(self, index: int) -> RowAddress:
+        return RowAddress(self.store, self.spans(index), derive(self.seed, "row", index))
 
-    def held_out_starts(self, max_tokens: int) -> list[int]:
-        """Where the held-out rows begin: all of them, or evenly spaced ones if that is too many."""
-        starts = range(self.tokens, self.store.tokens - (self.window - self.stride), self.stride)
+    def held_out_rows(self, max_tokens: int) -> list[RowAddress]:
+        """All of them, or evenly spaced ones if that is too many."""
+        end = self.store.tokens
+        starts = range(self.tokens, end - (self.window - self.stride), self.stride)
         count = min(len(starts), -(-max_tokens // self.stride))
-        return [starts[n * len(starts) // count] for n in range(count)]
+        return [
+            RowAddress(self.store, [(at, min(at + self.window, end))], derive("held out", at))
+            for at in (starts[n * len(starts) // count] for n in range(count))
+        ]
 
-    def held_out_row(self, start: int) -> Row:
-        span = (start, min(start + self.window, self.store.tokens))
-        return self._read([span], derive("held out", start))
 
-    def _read(self, spans: list[Span], seed: int) -> Row:
-        tokens, starts, length = [], [], 0
-        for start, stop in spans:
-            tokens.append(self.store.read(start, stop))
-            starts += [[length], self.store.starts(start + 1, stop) - start + length]
-            length += stop - start
-        seam = len(tokens[0]) if len(spans) > 1 else 0
-        return Row(np.concatenate(tokens, dtype=np.int32), np.concatenate(starts)[1:], seed, seam)
+def read_rows(addresses: Sequence[RowAddress]) -> list[Row]:
+    """Those in a bucket are fetched side by side."""
+    ranges = (r for store, spans, _ in addresses for span in spans for r in store.ranges(*span))
+    with prefetched(ranges):
+        return [_read(*address) for address in addresses]
+
+
+def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
+    tokens, starts, length = [], [], 0
+    for start, stop in spans:
+        tokens.append(store.read(start, stop))
+        starts += [[length], store.starts(start + 1, stop) - start + length]
+        length += stop - start
+    seam = len(tokens[0]) if len(spans) > 1 else 0
+    return Row(np.concatenate(tokens, dtype=np.int32), np.concatenate(starts)[1:], seed, seam)

@@ -3,7 +3,8 @@
 import numpy as np
 from upath import UPath
 
-from jaxpt.corpus.store import Folder, Shard, TokenStore
+from jaxpt.corpus.ranges import Folder
+from jaxpt.corpus.store import Shard, TokenStore
 from jaxpt.data.objectives import TokenIds
 
 _BEGIN, _END, _MASK = 2, 3, 4  # As in a BERT vocabulary.

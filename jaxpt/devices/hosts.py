@@ -1,23 +1,32 @@
 """Several processes acting as one: waiting for each other, and failing together."""
 
 import os
+import pickle
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import orjson
 from jax.experimental import multihost_utils
 
-from jaxpt.errors import HostLost, RunError, Stop, UserError
+from jaxpt.errors import RunError, Stop, TransientError, UserError
+from jaxpt.system.library_errors import is_transient
+from jaxpt.system.watchdog import watchdog
+
+T = TypeVar("T")
 
 
 def is_first() -> bool:
     """Whether this is the host that writes logs, metrics and the run's other small files."""
-    return is_alone() or jax.process_index() == 0
+    return index() == 0
+
+
+def index() -> int:
+    return 0 if is_alone() else jax.process_index()
 
 
 def is_alone() -> bool:
@@ -35,6 +44,17 @@ def gather(value: Any) -> list[Any]:
     return [orjson.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def broadcast(value: T) -> T:
+    """The first host's value, whatever the others give. It may be any object of some megabytes."""
+    if is_alone():
+        return value
+    encoded = np.frombuffer(pickle.dumps(value) if is_first() else b"", np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(encoded))))
+    words = np.resize(encoded, -(-size // 4) * 4).view(np.int32)
+    received = multihost_utils.broadcast_one_to_all(words)
+    return value if is_first() else pickle.loads(received.tobytes()[:size])
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """No host leaves the block until all have finished it, and one's failure is raised on all.
@@ -42,7 +62,8 @@ def together() -> Iterator[None]:
     The block may take hours, but must not use the devices.
     """
     if is_alone():
-        yield
+        with watchdog.unwatched():
+            yield
         return
     finished = threading.Event()
     waiter = threading.Thread(target=_wait_for_all, args=(finished,), daemon=True)
@@ -51,34 +72,39 @@ def together() -> Iterator[None]:
     try:
         yield
     except (Stop, OSError) as error:
-        failure = (isinstance(error, UserError), f"host {jax.process_index()}: {error}")
+        status = getattr(error, "status", TransientError.status if is_transient(error) else 1)
+        failure = (status, f"host {index()}: {error}")
     finished.set()
     waiter.join()
-    for is_users, message in filter(None, gather(failure)):
-        raise UserError(message) if is_users else RunError(message)
+    kinds = {kind.status: kind for kind in (UserError, RunError, TransientError)}
+    for status, message in filter(None, gather(failure)):
+        stop = kinds[status](message)
+        stop.on_every_host = True
+        raise stop
 
 
 def _wait_for_all(finished: threading.Event) -> None:
     # Many short meetings, because one long wait in a collective would time out.
     while not multihost_utils.process_allgather(np.int32(finished.is_set())).all():
+        watchdog.expect("Waiting for the other hosts")
         time.sleep(0.05)
 
 
 def require_agreement(facts: dict[str, Any]) -> None:
     """Stop every host if any has other facts than the first."""
     first, *others = gather(facts)
-    for index, other in enumerate(others, start=1):
+    for number, other in enumerate(others, start=1):
         for key in first | other:
             if first.get(key) != other.get(key):
                 raise UserError(
                     f"The hosts disagree on {key}: {first.get(key)} on host 0, {other.get(key)} on "
-                    f"host {index}. Give every host the same config, data and run folder."
+                    f"host {number}. Give every host the same config, data and run folder."
                 )
 
 
 def exit_soon(status: int) -> None:
     """At exit JAX waits minutes for the other hosts, which may be stuck waiting for this one."""
     if jax.distributed.is_initialized():
-        timer = threading.Timer(0.1 if status == HostLost.status else 10, os._exit, [status])
+        timer = threading.Timer(0.1 if status == TransientError.status else 10, os._exit, [status])
         timer.daemon = True
         timer.start()

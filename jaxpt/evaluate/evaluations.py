@@ -1,10 +1,10 @@
 """What is measured during a run. Given its settings, each is `(model) -> {metric: value}`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jaxpt.data.batch import Batch
 from jaxpt.data.batches import Batches
+from jaxpt.data.pipeline import own_rows
 from jaxpt.devices import hosts
 from jaxpt.evaluate.scoring import Score, score_rows
 from jaxpt.infer.model import Model
@@ -13,13 +13,11 @@ from jaxpt.infer.model import Model
 def held_out_loss(
     model: Model, *, batches: Batches, max_tokens: int, batch_size: int, scored: int
 ) -> dict[str, Any]:
-    scores = {}
+    scores, own = {}, set(own_rows(batch_size, model.mesh))
     for name in batches.sources:
-        rows: Iterable[Batch[Any]] = batches.held_out(name, max_tokens)
-        if not hosts.is_alone():
-            with hosts.together():  # If one host cannot read them, none starts to score them.
-                rows = list(rows)
-        score = score_rows(model, rows, batch_size, scored)
+        with hosts.together():  # If one host cannot read its rows, none starts to score them.
+            rows = batches.held_out(name, max_tokens, lambda number: number % batch_size in own)
+        score = score_rows(model, rows, (batch_size, batches.objective.seq_len), scored)
         if score.tokens:
             scores[name] = score
     if not scores:

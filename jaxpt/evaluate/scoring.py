@@ -15,6 +15,7 @@ from jaxpt.corpus.sources import report_unknown
 from jaxpt.data.batch import Batch
 from jaxpt.data.objectives import lay_out
 from jaxpt.data.pipeline import eval_batches
+from jaxpt.devices import hosts
 from jaxpt.devices.launches import Throttle
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
@@ -56,31 +57,40 @@ def in_bits_per_byte(value: float, *, causal: bool, digits: int = 3) -> str:
 
 
 def score_rows(
-    model: Model, rows: Iterable[Batch[np.ndarray]], batch_size: int, scored: int
+    model: Model, rows: Iterable[Batch[np.ndarray] | None], shape: tuple[int, int], scored: int
 ) -> Score:
-    """Every host passes the same rows, of which none has more than `scored` weighted targets."""
-    tokenizer, tokens, text_bytes = model.tokenizer, 0, 0
-    lengths = tokenizer.token_bytes.copy()
+    """In batches of `shape`. No row has more than `scored` weighted targets.
+
+    A host may give None for each row that is not on its own devices.
+    """
+    tokenizer, lengths = model.tokenizer, model.tokenizer.token_bytes.copy()
     if (unknown := tokenizer.vocabulary.unknown) is not None:
         lengths[unknown] = 0
+    counts: list[tuple[int, int] | None] = []
 
-    def counted(row: Batch[np.ndarray]) -> Batch[np.ndarray]:
-        nonlocal tokens, text_bytes
+    def count(row: Batch[np.ndarray]) -> tuple[int, int]:
+        """The row's scored tokens, and the bytes of text that they stand for."""
         is_scored = row.weights > 0
-        tokens += int(is_scored.sum())
-        text_bytes += int(lengths[row.targets[is_scored]].sum())
+        text_bytes = int(lengths[row.targets[is_scored]].sum())
         before = row.inputs if model.network.config.causal else np.roll(row.targets, 1)
         for first in row.targets[is_scored & (before == model.opening)]:
             # A document's first token may have a space that the text has not.
             text_bytes -= max(0, int(lengths[first]) - len(tokenizer.decode([first]).encode()))
+        return int(is_scored.sum()), text_bytes
+
+    def counted(row: Batch[np.ndarray] | None) -> Batch[np.ndarray] | None:
+        counts.append(row and count(row))
         return row
 
     losses_of = _compiled_losses(model.network, model.mesh, model.compute, scored)
     throttle, losses = Throttle(), []
-    for batch in eval_batches(map(counted, rows), batch_size, model.mesh):
+    for batch in eval_batches(map(counted, rows), *shape, model.mesh):
         losses.append(throttle(losses_of(model.params, batch, lengths > 0)))
         model.between_launches(losses[-1])
     total, of_text = np.array(jax.device_get(losses), np.float64).reshape(-1, 2).sum(0).tolist()
+    by_row = zip(*hosts.gather(counts), strict=True)
+    known = [next(filter(None, each)) for each in by_row]
+    tokens, text_bytes = np.array(known, np.int64).reshape(-1, 2).sum(0).tolist()
     return Score(total, tokens, of_text, text_bytes)
 
 
@@ -119,8 +129,8 @@ def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) 
             else:
                 yield from _masked_pieces(ids, tokenizer, seq_len)
 
-    batch_size = max(1, _TOKENS_AT_ONCE // seq_len)
-    score = score_rows(model, _packed(pieces(), seq_len), batch_size, scored=seq_len)
+    shape = max(1, _TOKENS_AT_ONCE // seq_len), seq_len
+    score = score_rows(model, _packed(pieces(), seq_len), shape, scored=seq_len)
     if not score.tokens:
         raise UserError("There is no text to score.")
     tokenizer.report_lost(lost)

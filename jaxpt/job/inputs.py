@@ -1,6 +1,7 @@
 """The tokenizer and the tokens of a run: made if need be, and checked against what it has seen."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxpt.config.load import load
 from jaxpt.config.resume import afresh, typed
@@ -16,24 +17,42 @@ from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 
+class Shared(NamedTuple):
+    """What the first host hands to the others, so that it alone asks a bucket or the Hub."""
+
+    tokenizer: Tokenizer
+    stores: dict[str, TokenStore]
+
+
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
     batches: Batches
     run_format: int
 
+    def shared(self) -> Shared:
+        """Each host opens the local sources itself, which shows that it has the same ones."""
+        stores = {name: rows.store for name, rows in self.batches.sources.items()}
+        return Shared(self.tokenizer, {n: store for n, store in stores.items() if store.remote})
+
 
 def open_inputs(
-    config: Config, earlier: RunDir | None = None, step: int = 0, *, compare: bool = True
+    config: Config,
+    earlier: RunDir | None = None,
+    step: int = 0,
+    *,
+    compare: bool = True,
+    shared: Shared | None = None,
 ) -> Inputs:
     """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
     run_format = earlier.format_version if earlier else FORMAT_VERSION
     earlier = earlier if compare else None
-    run_dir = locate(config.run_dir)
-    cache = user_cache() if is_local(run_dir) else run_dir / "cache"
+    run = RunDir(locate(config.run_dir))
+    cache = user_cache() if is_local(run.path) else run.cache
     cache = locate(config.data.cache_dir) if config.data.cache_dir else cache
 
-    if not (tokenizer := given_tokenizer(config, earlier)):
+    tokenizer, stores = shared or (given_tokenizer(config, earlier), {})
+    if not tokenizer:
         sources = list(config.data.sources.values())
         tokenizer = tokenizer_for(
             sources, config.tokenizer.vocab_size or 0, cache, run_format=run_format
@@ -41,7 +60,7 @@ def open_inputs(
     if earlier:  # Before the text is tokenized for nothing.
         _require_same(earlier, step, config, tokenizer, {})
     stores = {
-        name: open_source(source, tokenizer, cache, run_format=run_format)
+        name: stores.get(name) or open_source(source, tokenizer, cache, run_format=run_format)
         for name, source in config.data.sources.items()
     }
     if earlier:

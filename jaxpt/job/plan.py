@@ -19,7 +19,7 @@ from jaxpt.job.origin import Origin, origin_of
 from jaxpt.job.summary import Summary, summarise
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
-from jaxpt.system.files import locate
+from jaxpt.system.watchdog import watchdog
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def plan(
 
     Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
-    run, inputs = RunDir(locate(config.run_dir)), None
+    run, inputs = storage.run_folder(config), None
     problems: list[UserError] = []
     hosts.require_agreement(flatten(config.model_dump(mode="json")))
     with hosts.together():
@@ -69,6 +69,7 @@ def plan(
     tokenizer = inputs.tokenizer if inputs else given_tokenizer(config, origin.run)
     vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
     work = wiring.workload(config, vocab_size or 0)
+    watchdog.expect("Compiling the step")
     fit = find_fit(work, machine)
     if here and machine.chip.platform != "cpu":
         error = wiring.kernel_error(work.network, fit.layout.compute)
@@ -85,10 +86,15 @@ def plan(
 
 
 def _agreed_inputs(config: Config, origin: Origin) -> Inputs:
-    for is_my_turn in (hosts.is_first(), not hosts.is_first()):
-        with hosts.together():  # The first host makes the tokenizer and the tokens, once.
-            if is_my_turn:
-                inputs = open_inputs(config, origin.run, origin.step)
+    shared = None
+    with hosts.together():  # The first host makes the tokenizer and the tokens, once.
+        if hosts.is_first():
+            inputs = open_inputs(config, origin.run, origin.step)
+            shared = inputs.shared()
+    shared = hosts.broadcast(shared)
+    with hosts.together():
+        if not hosts.is_first():
+            inputs = open_inputs(config, origin.run, origin.step, shared=shared)
     sources = inputs.batches.sources
     hosts.require_agreement(
         {

@@ -15,17 +15,19 @@ from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.order import derive
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import hosts
-from jaxpt.errors import Diverged, HostLost, RunError, UserError
+from jaxpt.errors import Diverged, RunError, UserError
 from jaxpt.job import storage, wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.summary import describe, out_of_memory
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
+from jaxpt.runs.log import RunLog
 from jaxpt.runs.metrics import Line, MetricsFile
 from jaxpt.runs.saver import Saver
 from jaxpt.system.console import log
-from jaxpt.system.library_errors import is_lost_host, is_out_of_memory
+from jaxpt.system.library_errors import is_out_of_memory
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training import trackers
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.display import display
@@ -37,7 +39,7 @@ from jaxpt.training.step import TrainStep
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-def start(plan: Plan) -> Line:
+def start(plan: Plan, run_log: RunLog) -> Line:
     """Train to the last step. Returns the latest value of each metric."""
     log.info("%s", describe(plan.summary))
     if plan.problems:
@@ -48,20 +50,13 @@ def start(plan: Plan) -> Line:
     try:
         with ExitStack() as stack:
             _claim_folder(plan, stack)
-            return _train(plan, plan.inputs, plan.fit.step, stack)
+            return _train(plan, plan.inputs, plan.fit.step, run_log, stack)
     except Diverged as diverged:
         raise RunError(f"{diverged} {_way_back(plan, diverged.last_sound)}") from None
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if is_out_of_memory(error):
             raise RunError(out_of_memory(plan.summary)) from None
-        if jax.process_count() > 1 and is_lost_host(error):
-            raise HostLost(f"Lost contact with another host: {error}"[:300]) from None
         raise
-    except OSError as error:
-        raise RunError(
-            f"The run in {plan.config.run_dir} stopped: {error}. Its checkpoints are intact. "
-            "Make room or fix the folder, then run the same command."
-        ) from None
 
 
 def _way_back(plan: Plan, last_sound: int) -> str:
@@ -97,8 +92,9 @@ def _claim_folder(plan: Plan, stack: ExitStack) -> None:
     hosts.require_agreement({"whether they see the first host's run_dir": plan.run.path.exists()})
 
 
-def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Line:
+def _train(plan: Plan, inputs: Inputs, step: TrainStep, run_log: RunLog, stack: ExitStack) -> Line:
     config, run, last = plan.config, plan.run, plan.config.train.steps
+    watchdog.expect("Loading the weights")
     done, state = plan.origin.initial_state(step, config.seed)
     file, sinks = None, []
     with hosts.together():
@@ -106,6 +102,7 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Lin
             _write_folder(plan, inputs, done)
             file = stack.enter_context(closing(MetricsFile(run, plan.origin.run or run, done)))
             sinks = [file.append, *map(stack.enter_context, _trackers(config, run, done))]
+    run_log.start(done, f"on {plan.machine.count} × {plan.machine.chip.name}")
     unfinished = hosts.gather(file and file.unfinished)[0]
     if done == last and not unfinished:
         return {key: value for line in run.metrics() for key, value in line.items()}
@@ -113,6 +110,7 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, stack: ExitStack) -> Lin
     saver = stack.enter_context(closing(Saver(Checkpoints(run.checkpoints), config.checkpoint)))
     checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh)
     stack.enter_context(checkpointer.catching_signals())
+    watchdog.expect("Compiling the step")
     started = time.perf_counter()
     wiring.compile_steps(step, inputs.batches, [done + 1])
     log.info("Compiled the step in %.1f s.", time.perf_counter() - started)

@@ -3,13 +3,43 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any, cast
+
+import jax
 
 from jaxpt.config.run import Config
 from jaxpt.errors import RunError, UserError
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log, size
-from jaxpt.system.files import locate
+from jaxpt.system.exits import is_restarted_on_failure
+from jaxpt.system.files import in_cloud_storage, locate
+
+
+def run_folder(config: Config) -> RunDir:
+    """It touches nothing, so it also serves for a run that is to be elsewhere."""
+    for key, name in (("run_dir", config.run_dir), ("branch_from", config.branch_from or "")):
+        protocol, is_url, rest = name.partition("://")
+        if is_url and protocol != "gs":
+            fix = {"gcs": f"Write gs://{rest}.", "file": f"Write {rest}."}.get(protocol.lower())
+            raise UserError(
+                f"{key}: checkpoints can be kept in a local folder or under gs://, but not under "
+                f"{protocol}://. {fix or 'Use one of those, or mount the storage as a folder.'}"
+            )
+    return RunDir(locate(config.run_dir))
+
+
+def keep_compiled_programs_in(run: RunDir) -> None:
+    """On a cluster, unless the user has chosen a place. Call it before anything is compiled.
+
+    Only the first host writes JAX's cache. If the others could not read it, they alone would
+    compile after a restart, and on GPUs wait for ever for the first to share its autotuning.
+    """
+    is_shared = is_restarted_on_failure() or in_cloud_storage(run.path)
+    if is_shared and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(run.cache.absolute() / "compiled"))
+        if in_cloud_storage(run.path):  # XLA's own caches need a local folder.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def state_of(run: RunDir) -> object:
@@ -19,6 +49,8 @@ def state_of(run: RunDir) -> object:
 
 def check_folder(run: RunDir, *, unused: bool) -> None:
     """Without making or changing anything."""
+    if in_cloud_storage(run.path):
+        cast(Any, run.path.fs).require_bucket(run.path.path)
     if not run.started:
         ours = ("config.yaml", "metrics.jsonl", "tokenizer")
         found = [name for name in ours if (run.path / name).exists()]

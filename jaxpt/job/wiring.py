@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpt.config.run import Config
 from jaxpt.data.batches import Batches
-from jaxpt.data.pipeline import StepBatch
+from jaxpt.data.pipeline import StepBatch, train_batches
 from jaxpt.devices.chips import Chip
 from jaxpt.evaluate.evaluations import held_out_loss, samples
 from jaxpt.fit.workload import Workload
@@ -23,6 +23,7 @@ from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 from jaxpt.optim.schedule import BranchPoint, learning_rate
 from jaxpt.runs.metrics import Line
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
@@ -37,6 +38,7 @@ def step_function(
     config: Config, step: TrainStep, branch: BranchPoint | None = None
 ) -> StepFunction:
     """The compiled step, with the config's settings for each step's number."""
+    compiled: set[int | None] = set()
 
     def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
         controls = Controls(
@@ -48,16 +50,22 @@ def step_function(
             new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
         )
         capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)
+        if capacity not in compiled:
+            watchdog.expect("Compiling the step")
+            compiled.add(capacity)
         return step(state, batch.batch, controls, capacity)
 
     return run
 
 
-def compile_steps(step: TrainStep, batches: Batches, numbers: Iterable[int]) -> None:
+def compile_steps(step: TrainStep, batches: Batches, numbers: Sequence[int]) -> None:
     """The programs that these steps need, so that compiling is not taken for training."""
-    for number in numbers:
-        documents = batches.most_segments(batches.mixture.draws(number))
-        step.compiled(step.compute.kernel.capacity_for(documents))
+    kernel = step.compute.kernel
+    if not kernel.capacities:
+        step.compiled(kernel.capacity_for(0))
+        return
+    for batch in train_batches(batches, numbers, step.mesh, count_segments=True):
+        step.compiled(kernel.capacity_for(batch.most_segments or 0))
 
 
 def kernel_error(network: Network, compute: Compute) -> float:

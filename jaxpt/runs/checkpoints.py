@@ -20,10 +20,11 @@ from upath import UPath
 
 from jaxpt.config.training import CheckpointConfig
 from jaxpt.devices import hosts
-from jaxpt.errors import RunError, UserError
+from jaxpt.errors import RunError, TransientError, UserError
+from jaxpt.runs.folder import COMMIT_FILE
 from jaxpt.system.console import log
-from jaxpt.system.files import is_local, move_folder, remove_folder
-from jaxpt.system.library_errors import gist, is_unreachable
+from jaxpt.system.files import is_local, move_folder, remove_file, remove_folder
+from jaxpt.system.library_errors import gist, is_transient, is_unreachable
 
 Tree = dict[str, Any]
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Checkpoints:
             if "step" in own or "checksums" not in own:
                 return own.get("step")
             # Release 0.1 did not record it, but Orbax notes where it wrote the folder.
-            noted = re.search(r"/(\d+)$", (path / "commit_success.txt").read_text())
+            noted = re.search(r"/(\d+)$", (path / COMMIT_FILE).read_text())
             return int(noted[1]) if noted else number
         return None
 
@@ -121,10 +122,10 @@ class Checkpoints:
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises a bare Exception for a cut file.
-            failure = (is_unreachable(error), gist(error))
-        for unreachable, problem in sorted(filter(None, hosts.gather(failure)), reverse=True):
+            failure = (is_transient(error), is_unreachable(error), gist(error))
+        for passing, unreachable, problem in sorted(filter(None, hosts.gather(failure)))[-1:]:
             if unreachable:
-                raise RunError(
+                raise (TransientError if passing else RunError)(
                     f"{name} could not be read: {problem}. It is left as it is: run the same "
                     f"command again. If it stays unreadable, move it out of {self.folder}."
                 )
@@ -187,6 +188,9 @@ class Checkpoints:
             elif not (
                 step in steps[-config.keep :] or (path / "keep").exists() or path.is_symlink()
             ):
-                if is_local(path):  # Renamed first, so that a kill leaves no half of a step.
+                # It stops being a checkpoint first, so that a kill leaves no half of one.
+                if is_local(path):
                     path = path.rename(path.with_name(f"{step}{ocp.step.TMP_DIR_SUFFIX}"))
+                else:
+                    remove_file(path / COMMIT_FILE)
                 remove_folder(path)

@@ -1,12 +1,13 @@
 """What a run folder holds, and where."""
 
+import fcntl
 import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import orjson
 from filelock import FileLock, Timeout
@@ -18,6 +19,7 @@ from jaxpt.config.yaml_file import to_yaml
 from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import (
+    in_cloud_storage,
     is_local,
     locate,
     read_json,
@@ -27,10 +29,14 @@ from jaxpt.system.files import (
     write_json,
     write_whole,
 )
+from jaxpt.system.lease import Lease
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = RUN_FORMAT
 """Of new runs. A run keeps the format that it began with, because that decides its batches."""
+
+COMMIT_FILE = "commit_success.txt"
+"""Orbax writes it last. Only a checkpoint that has it was saved to the end."""
 
 _METRICS = frozenset({"loss", "lr", "skipped", "eval_loss", "samples", "evaluation_failed"})
 """Each line that jaxpt writes has one of these."""
@@ -64,6 +70,23 @@ class RunDir:
     @property
     def config_file(self) -> UPath:
         return self.path / "config.yaml"
+
+    @property
+    def log_file(self) -> UPath:
+        return self.path / "log.txt"
+
+    @property
+    def cache(self) -> UPath:
+        """Tokens and compiled programs, for hosts that share nothing but this folder."""
+        return self.path / "cache"
+
+    def newest_checkpoint(self) -> int | None:
+        """Going by the files' names alone, which takes no JAX."""
+        if not self.checkpoints.exists():
+            return None
+        names = [path.name for path in self.checkpoints.iterdir()]
+        steps = sorted(map(int, filter(str.isdecimal, names)), reverse=True)
+        return next((n for n in steps if (self.checkpoints / str(n) / COMMIT_FILE).exists()), None)
 
     @property
     def format_version(self) -> int:
@@ -129,10 +152,23 @@ class RunDir:
                 write_whole(folder / path.name, path.read_bytes())
         return folder
 
+    def is_in_use(self) -> bool:
+        """Whether a process trains here. A killed one's lease takes a minute to lapse."""
+        if in_cloud_storage(self.path):
+            return Lease(self.path).is_held()
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def require_unused(self) -> None:
-        if (self.path / ".lock").exists():
-            with self._lock():
-                pass
+        if in_cloud_storage(self.path):
+            if holder := Lease(self.path).living_holder():
+                self._refuse(holder)
+        elif self.is_in_use():
+            self._refuse()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -156,14 +192,18 @@ class RunDir:
                             folder.rmdir()
 
     def _lock(self) -> AbstractContextManager[object]:
-        if not is_local(self.path):
-            return nullcontext()  # A bucket has no locks.
-        try:
-            return FileLock(str(self.path / ".lock")).acquire(blocking=False)
+        if in_cloud_storage(self.path):
+            return Lease(self.path).held(when_in_use=self._refuse)
+        try:  # `is_in_use` holds it for an instant.
+            return FileLock(str(self.path / ".lock")).acquire(timeout=0.2)
         except Timeout:
-            raise UserError(
-                f"{self.path} is in use by another jaxpt process. Stop it, or change run_dir."
-            ) from None
+            self._refuse()
+
+    def _refuse(self, holder: str = "") -> NoReturn:
+        raise UserError(
+            f"{self.path} is in use by another jaxpt process{holder and ' on '}{holder}. "
+            "Stop it, or change run_dir."
+        ) from None
 
 
 def split_step(name: str) -> tuple[str, int | None]:

@@ -2,11 +2,15 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 import orjson
 
+from jaxpt.errors import TransientError
 from jaxpt.runs.folder import RunDir
+from jaxpt.system.console import log
 from jaxpt.system.files import is_local, read_json, remove_file, write_json, write_whole
 
 Line = dict[str, Any]
@@ -43,22 +47,36 @@ class MetricsFile:
     def hold(self, line: Line) -> None:
         """Keep a line, and all before it, safe from a crash until it is appended and released."""
         self._sync()
-        write_json(self._held, line)
+        with self._unless_the_bucket_fails():
+            write_json(self._held, line)
 
     def release(self) -> None:
-        self._sync()
-        remove_file(self._held)
+        if self._sync():
+            with self._unless_the_bucket_fails():
+                remove_file(self._held)
 
     def close(self) -> None:
         with self._file:
             self._sync()
 
-    def _sync(self) -> None:
-        if is_local(self._path):
-            os.fsync(self._file.fileno())
-        else:
-            self._file.seek(0)
-            write_whole(self._path, self._file.read())
+    def _sync(self) -> bool:
+        """Whether every line is now stored."""
+        with self._unless_the_bucket_fails():
+            if is_local(self._path):
+                os.fsync(self._file.fileno())
+            else:
+                self._file.seek(0)
+                write_whole(self._path, self._file.read())
+            return True
+        return False
+
+    @contextmanager
+    def _unless_the_bucket_fails(self) -> Iterator[None]:
+        """A failed upload must not cost the run a checkpoint, and the next one makes up for it."""
+        try:
+            yield
+        except TransientError as error:
+            log.warning("%s is not up to date: %s", self._path, error)
 
 
 def _encode(line: Line) -> bytes:

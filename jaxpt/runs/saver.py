@@ -8,10 +8,10 @@ import orbax.checkpoint as ocp
 
 from jaxpt.config.training import CheckpointConfig
 from jaxpt.devices import hosts
-from jaxpt.errors import RunError
+from jaxpt.errors import RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints, Tree, checksums
 from jaxpt.system.console import optional
-from jaxpt.system.library_errors import gist
+from jaxpt.system.library_errors import gist, is_lost_host, is_transient
 
 
 class Saver:
@@ -72,11 +72,12 @@ class Saver:
 
     def _failure(self, error: Exception) -> RunError:
         folder = self._checkpoints.folder
-        with suppress(OSError):
-            self._checkpoints.remove_unfinished()
+        failed = f"Could not save step {self._step} in {folder}: {gist(error).rstrip('.')}."
+        if is_transient(error) or (is_lost_host(error) and not hosts.is_alone()):
+            return TransientError(f"{failed} Run the same command again.")
+        if hosts.is_alone():  # Otherwise the next start does it, once no host writes any more.
+            with suppress(OSError):
+                self._checkpoints.remove_unfinished()
         earlier = [step for step in self._checkpoints.steps() if step < self._step]
         intact = f"Step {earlier[-1]} is intact. " if earlier else ""
-        return RunError(
-            f"Could not save step {self._step} in {folder}: {gist(error)}. {intact}"
-            "Make room or fix the folder, then run the same command."
-        )
+        return RunError(f"{failed} {intact}Make room or fix the folder, then run the same command.")

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import random
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,10 @@ from fsspec.implementations.local import LocalFileSystem
 from upath import UPath
 
 from jaxpt.errors import UserError
+from jaxpt.system.library_errors import is_transient
+
+for _protocol in ("gs", "gcs"):
+    fsspec.register_implementation(_protocol, "jaxpt.system.gcs.CloudStorage", clobber=True)
 
 
 def locate(name: str | os.PathLike[str] | UPath) -> UPath:
@@ -31,6 +37,10 @@ def is_local(path: UPath) -> bool:
     return isinstance(path, Path)
 
 
+def in_cloud_storage(path: UPath) -> bool:
+    return path.protocol in ("gs", "gcs")
+
+
 def user_cache() -> UPath:
     """Where tokenizers, tokens and compiled programs are kept between runs."""
     return locate(os.environ.get("JAXPT_CACHE") or platformdirs.user_cache_dir("jaxpt"))
@@ -47,6 +57,21 @@ def write_whole(path: UPath, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def append(path: UPath, content: bytes) -> None:
+    """Add to a file that other processes add to as well. In a bucket, that means rewriting it."""
+    if not in_cloud_storage(path):
+        with path.open("ab") as file:
+            file.write(content)
+        return
+    bucket: Any = path.fs
+    while True:
+        found = bucket.fresh_info(path.path)
+        old, generation = (bucket.cat_file(path.path), found["generation"]) if found else (b"", 0)
+        if content in old or bucket.replace_if(path.path, int(generation), old + content):
+            return  # It is there already if only the reply to an earlier try was lost.
+        time.sleep(random.random())
 
 
 def remove_file(path: UPath) -> None:
@@ -82,6 +107,8 @@ def read_text(path: UPath) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
     except OSError as error:
+        if is_transient(error):
+            raise
         raise UserError(f"{path}: cannot be read: {error.strerror or 'no such file'}.") from None
 
 

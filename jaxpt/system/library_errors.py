@@ -1,6 +1,11 @@
 """Libraries' errors that have no class of their own, and so are recognised by their text."""
 
+import errno
 import re
+
+from jaxpt.errors import TransientError
+
+_FAILING_DISK = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOTCONN)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -18,16 +23,30 @@ def is_late_write(error: BaseException | None) -> bool:
     return str(error) == "Event loop is closed"
 
 
+def is_transient(error: BaseException | None) -> bool:
+    """Whether the disk or the network failed in a way that may pass."""
+    if error is None or disk_fault(error):
+        return False
+    statuses = "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
+    words = "Input/output error|Stale file handle|Too many open files|Could not connect to"
+    return (
+        isinstance(error, TransientError | ConnectionError | TimeoutError)
+        or getattr(error, "errno", None) in _FAILING_DISK
+        or bool(re.search(rf"({statuses}):|{words}|\b(429|50[0234]) [A-Z]", str(error)))
+        or is_transient(error.__cause__ or error.__context__)
+    )
+
+
 def is_unreachable(error: BaseException | None) -> bool:
     """Whether a read failed in the disk or the network, and so says nothing about the content."""
     if error is None:
         return False
     absent = FileNotFoundError | NotADirectoryError | IsADirectoryError
-    statuses = "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED"
-    words = "Input/output error|Stale file handle|Too many open files|Permission denied"
+    refusals = "(EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED):|Permission denied"
     return (
-        (isinstance(error, OSError) and not isinstance(error, absent))
-        or bool(re.search(rf"({statuses}):|{words}|\b(429|50[0234]) [A-Z]", str(error)))
+        is_transient(error)
+        or (isinstance(error, OSError) and not isinstance(error, absent))
+        or bool(re.search(refusals, str(error)))
         or is_unreachable(error.__cause__ or error.__context__)
     )
 

@@ -16,6 +16,7 @@ from jaxpt.devices.mesh import placed
 from jaxpt.errors import Interrupted
 from jaxpt.runs.metrics import Line, MetricsFile
 from jaxpt.runs.saver import Saver
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training.metrics import Every
 from jaxpt.training.step import State
 
@@ -68,6 +69,7 @@ class Checkpointer:
 
     def leave_if_signalled(self, after: Any) -> None:
         """For every host to call between an evaluation's launches, within `observing`."""
+        watchdog.expect("An evaluation")
         if not self._signal:
             self._signal, _ = self._max_over_hosts([self._own_signal, 0], after)
         if self._signal:
@@ -104,6 +106,7 @@ class Checkpointer:
                 self._metrics.release()
             if step == self._last_step or not self._signal:
                 return
+        watchdog.expect(f"Saving step {step}")
         self.saver.wait()
         raise Interrupted(self._signal, step)
 

@@ -11,6 +11,7 @@ from jaxpt.devices.launches import Throttle
 from jaxpt.errors import Stop
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.metrics import MetricsLogger
 from jaxpt.training.step import State
@@ -36,6 +37,7 @@ def train(
     throttle = Throttle()
     for batch in batches:
         step = batch.step
+        watchdog.step(step)
         state, metrics = train_step(state, batch)  # Returns before the device finishes.
         logger.add(step, throttle(metrics))
 
@@ -44,12 +46,15 @@ def train(
             continue
 
         line = logger.flush()  # Waits for the device.
+        watchdog.expect(f"Saving or evaluating step {step}")
         if checkpointer:
             checkpointer.saver.prune(logger.last_sound)
             with checkpointer.observing(state, line, save=saving):
                 observe(state, line, logger, observers)
         else:
             observe(state, line, logger, observers)
+        watchdog.step(step + 1)
+    watchdog.expect("Saving the last step")
     if checkpointer and not logger.unsound_steps:
         checkpointer.saver.prune(logger.last_step + 1)  # No later step will vouch for the last.
     return state

@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases. One that fails is dropped, and training goes on."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -33,7 +34,9 @@ def tensorboard(run: UPath, step: int) -> Iterator[Send]:
 def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> Iterator[Send]:
     import wandb
 
-    settings = wandb.Settings(silent=True, console="off", login_timeout=10, init_timeout=30)
+    settings = wandb.Settings(
+        silent=True, console="off", login_timeout=10, init_timeout=30, finish_timeout=60
+    )
     with wandb.init(
         project=project,
         name=run.name,
@@ -67,8 +70,9 @@ def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callab
     try:
         yield write
     finally:
+        ending = sys.exc_info()  # A tracker that sees the error marks its run as failed.
         with optional(name):
-            opened.close()
+            opened.__exit__(*ending)
 
 
 def _is_number(value: Any) -> bool:

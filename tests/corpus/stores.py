@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import read_texts
-from jaxpt.corpus.store import Folder, Shard, TokenStore
+from jaxpt.corpus.ranges import Folder
+from jaxpt.corpus.store import Shard, TokenStore
 from jaxpt.system.files import locate
 
 END = 256

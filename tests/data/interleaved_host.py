@@ -1,4 +1,4 @@
-"""One of two hosts with four devices each. Prints the rows that it read, and the whole batch."""
+"""One of two hosts with four devices each. Prints the rows that it read, and whole batches."""
 
 import json
 
@@ -7,22 +7,21 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jaxpt.data.batch import Batch
-from jaxpt.data.pipeline import to_devices
+from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import cluster
+from jaxpt.devices.mesh import MeshShape
+from tests.data.stores import batches_of, interleaved_documents
 
 cluster.join()
 a, b = ([device for device in jax.devices() if device.process_index == n] for n in (0, 1))
 # Each pair of devices shares two rows: host 0 has the first pair and the last.
 grid = np.array([a[:2], b[:2], b[2:], a[2:]]).reshape(2, 2, 2)
-read = []
+mesh = Mesh(grid.reshape(*grid.shape, *[1] * (len(MeshShape._fields) - 3)), MeshShape._fields)
+batches, read = batches_of({"main": interleaved_documents()}, batch_size=8), []
+rows = batches.rows
+batches.rows = lambda draws: read.extend(index for _, index in draws) or rows(draws)
 
-
-def row(number):
-    read.append(number)
-    return Batch(*[np.full(3, 10 * number + field, np.int32) for field in range(5)])
-
-
-batch = to_devices(row, (8, 3), Mesh(grid, ("data", "fsdp", "tensor")))
-targets = multihost_utils.process_allgather(batch.targets, tiled=True)
-print(json.dumps({"read": sorted(read), "targets": targets[:, 0].tolist()}))
+loaded = list(train_batches(batches, range(1, 13), mesh, count_segments=True))
+targets = [multihost_utils.process_allgather(each.batch.targets, tiled=True) for each in loaded]
+found = {"read": sorted(read), "most_segments": [each.most_segments for each in loaded]}
+print(json.dumps(found | {"targets": np.stack(targets).tolist()}))

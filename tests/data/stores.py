@@ -19,6 +19,9 @@ class Store:
         self.firsts = np.cumsum([0, *map(len, documents)])[:-1]
         self.reads = []
 
+    def ranges(self, start, stop):
+        return []
+
     def read(self, start, stop):
         self.reads.append(start)
         return self.ids[start:stop]
@@ -36,4 +39,10 @@ def batches_of(sources, *, seq_len=16, batch_size=4, holdout=0, seed=0, weights=
 
 def steps(batches, first, count):
     plan = batches.mixture.steps_from(first)
-    return [stack([batches.row(draw) for draw in next(plan)]) for _ in range(count)]
+    return [stack(batches.rows(next(plan))) for _ in range(count)]
+
+
+def interleaved_documents():
+    """Of such uneven length that batches differ in their most segments."""
+    lengths = np.random.default_rng(0).choice([1, 2, 30], 300)
+    return [[BEGIN, *range(10, 10 + length), END] for length in lengths]

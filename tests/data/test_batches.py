@@ -2,7 +2,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from jaxpt.data.pipeline import eval_batches, train_batches
 from jaxpt.data.rows import Row
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from tests import commands
-from tests.data.stores import BEGIN, END, IDS, MASK, batches_of, steps
+from tests.data.stores import BEGIN, END, IDS, MASK, batches_of, interleaved_documents, steps
 
 
 def counting(tokens):
@@ -83,7 +82,7 @@ def test_held_out_tokens_are_never_trained_on_and_a_short_row_is_padded():
         batches.held_out("main", max_tokens=1000),
         make_mesh(MeshShape(), jax.devices()[:1]),
     )
-    (held_out,) = jax.device_get(list(eval_batches(rows, 2, mesh)))
+    (held_out,) = jax.device_get(list(eval_batches(rows, 2, 16, mesh)))
 
     assert max(batch.targets.max() for batch in steps(batches, 1, 20)) == 89
     assert held_out.inputs.shape == (2, 16)
@@ -128,14 +127,6 @@ def test_masks_are_fresh_each_epoch_and_a_short_text_always_has_one():
     assert {mask.argmax() for mask in masks} == {1, 2, 3}
 
 
-@pytest.mark.parametrize("objective", ["causal", "masked"])
-def test_no_row_has_more_segments_than_the_hosts_reckon_with(objective):
-    batches = batches_of({"main": framed(1, 9)}, seq_len=128, batch_size=1, objective=objective)
-    plan = batches.mixture.steps_from(1)
-    for draws in (next(plan) for _ in range(100)):
-        assert 0 <= batches.most_segments(draws) - (batches.row(*draws).segments.max() + 1) <= 1
-
-
 @pytest.mark.parametrize("shape", [MeshShape(), MeshShape(2, 2, 2)], ids=str)
 def test_the_pipeline_gives_the_same_batches_on_any_mesh(shape):
     batches = batches_of(counting(900))
@@ -147,10 +138,18 @@ def test_the_pipeline_gives_the_same_batches_on_any_mesh(shape):
 
 
 def test_a_host_reads_the_rows_of_its_devices_wherever_they_lie_and_no_others():
-    script = [sys.executable, Path(__file__).with_name("interleaved_host.py")]
+    script = [sys.executable, "-m", "tests.data.interleaved_host"]
     environments = commands.cluster_environments(2, devices=4)
-    hosts = [subprocess.Popen(script, stdout=subprocess.PIPE, env=env) for env in environments]
+    hosts = [
+        subprocess.Popen(script, stdout=subprocess.PIPE, env=env, cwd=commands.ROOT)
+        for env in environments
+    ]
     found = [json.loads(re.search(rb"{.*}", host.communicate(timeout=300)[0])[0]) for host in hosts]
 
-    assert [each["read"] for each in found] == [[0, 1, 6, 7], [2, 3, 4, 5]]
-    assert [each["targets"] for each in found] == [[1, 11, 21, 31, 41, 51, 61, 71]] * 2
+    whole = steps(batches_of({"main": interleaved_documents()}, batch_size=8), 1, 12)
+    most = [int(batch.segments.max()) + 1 for batch in whole]
+    assert len(set(most)) > 1
+    for each, own in zip(found, [[0, 1, 6, 7], [2, 3, 4, 5]], strict=True):
+        assert each["read"] == [8 * step + row for step in range(12) for row in own]
+        assert each["targets"] == [batch.targets.tolist() for batch in whole]
+        assert each["most_segments"] == most

@@ -48,7 +48,7 @@ def test_training_stays_a_few_steps_ahead_however_seldom_it_logs(device):
 
 def test_evaluation_stays_a_few_batches_ahead(device, _finished, monkeypatch):
     monkeypatch.setattr(scoring, "_compiled_losses", lambda *_: lambda *_: device.launch([0.5, 0]))
-    score = scoring.score_rows(jaxpt.load(_finished), [blank(32)] * 100, 1, scored=32)
+    score = scoring.score_rows(jaxpt.load(_finished), [blank(32)] * 100, (1, 32), scored=32)
     assert score.total_loss == 50 and 2 <= device.longest_queue <= 8
 
 

@@ -5,14 +5,19 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.devices.machine import Machine
+from jaxpt.job import start as starting
 from jaxpt.job.plan import plan
-from jaxpt.job.start import start
+from jaxpt.runs.log import RunLog
 from tests import toy
 
 
 def planned(config, *overrides):
     machine = Machine(Machine.at_hand().chip, 1, devices=jax.devices()[:1])
     return plan(load_config(config, overrides), machine)
+
+
+def start(plan):
+    return starting.start(plan, RunLog(plan.run, host=0))
 
 
 def contents(folder):

@@ -1,10 +1,12 @@
 """A Cloud Storage emulator, in a network namespace that has nothing else but loopback."""
 
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 
 from tests.commands import environment, require
 from tests.launch.cloud import HERE, wait_for
@@ -35,10 +37,11 @@ class Bucket:
         require(emulator and emulator.origin, "pip install gcp-storage-emulator")
         require(shutil.which("ip"), "install iproute2")
         script = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        log = folder / "emulator.log"
+        self._folder, log = folder, folder / "emulator.log"
+        self.fail(seconds=0)
         with log.open("w") as file:
             self._server = subprocess.Popen(
-                [*offline(), *script, sys.executable, HERE / "emulator.py"],
+                [*offline(), *script, sys.executable, HERE / "emulator.py", folder],
                 stdout=file,
                 stderr=file,
             )
@@ -50,6 +53,19 @@ class Bucket:
         self.variables = {**VARIABLES, "CLOUDSDK_CONFIG": str(folder / "gcloud")}
         assert "GOOGLE_APPLICATION_CREDENTIALS" not in os.environ, "unset it for these tests"
 
+    def fail(self, seconds, status=503, delay=0, match=""):
+        """For so long, delay the requests that match, and answer them with `status`, if any."""
+        fault = {"until": time.time() + seconds, "status": status, "delay": delay, "match": match}
+        (self._folder / "faults.new").write_text(json.dumps(fault))
+        (self._folder / "faults.new").replace(self._folder / "faults.json")
+
+    def requests(self):
+        """Those since the last call, each as its method and its address."""
+        log = self._folder / "requests.log"
+        lines = log.read_text().splitlines()
+        log.write_text("")
+        return lines
+
     def start(self, *command, **variables):
         return subprocess.Popen(
             [*self.inside, *map(str, command)],
@@ -59,9 +75,9 @@ class Bucket:
             env=environment(**self.variables, **variables),
         )
 
-    def run(self, *command, status=0):
+    def run(self, *command, status=0, **variables):
         """Returns stdout and stderr."""
-        process = self.start(*command)
+        process = self.start(*command, **variables)
         output, messages = process.communicate()
         assert process.returncode == status, messages
         assert "Traceback" not in messages, messages

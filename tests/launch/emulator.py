@@ -1,13 +1,29 @@
-"""gcp-storage-emulator on loopback, with one header that it lacks and Cloud Storage sends."""
+"""gcp-storage-emulator on loopback, with what it lacks of Cloud Storage, and with faults to order.
 
+It obeys `faults.json` in the folder that it is given, and notes each request in `requests.log`.
+"""
+
+import json
+import re
 import socketserver
+import sys
+import threading
+import time
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
+from gcp_storage_emulator import server
 from gcp_storage_emulator.exceptions import NotFound
-from gcp_storage_emulator.handlers import objects
-from gcp_storage_emulator.server import create_server
+from gcp_storage_emulator.handlers import buckets, objects
+from gcp_storage_emulator.storage import Storage
 
-download = objects.download
+FOLDER = Path(sys.argv[1])
+download, upload = objects.download, objects._multipart_upload
+storage_lock = threading.Lock()
 
 
 def download_with_generation(request, response, storage, *arguments):
@@ -18,7 +34,54 @@ def download_with_generation(request, response, storage, *arguments):
     download(request, response, storage, *arguments)
 
 
-objects.download = download_with_generation
-socketserver.TCPServer.request_queue_size = 256  # Orbax opens many connections at once.
-create_server("127.0.0.1", 9023, in_memory=True, default_bucket="bucket").start()
+def upload_with_precondition(request, response, storage):
+    if wanted := request.query.get("ifGenerationMatch"):
+        name, generation = request.query.get("name", [request.data["meta"]["name"]])[0], "0"
+        with suppress(NotFound):
+            generation = storage.get_file_obj(request.params["bucket_name"], name)["generation"]
+        if wanted != [generation]:
+            response.status = HTTPStatus.PRECONDITION_FAILED
+            return
+    upload(request, response, storage)
+
+
+def in_turn(handler):
+    """The storage is not made for threads. A client that is frozen must not hold it up."""
+
+    def handle(request, *arguments):
+        _ = request.data
+        with storage_lock:
+            handler(request, *arguments)
+
+    return handle
+
+
+class Router(server.Router):
+    def handle(self, method):
+        handler = self._request_handler
+        line = f"{method} {unquote(handler.path)}"
+        with (FOLDER / "requests.log").open("a") as file:
+            file.write(f"{line}\n")
+        fault = json.loads((FOLDER / "faults.json").read_text())
+        if fault and time.time() < fault["until"] and re.search(fault["match"], line):
+            time.sleep(fault["delay"])
+            if fault["status"]:
+                server._read_raw_data(handler)
+                response = server.Response(handler)
+                response.status = HTTPStatus(fault["status"])
+                response.json({"error": {"code": fault["status"], "message": "Injected"}})
+                return response.close()
+        with suppress(ConnectionError):
+            super().handle(method)
+
+
+objects._multipart_upload = upload_with_precondition
+for _, handlers in server.HANDLERS:
+    for method, handler in handlers.items():
+        handlers[method] = in_turn(download_with_generation if handler is download else handler)
+server.Router = Router
+socketserver.TCPServer.request_queue_size = 1024  # Orbax opens many connections at once.
+buckets.create_bucket("bucket", storage := Storage(use_memory_fs=True))
+listening = ThreadingHTTPServer(("127.0.0.1", 9023), partial(server.RequestHandler, storage))
 print("started", flush=True)
+listening.serve_forever()
