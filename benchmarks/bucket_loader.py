@@ -48,14 +48,16 @@ def alone(requests) -> None:
     loader = iter(pipeline.train_batches(open_inputs(config).batches, STEPS, mesh))
     next(loader)
     print(f"One host: its first batch after {time.perf_counter() - started:.1f} s.")
-    rates, before = [], requests.value
+    rates, before, cpu = [], requests.value, time.process_time()
     for _ in range(9):
         started = time.perf_counter()
         jax.block_until_ready(list(islice(loader, 20)))
         rates.append(20 * ROWS / (time.perf_counter() - started))
-    each = (requests.value - before) / (9 * 20 * ROWS)
+    rows = 9 * 20 * ROWS
+    each, cpu = (requests.value - before) / rows, (time.process_time() - cpu) / rows
     spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-    print(f"It then reads {median(rates):,.0f} rows/s ({spread}), at {each:.2f} requests a row.")
+    print(f"It then reads {median(rates):,.0f} rows/s ({spread}).")
+    print(f"A row takes {each:.2f} requests and {1e6 * cpu:.0f} µs of processor time.")
 
 
 def one_of_many(requests) -> None:

@@ -15,7 +15,8 @@ PORT, PAGE = 9024, 1000
 
 
 def objects_of(work: Path, manifest: dict) -> dict[str, bytes]:
-    objects = {f"tokens/tokenizer/{p.name}": p.read_bytes() for p in (work / "saved").iterdir()}
+    saved = filter(Path.is_file, (work / "saved").rglob("*"))
+    objects = {f"tokens/tokenizer/{p.relative_to(work / 'saved')}": p.read_bytes() for p in saved}
     objects["tokens/manifest.json"] = json.dumps(manifest).encode()
     for suffix in ("bin", "idx", "sum", "src"):
         content = (work / f"shard.{suffix}").read_bytes()

@@ -37,6 +37,8 @@ class Interrupted(Stop):
 class Diverged(RunError):
     """The weights are ruined. Those before step `last_sound` were not."""
 
+    on_every_host = True
+
     def __init__(self, reason: str, last_sound: int):
         super().__init__(f"The run has diverged: {reason}.")
         self.last_sound = last_sound

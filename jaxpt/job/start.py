@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -20,6 +20,7 @@ from jaxpt.job import storage, wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.summary import describe, out_of_memory
+from jaxpt.job.supervise import logged_at_once
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
 from jaxpt.runs.log import RunLog
@@ -48,11 +49,18 @@ def start(plan: Plan, run_log: RunLog) -> Line:
         "only a plan with data, for the devices at hand, can start"
     )
     try:
-        with ExitStack() as stack:
+        with ExitStack() as stack, logged_at_once(run_log), _memory_explained(plan):
             _claim_folder(plan, stack)
             return _train(plan, plan.inputs, plan.fit.step, run_log, stack)
     except Diverged as diverged:
-        raise RunError(f"{diverged} {_way_back(plan, diverged.last_sound)}") from None
+        diverged.args = (f"{diverged} {_way_back(plan, diverged.last_sound)}",)
+        raise
+
+
+@contextmanager
+def _memory_explained(plan: Plan) -> Iterator[None]:
+    try:
+        yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if is_out_of_memory(error):
             raise RunError(out_of_memory(plan.summary)) from None

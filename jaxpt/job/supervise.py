@@ -32,6 +32,19 @@ def supervised(run: RunDir, config: WatchdogConfig) -> Iterator[RunLog]:
 
 
 @contextmanager
+def logged_at_once(run_log: RunLog) -> Iterator[None]:
+    """Write one host's failure down before it cleans up, since JAX may abort it meanwhile."""
+    try:
+        with statuses_for_launchers():
+            yield
+    except Stop as stop:
+        if run_log.has_started and not (hosts.is_alone() or stop.on_every_host):
+            run_log.end(stop.status, str(stop))
+            run_log.finish()
+        raise
+
+
+@contextmanager
 def statuses_for_launchers() -> Iterator[None]:
     """Whatever a restart may mend becomes a TransientError."""
     try:

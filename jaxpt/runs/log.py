@@ -55,11 +55,11 @@ class RunLog(logging.Handler):
     def listening(self) -> Iterator[None]:
         log.addHandler(self)
         try:
-            with before_abort(self._finish):
+            with before_abort(self.finish):
                 yield
         finally:
             log.removeHandler(self)
-            self._finish()
+            self.finish()
 
     @property
     def has_started(self) -> bool:
@@ -99,7 +99,8 @@ class RunLog(logging.Handler):
                 append(self._run.log_file, "".join(lines).encode())
                 del self._lines[: len(lines)]
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Write what is left, but do not wait out an outage. Later lines are dropped."""
         self._ended.set()
         if self.has_started:
             self._writer.join(_LAST_FLUSH_SECONDS)

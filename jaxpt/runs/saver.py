@@ -11,7 +11,8 @@ from jaxpt.devices import hosts
 from jaxpt.errors import RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints, Tree, checksums
 from jaxpt.system.console import optional
-from jaxpt.system.library_errors import gist, is_lost_host, is_transient
+from jaxpt.system.files import is_local
+from jaxpt.system.library_errors import disk_fault, gist, is_transient
 
 
 class Saver:
@@ -73,7 +74,8 @@ class Saver:
     def _failure(self, error: Exception) -> RunError:
         folder = self._checkpoints.folder
         failed = f"Could not save step {self._step} in {folder}: {gist(error).rstrip('.')}."
-        if is_transient(error) or (is_lost_host(error) and not hosts.is_alone()):
+        is_simple = is_local(folder) and hosts.is_alone()
+        if is_transient(error) or not (is_simple or disk_fault(error)):
             return TransientError(f"{failed} Run the same command again.")
         if hosts.is_alone():  # Otherwise the next start does it, once no host writes any more.
             with suppress(OSError):

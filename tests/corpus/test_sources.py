@@ -1,11 +1,15 @@
 import gzip
 import json
+import os
 import random
 import resource
 import shutil
 import subprocess
 import sys
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +18,12 @@ import pytest
 import sentencepiece
 
 from jaxpt.config.data import ReadOptions, SourceConfig
+from jaxpt.corpus import remembered
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
+from jaxpt.data.rows import Rows, read_rows
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
@@ -323,3 +329,41 @@ def test_the_sample_does_not_depend_on_the_line_endings(here):
     unix, windows = (survey(list_files([f"{n}.txt"]), ReadOptions()) for n in ("unix", "windows"))
 
     assert sample([unix], 2000) == sample([windows], 2000)
+
+
+def test_text_is_hashed_again_only_once_it_has_changed_even_if_its_date_is_set_back(
+    here, bytewise, cache, monkeypatch
+):
+    def ids():
+        return everything(open_source(SourceConfig(path="a.txt"), bytewise, cache))[:3]
+
+    monkeypatch.setattr(remembered, "_SETTLED_SECONDS", 0.02)
+    surveys = mock.Mock(wraps=remembered.survey_files)
+    monkeypatch.setattr(remembered, "survey_files", surveys)
+    for count, text in enumerate([b"abc", b"xyz"], start=1):
+        (here / "a.txt").write_bytes(text)
+        os.utime("a.txt", (0, 0))
+        time.sleep(0.05)
+        assert list(ids()) == list(ids()) == list(text)
+        assert surveys.call_count == count
+
+    (memo,) = (cache / "surveys").iterdir()
+    memo.write_bytes(memo.read_bytes().replace(b'"text"', b'"jsonl"'))
+    assert list(ids()) == list(b"xyz")
+
+
+def test_rows_in_a_bucket_take_one_request_each_and_one_for_each_shards_checksums(
+    here, bytewise, monkeypatch
+):
+    (here / "a.txt").write_text("\n".join(prose(400, 500)))
+    source, bucket = SourceConfig(path="a.txt", split="line"), locate(f"memory://{here.name}")
+    local, remote = (open_source(source, bytewise, cache) for cache in (locate("cache"), bucket))
+    requests = mock.Mock(wraps=bucket.fs.cat_file)
+    monkeypatch.setattr(bucket.fs, "cat_file", requests)
+    for first in (0, 8):
+        expected, found = (
+            read_rows([Rows(store, 0, 0, 4097, 4096).locate(n) for n in range(first, first + 8)])
+            for store in (local, remote)
+        )
+        np.testing.assert_equal(found, expected)
+    assert Counter(call.args[0][-4:] for call in requests.mock_calls) == {".bin": 16, ".sum": 1}

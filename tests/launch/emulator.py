@@ -75,7 +75,7 @@ class Router(server.Router):
             super().handle(method)
 
 
-objects._multipart_upload = upload_with_precondition
+objects.download, objects._multipart_upload = download_with_generation, upload_with_precondition
 for _, handlers in server.HANDLERS:
     for method, handler in handlers.items():
         handlers[method] = in_turn(download_with_generation if handler is download else handler)

@@ -10,7 +10,7 @@ import huggingface_hub.constants
 import pytest
 
 from jaxpt.convert.huggingface import read_model
-from jaxpt.errors import UserError
+from jaxpt.errors import TransientError, UserError
 from jaxpt.tokenizer import load_tokenizer
 from tests.convert import folders
 
@@ -89,3 +89,19 @@ def test_being_offline_is_named_as_the_cause(monkeypatch):
 
     with pytest.raises(UserError, match=r"(?s)no such file or folder, and the Hug.*HF_HUB_OFFLINE"):
         load_tokenizer("latni")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_outage_of_the_hub_is_waited_out_and_then_left_to_a_restart(
+    tmp_path, hub, monkeypatch, status
+):
+    hub.status = status
+    monkeypatch.setenv("JAXPT_RETRY_SECONDS", "0")
+    with pytest.raises(TransientError, match=f"Hub has failed.*{status}"):
+        load_tokenizer("some/model")
+
+    folder = folders.chat(tmp_path / "chat")
+    hub.files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.*")}
+    monkeypatch.setenv("JAXPT_RETRY_SECONDS", "60")
+    threading.Timer(0.3, setattr, [hub, "status", 200]).start()
+    assert load_tokenizer("some/model").fingerprint == load_tokenizer(folder).fingerprint

@@ -11,6 +11,7 @@ import pytest
 import jaxpt
 from jaxpt import UserError
 from jaxpt.errors import RunError
+from jaxpt.training import trackers
 from tests import toy
 from tests.toy import arrays, assert_identical, losses, metrics, steps_in, train
 
@@ -244,3 +245,10 @@ def test_a_tracker_that_fails_does_not_stop_training(config, tmp_path, monkeypat
     assert messages.text.count("The profiler failed") == 1
     assert messages.text.count("TensorBoard failed") == 1
     assert "Weights & Biases failed" in messages.text
+
+
+def test_a_tracker_learns_that_its_run_failed():
+    tracker = mock.MagicMock()
+    with pytest.raises(ZeroDivisionError), trackers.guarded("A tracker", tracker):
+        raise ZeroDivisionError
+    assert tracker.__exit__.call_args.args[-3] is ZeroDivisionError

@@ -1,0 +1,176 @@
+"""What a launcher relies on: exit statuses, the watchdog, log.txt and `jaxpt status`."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import psutil
+import pytest
+
+from jaxpt.data.batches import Batches
+from jaxpt.errors import RunError, TransientError, UserError
+from jaxpt.system import watchdog as watching
+from tests import commands, toy
+
+
+def status(run):
+    (found,) = json.loads(commands.invoke("status", run, "--json"))["runs"]
+    return found
+
+
+def events(run):
+    return re.findall(r"^\S+Z host 0: (.*)", (run / "log.txt").read_text(), re.MULTILINE)
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Makes the reading of step 7's rows raise an error."""
+    rows = Batches.rows
+
+    def arrange(error):
+        def read(self, draws):
+            if error and draws[0][1] == 6 * 8:
+                raise error
+            return rows(self, draws)
+
+        monkeypatch.setattr(Batches, "rows", read)
+
+    return arrange
+
+
+@pytest.mark.parametrize(
+    ("error", "on_a_cluster", "expected"),
+    [
+        (OSError(5, "Input/output error"), False, TransientError),
+        (ConnectionResetError(104, "Connection reset by peer"), False, TransientError),
+        (jax.errors.JaxRuntimeError("INTERNAL: the device is gone"), False, TransientError),
+        (OSError(28, "No space left on device"), True, RunError),
+        (KeyError("a bug"), True, TransientError),
+        (KeyError("a bug"), False, KeyError),
+    ],
+)
+def test_only_what_a_restart_may_mend_has_status_75(
+    config, tmp_path, failing, monkeypatch, error, on_a_cluster, expected
+):
+    failing(error)
+    monkeypatch.setenv("SLURM_JOB_ID", "7" if on_a_cluster else "")
+    with pytest.raises(expected) as raised:
+        toy.train(config)
+    assert raised.type is expected
+    code = 75 if expected is TransientError else 1
+    assert events(tmp_path / "run")[-1].startswith(f"end with status {code}: ")
+    assert ("Traceback" in (tmp_path / "run/log.txt").read_text()) != isinstance(error, OSError)
+
+
+def test_status_counts_the_starts_that_saved_nothing_until_one_does(config, tmp_path, failing):
+    run, counts = tmp_path / "run", []
+    failing(OSError(5, "Input/output error\n2030-01-01T00:00:00Z host 0: start at step 0"))
+    for _ in range(3):
+        with pytest.raises(TransientError):
+            toy.train(config)
+        counts.append(status(run)["failed_starts"])
+    assert counts == [0, 1, 2]
+    assert (status(run)["state"], status(run)["checkpoint_step"]) == ("failed", 4)
+    assert "Input/output error" in commands.invoke("status", run)
+
+    failing(None)
+    last = toy.train(config)
+    expected = {"state": "finished", "step": 12, "checkpoint_step": 12, "failed_starts": 0}
+    expected |= {"loss": last["loss"], "eval_loss": last["eval_loss"], "seconds_left": 0}
+    assert status(run).items() >= expected.items()
+    starts = [event.split(",")[0] for event in events(run) if event.startswith("start")]
+    assert starts == [f"start at step {step}" for step in (0, 4, 4, 4)]
+
+
+def test_a_killed_run_is_not_running_and_the_next_start_says_so(config, tmp_path):
+    run, process = tmp_path / "run", toy.start("train", config, "train.steps=100000")
+    try:
+        toy.wait_until(toy.has_logged(run, 10), process)
+        assert status(run)["state"] == "running" and status(run)["seconds_left"] > 0
+    finally:
+        process.kill()
+        process.wait()
+    assert status(run)["state"] == "stopped" and "killed" in status(run)["ended"]
+    toy.train(config, f"train.steps={toy.steps_in(run)[-1] + 1}")
+    assert "The start before this one was killed, or lost its first host." in events(run)
+
+
+def test_status_imports_no_jax_and_refuses_what_is_no_run(finished, tmp_path):
+    script = "import sys, jaxpt.cli as c; c.app(standalone_mode=False); print('jax' in sys.modules)"
+    said = subprocess.check_output([sys.executable, "-c", script, "status", finished], text=True)
+    assert "finished at step 12 of 12" in said and said.endswith("False\n")
+    with pytest.raises(UserError, match="not a run folder"):
+        status(tmp_path)
+
+
+@pytest.mark.parametrize("url", ["gcs://bucket/run", "s3://bucket/run", "memory://run"])
+def test_a_run_folder_that_orbax_cannot_write_is_refused_at_once(config, url):
+    with pytest.raises(UserError, match="run_dir: checkpoints can be kept in a local folder or"):
+        toy.train(config, f"run_dir={url}")
+
+
+HANGING = """
+import sys, time
+from jaxpt import cli
+from jaxpt.data.batches import Batches
+from jaxpt.job import wiring
+from jaxpt.runs.saver import Saver
+
+def slowly(function):
+    return lambda *a, **k: time.sleep(1.5) or function(*a, **k)
+
+def stuck_reading(self, draws, rows=Batches.rows):
+    while draws[0][1] == 8 * 18:
+        time.sleep(1)
+    return rows(self, draws)
+
+Saver.save, wiring.compile_steps = slowly(Saver.save), slowly(wiring.compile_steps)
+wiring.held_out_loss, Batches.rows = slowly(wiring.held_out_loss), stuck_reading
+cli.main()
+"""
+
+
+def test_a_hang_ends_with_stacks_and_status_75_but_a_slow_save_or_evaluation_does_not(
+    config, tmp_path
+):
+    keys = ["train.steps=30", "checkpoint.every=12", "eval.every=14", "watchdog.step_minutes=0.02"]
+    command = [sys.executable, "-c", HANGING, "train", config, *keys]
+    ended = subprocess.run(command, capture_output=True, text=True, env=commands.environment())
+    assert ended.returncode == 75, ended.stderr
+    for said in (ended.stderr, (tmp_path / "run/log.txt").read_text()):
+        assert "Step 19 has made no progress" in said and "in stuck_reading" in said
+    assert status(tmp_path / "run")["state"] == "failed"
+
+
+def test_the_watchdog_allows_for_slow_steps_and_for_tokenizing(monkeypatch):
+    hangs, dog = [], watching.Watchdog()
+    monkeypatch.setattr(watching, "abort", hangs.append)
+    with dog.watching(step_seconds=0.05, other_seconds=0.6):
+        with dog.unwatched():
+            time.sleep(0.8)
+        for step in range(1, 11):
+            dog.step(step)
+            time.sleep(0.1)
+        assert not hangs
+        dog.expect("A save")
+        toy.wait_until(lambda: hangs)
+    assert re.match(r"A save has made no progress.*watchdog\.other_minutes", str(hangs[0]))
+
+
+def test_time_spent_suspended_is_no_hang():
+    script = """
+import os, signal, time
+from jaxpt.system.watchdog import watchdog
+with watchdog.watching(1, 1):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.3)
+"""
+    process = subprocess.Popen([sys.executable, "-c", script])
+    toy.wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(1.3)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait() == 0
