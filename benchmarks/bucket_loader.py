@@ -2,7 +2,7 @@
 
     python benchmarks/bucket_loader.py
 
-The real loader and gcsfs talk HTTP to `slow_bucket.py`, which takes 40 ms over each request. Both
+The real loader talks HTTP to `slow_bucket.py`, which takes 40 ms over each request. Both
 run in a network namespace that has only loopback.
 """
 
@@ -76,10 +76,11 @@ def one_of_many(requests) -> None:
 
 def main() -> None:
     if "STORAGE_EMULATOR_HOST" not in os.environ:
-        address = {"STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{slow_bucket.PORT}"}
+        names = ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL")
+        address = dict.fromkeys(names, f"http://127.0.0.1:{slow_bucket.PORT}")
         inside = [*offline(), "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv]
         sys.exit(subprocess.call(inside, env=os.environ | VARIABLES | address))
-    print(machine.describe("gcsfs", "grain", "numpy"))
+    print(machine.describe("gcsfs", "tensorstore", "grain", "numpy"))
     with tempfile.TemporaryDirectory() as folder:
         work, fork = Path(folder), multiprocessing.get_context("fork")
         manifest = synthetic.write_corpus(work, SHARDS, tokens=1 << 25)

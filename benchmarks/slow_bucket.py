@@ -24,23 +24,30 @@ def objects_of(work: Path, manifest: dict) -> dict[str, bytes]:
     return objects
 
 
+def _reply(status: int, body: bytes, header: str = "") -> bytes:
+    header += f"x-goog-generation: 1\r\nContent-Length: {len(body)}\r\n"
+    return f"HTTP/1.1 {status} -\r\n{header}\r\n".encode() + body
+
+
 class SlowBucket:
     def __init__(self, objects: dict[str, bytes], delay: float, counter):
         self._objects, self._names = objects, sorted(objects)
         self._delay, self._counter = delay, counter
 
-    def answer(self, request: str) -> tuple[int, bytes]:
+    def answer(self, request: str) -> bytes:
         path, _, query = request.split(" ", 2)[1].partition("?")
         name = unquote(path.partition("/o/")[2])
         if not name:
-            return 200, json.dumps(self._page(dict(parse_qsl(query)))).encode()
+            return _reply(200, json.dumps(self._page(dict(parse_qsl(query)))).encode())
         if name not in self._objects:
-            return 404, b"{}"
+            return _reply(404, b"{}")
         if "alt=media" not in query:
-            return 200, json.dumps(self._about(name)).encode()
+            return _reply(200, json.dumps(self._about(name)).encode())
+        content = self._objects[name]
         if span := re.search(r"(?i)range: bytes=(\d+)-(\d+)", request):
-            return 206, self._objects[name][int(span[1]) : int(span[2]) + 1]
-        return 200, self._objects[name]
+            header = f"Content-Range: bytes {span[1]}-{span[2]}/{len(content)}\r\n"
+            return _reply(206, content[int(span[1]) : int(span[2]) + 1], header)
+        return _reply(200, content)
 
     def _about(self, name: str) -> dict:
         return {"name": name, "size": str(len(self._objects[name])), "generation": "1"}
@@ -62,9 +69,8 @@ class SlowBucket:
             def data_received(self, data):
                 self.received += data
                 if self.received.endswith(b"\r\n\r\n"):
-                    status, body = bucket.answer(self.received.decode())
-                    head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-                    loop.call_later(bucket._delay, self.transport.write, head + body)
+                    reply = bucket.answer(self.received.decode())
+                    loop.call_later(bucket._delay, self.transport.write, reply)
                     self.received = b""
                     bucket._counter.value += 1
 

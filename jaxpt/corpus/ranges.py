@@ -88,7 +88,8 @@ def prefetched(ranges: Iterable[Range]) -> Iterator[None]:
     for system, wanted in by_system.items():
         paths = [each.folder.prefix + each.name for each in wanted]
         _, _, starts, stops = map(list, zip(*wanted, strict=True))
-        for each, content in zip(wanted, system.cat_ranges(paths, starts, stops), strict=True):
+        read = system.read_ranges if in_cloud_storage(wanted[0].folder.path) else system.cat_ranges
+        for each, content in zip(wanted, read(paths, starts, stops), strict=True):
             if not isinstance(content, BaseException):
                 fetched[each.folder, each.name].append((each.start, content))
             elif not isinstance(content, OSError):  # `Folder.read` meets that again, and names it.

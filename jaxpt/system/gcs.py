@@ -1,11 +1,12 @@
 """gcsfs, made fit for a long run. `files.py` registers it, so Orbax and JAX use it too."""
 
 import asyncio
+import functools
 import inspect
+import os
 from collections.abc import Iterable
 from typing import Any
 
-import aiohttp
 import gcsfs
 from fsspec.asyn import sync_wrapper
 from gcsfs.retry import HttpError, is_retriable
@@ -13,7 +14,19 @@ from gcsfs.retry import HttpError, is_retriable
 from jaxpt.errors import UserError
 from jaxpt.system.retries import retrying
 
-_CONNECTIONS = 400  # aiohttp's 100 would allow only 2,500 requests a second, at 40 ms each.
+_CONNECTIONS = 512  # At 40 ms each, that allows 12,800 requests a second.
+_TENSORSTORE_URL = "TENSORSTORE_GCS_HTTP_URL"
+
+
+@functools.cache
+def _key_value_store(bucket: str) -> Any:
+    import tensorstore
+
+    limits = {
+        "gcs_request_concurrency": {"limit": _CONNECTIONS},
+        "gcs_request_retries": {"max_retries": 1},
+    }
+    return tensorstore.KvStore.open({"driver": "gcs", "bucket": bucket, "context": limits}).result()
 
 
 @retrying("Cloud Storage", lambda error: is_retriable(error) or isinstance(error, TimeoutError))
@@ -25,8 +38,6 @@ async def _send(*arguments: Any, **options: Any) -> Any:
 class CloudStorage(gcsfs.GCSFileSystem):
     """An outage raises TransientError. That is no OSError, so none takes it for a missing file."""
 
-    session_kwargs: dict[str, Any]
-
     async def _request(self, *arguments: Any, **options: Any) -> Any:
         try:
             return await _send(self, *arguments, **options)
@@ -36,12 +47,6 @@ class CloudStorage(gcsfs.GCSFileSystem):
             raise PermissionError(
                 f"Cloud Storage: {error}. Run `gcloud auth application-default login`."
             ) from None
-
-    async def _set_session(self) -> Any:
-        if self._session is None and not self._use_client_cert:
-            connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
-            self.session_kwargs = {"connector": connector, **self.session_kwargs}
-        return await super()._set_session()
 
     async def _isfile(self, path: str) -> bool:
         try:  # fsspec answers no after any error at all.
@@ -100,6 +105,27 @@ class CloudStorage(gcsfs.GCSFileSystem):
         except (FileExistsError, gcsfs.retry.GenerationMismatchError):
             return False
         return True
+
+    def read_ranges(self, paths: list[str], starts: list[int], stops: list[int]) -> list[Any]:
+        """As `cat_ranges`, but by TensorStore, which takes a fifth of the time and not the GIL.
+
+        Whatever it fails to read is left to gcsfs, with its retries and its own credentials.
+        """
+        is_same_service = ("STORAGE_EMULATOR_HOST" in os.environ) == (
+            _TENSORSTORE_URL in os.environ
+        )
+        if not is_same_service or self.storage_options.get("endpoint_url"):
+            return self.cat_ranges(paths, starts, stops)
+        reads = []
+        for path, start, stop in zip(paths, starts, stops, strict=True):
+            bucket, _, key = path.partition("/")
+            reads.append(_key_value_store(bucket).read(key, byte_range=slice(start, stop)))
+        contents = [not read.exception() and read.result().value for read in reads]
+        if missed := [n for n, content in enumerate(contents) if not content]:
+            again = self.cat_ranges(*([each[n] for n in missed] for each in (paths, starts, stops)))
+            for n, content in zip(missed, again, strict=True):
+                contents[n] = content
+        return contents
 
     require_bucket = sync_wrapper(_require_bucket)
     sizes_in = sync_wrapper(_sizes_in)
