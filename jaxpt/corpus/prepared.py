@@ -7,6 +7,7 @@ from typing import Any, ClassVar, cast
 from zlib import crc32
 
 import numpy as np
+import psutil
 import xxhash
 from upath import UPath
 
@@ -23,7 +24,8 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, d
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 _CHECKED_TOKENS = 2048  # Each run of this many has a checksum, so a read checks only what it uses.
-_MOST_KEPT_BYTES = 1 << 30  # Of a bucket's checksums, in memory: those of 275 billion tokens.
+# Of remote shards' checksums. A GiB holds those of 275 billion tokens.
+_MOST_KEPT_BYTES = max(1 << 30, psutil.virtual_memory().total // 32)
 _KEYS = {"documents", "tokens", "empty", "rejected", "tokenizer", "corpus", "files"}
 _BASE = 0x9E3779B97F4A7C15
 
