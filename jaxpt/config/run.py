@@ -7,11 +7,11 @@ from pydantic_core import PydanticCustomError
 
 from jaxpt.config.compute import ComputeConfig, MeshConfig
 from jaxpt.config.data import DataConfig, TokenizerConfig
+from jaxpt.config.evaluation import EvalConfig
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.section import MayChange, Name, Section, Whole
 from jaxpt.config.training import (
     CheckpointConfig,
-    EvalConfig,
     LogConfig,
     OptimizerConfig,
     ScheduleConfig,

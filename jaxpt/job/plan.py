@@ -14,6 +14,7 @@ from jaxpt.errors import UserError
 from jaxpt.fit.search import Fit, does_not_fit, find_fit
 from jaxpt.job import storage, wiring
 from jaxpt.job.doubts import doubts_about_data
+from jaxpt.job.evaluation import Evaluation, open_evaluations
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
 from jaxpt.job.summary import Summary, summarise
@@ -31,6 +32,7 @@ class Plan:
     """The run folder as the plan found it."""
     origin: Origin
     inputs: Inputs | None
+    evaluations: list[Evaluation]
     fit: Fit
     summary: Summary
     problems: list[UserError]
@@ -66,6 +68,7 @@ def plan(
             raise
         problems.append(missing)
 
+    evaluations = open_evaluations(config, inputs) if inputs else []
     tokenizer = inputs.tokenizer if inputs else given_tokenizer(config, origin.run)
     vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
     work = wiring.workload(config, vocab_size or 0)
@@ -82,7 +85,9 @@ def plan(
         with hosts.together():
             if origin.step < config.train.steps:
                 storage.check_room(config, summary["checkpoint_bytes"])
-    return Plan(config, machine, run, folder_state, origin, inputs, fit, summary, problems)
+    return Plan(
+        config, machine, run, folder_state, origin, inputs, evaluations, fit, summary, problems
+    )
 
 
 def _agreed_inputs(config: Config, origin: Origin) -> Inputs:

@@ -16,7 +16,7 @@ from jaxpt.data.order import derive
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import hosts
 from jaxpt.errors import Diverged, RunError, UserError
-from jaxpt.job import storage, wiring
+from jaxpt.job import evaluation, storage, wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.summary import describe, out_of_memory
@@ -125,7 +125,9 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, run_log: RunLog, stack: 
     tokens, branch = plan.summary["tokens_per_step"], plan.origin.branch_point
     sinks.append(stack.enter_context(display(done, last, tokens, causal=config.model.causal)))
     logger = wiring.metrics_logger(config, step, plan.machine.chip, sinks, branch)
-    observers = wiring.observers(config, step, inputs, checkpointer.leave_if_signalled)
+    between_launches = checkpointer.leave_if_signalled
+    observers = evaluation.observers(config, plan.evaluations, step, inputs, between_launches)
+    unfinished = {"step": 0} if done == 0 and config.eval.at_start else unfinished
     if unfinished:
         with checkpointer.observing(state, unfinished, save=False):
             observe(state, unfinished, logger, observers)

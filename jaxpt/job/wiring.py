@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -12,19 +11,14 @@ from jaxpt.config.run import Config
 from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import StepBatch, train_batches
 from jaxpt.devices.chips import Chip
-from jaxpt.evaluate.evaluations import held_out_loss, samples
 from jaxpt.fit.workload import Workload
-from jaxpt.infer.model import Model
-from jaxpt.infer.stored import opening_token
-from jaxpt.job.inputs import Inputs
 from jaxpt.kernels.kernel import Mask
 from jaxpt.kernels.self_test import self_test
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 from jaxpt.optim.schedule import BranchPoint, learning_rate
-from jaxpt.runs.metrics import Line
 from jaxpt.system.watchdog import watchdog
-from jaxpt.training.loop import Observer, StepFunction
+from jaxpt.training.loop import StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
 
@@ -98,27 +92,3 @@ def metrics_logger(
         sinks=sinks,
         guessing_loss=math.log(step.network.vocab_size),
     )
-
-
-def observers(
-    config: Config, step: TrainStep, inputs: Inputs, between_launches: Callable[[Any], None]
-) -> list[Observer]:
-    def observer(evaluation: Callable[..., Line], **settings: Any) -> Observer:
-        def run(state: State) -> Line:
-            between_launches(state.progress)
-            parts = (step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
-            opening = opening_token(inputs.tokenizer, inputs.run_format)
-            return evaluation(Model(*parts, opening, between_launches), **settings)
-
-        return Observer(Every((config.eval.every,), config.train.steps), run)
-
-    return [
-        observer(
-            held_out_loss,
-            batches=inputs.batches,
-            max_tokens=config.eval.max_tokens,
-            batch_size=config.train.batch_size // step.passes,
-            scored=step.scored,
-        ),
-        observer(samples, prompts=config.eval.prompts, tokens=config.eval.sample_tokens),
-    ]

@@ -26,7 +26,7 @@ class MetricsFile:
         self._path, self._held = run.metrics_file, run.path / _HELD
         content, last = bytearray(), 0
         for written, line in history.metrics_as_written():
-            if not line or line["step"] <= step:
+            if not line or 0 < step >= line["step"]:
                 content += written
                 last = line["step"] if line else last
         held = read_json(history.path / _HELD) if (history.path / _HELD).exists() else {}

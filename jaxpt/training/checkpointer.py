@@ -102,7 +102,7 @@ class Checkpointer:
         except _Signalled:
             self._save(state, line)
         else:
-            if self._metrics and step == self._saved_step:
+            if self._metrics and step == self._saved_step > 0:
                 self._metrics.release()
             if step == self._last_step or not self._signal:
                 return

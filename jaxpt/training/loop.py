@@ -21,7 +21,7 @@ StepFunction = Callable[[State, StepBatch], tuple[State, Mapping[str, Array]]]
 
 class Observer(NamedTuple):
     steps: Container[int]
-    run: Callable[[State], Line]
+    run: Callable[[State, Line], Line]
     """Returns what to add to the step's line of metrics."""
 
 
@@ -65,18 +65,20 @@ def observe(state: State, line: Line, logger: MetricsLogger, observers: Sequence
     with logger.untimed():
         for observer in observers:
             if line["step"] in observer.steps:
-                line = line | _result_of(observer, state, line["step"])
+                line = line | _result_of(observer, state, line)
         logger.write(line)
 
 
-def _result_of(observer: Observer, state: State, step: int) -> Line:
+def _result_of(observer: Observer, state: State, line: Line) -> Line:
     try:
-        return observer.run(state)
+        return observer.run(state, line)
     except Exception as error:
         if not (isinstance(error, Stop) or hosts.is_alone()):
             raise  # The other hosts do not know of it, and are no longer in step with this one.
         reason = str(error) if isinstance(error, Stop) else repr(error)
         log.warning(
-            "an evaluation of step %d failed, so training goes on without it: %s", step, reason
+            "an evaluation of step %d failed, so training goes on without it: %s",
+            line["step"],
+            reason,
         )
         return {"evaluation_failed": reason}

@@ -30,7 +30,7 @@ def test_a_line_has_whatever_the_step_and_the_observers_give():
     def train_step(state, batch):
         return state + 2, applied(balance=np.float32(batch.step / 4))
 
-    lines, observer = [], Observer({7, 10}, lambda state: {"seen": state})
+    lines, observer = [], Observer({7, 10}, lambda state, _: {"seen": state})
     assert run(train_step, lines, observers=[observer]) == 24
 
     assert [line.pop("tokens_per_second", 1) > 0 for line in lines] == [True] * 4

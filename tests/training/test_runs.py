@@ -202,7 +202,7 @@ def test_a_run_that_dies_between_a_save_and_its_evaluation_is_evaluated_when_res
 ):
     outcomes = [{}] * (step // 6 - 1) + [KeyboardInterrupt]
     with (
-        mock.patch("jaxpt.job.wiring.samples", side_effect=outcomes),
+        mock.patch("jaxpt.job.evaluation.samples", side_effect=outcomes),
         pytest.raises(KeyboardInterrupt),
     ):
         train(config, "checkpoint.every=6")

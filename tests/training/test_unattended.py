@@ -117,7 +117,7 @@ HANGING = """
 import sys, time
 from jaxpt import cli
 from jaxpt.data.batches import Batches
-from jaxpt.job import wiring
+from jaxpt.job import evaluation, wiring
 from jaxpt.runs.saver import Saver
 
 def slowly(function):
@@ -129,7 +129,7 @@ def stuck_reading(self, draws, rows=Batches.rows):
     return rows(self, draws)
 
 Saver.save, wiring.compile_steps = slowly(Saver.save), slowly(wiring.compile_steps)
-wiring.held_out_loss, Batches.rows = slowly(wiring.held_out_loss), stuck_reading
+evaluation.held_out_loss, Batches.rows = slowly(evaluation.held_out_loss), stuck_reading
 cli.main()
 """
 
