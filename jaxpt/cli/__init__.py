@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jaxpt.cli import configs, corpus, models, runs, speed
+from jaxpt.cli import configs, corpus, evaluate, models, runs, speed
 from jaxpt.errors import Stop, TransientError
 from jaxpt.system.console import adopt_warnings, log
 from jaxpt.system.library_errors import is_late_write, is_transient
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, speed, models, corpus, configs):
+for commands in (runs, speed, evaluate, models, corpus, configs):
     app.add_typer(commands.app)
 
 
