@@ -21,10 +21,11 @@ class Daemons:
         if os.geteuid():
             (pytest.fail if os.environ.get("CI") else pytest.skip)("these servers need root")
         self.folder, self.env = folder, env
+        mortal = ["setpriv", "--pdeathsig=KILL"]  # Even if the tests are killed.
         alone = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (folder / "daemons.log").open("a") as log:
             self._process = subprocess.Popen(
-                [*alone, "bash", "-ec", f"{LOOPBACK}\n{script}\nwait"],
+                [*mortal, *alone, "bash", "-ec", f"{LOOPBACK}\n{script}\nwait"],
                 stdout=log,
                 stderr=log,
                 cwd=folder,

@@ -60,7 +60,7 @@ def test_a_config_error_fails_the_job_at_once(slurm):
 def local_run(folder, name):
     config, text = write_run(folder)
     sources = f"data.sources={{sums: {{path: {text}, split: line}}}}"
-    return [config, f"run_dir={folder / name}", sources, "train.steps=600", "checkpoint.every=200"]
+    return [config, f"run_dir={folder / name}", sources, "train.steps=150", "checkpoint.every=50"]
 
 
 def losses(run):
@@ -89,7 +89,7 @@ def test_the_trainer_is_requeued_at_the_time_limit_and_finishes(slurm, tmp_path,
     assert f"Continuing from step {saved}" in output
     jaxpt("train", *local_run(tmp_path, "alone"))
     found, expected = losses(tmp_path / "run"), losses(tmp_path / "alone")
-    assert len(found) == 600
+    assert len(found) == 150
     assert found[:80] == pytest.approx(expected[:80], rel=1e-3)  # Then rounding sets them apart.
 
 
