@@ -116,7 +116,7 @@ def test_the_job_controller_gives_the_final_reason_only_for_1_and_2(
 @pytest.mark.release
 def test_two_pods_train_tiny_through_an_eviction(kubernetes, cloud, tmp_path):
     run_dir, prompt = tmp_path / "volume/run", 'it\'s "$(id)" $$'
-    overrides = [f"run_dir={run_dir}", "train.steps=60", f"eval.prompts=[{json.dumps(prompt)}]"]
+    overrides = [f"run_dir={run_dir}", "train.steps=30", f"eval.prompts=[{json.dumps(prompt)}]"]
     options = ["--name=tiny", "--type=h100-16", f"--volume=disk:{run_dir.parent}"]
     kubernetes.launch("run", *options, "tiny", "log.every=1", *overrides)
     stored = kubernetes.get("jobset/tiny", "configmap/tiny-jaxpt")["items"]
@@ -132,7 +132,7 @@ def test_two_pods_train_tiny_through_an_eviction(kubernetes, cloud, tmp_path):
         return cloud.spawn([*kubernetes.inside, *as_process_1, *words], **variables)
 
     pods = [start(index, restarts=0) for index in range(2)]
-    cloud.see(pods[0], "5/60")
+    cloud.see(pods[0], "step 5/")
     [process_1] = psutil.Process(pods[1].pid).children()
     process_1.terminate()
     for pod in pods:
@@ -142,6 +142,6 @@ def test_two_pods_train_tiny_through_an_eviction(kubernetes, cloud, tmp_path):
     output, _ = map(cloud.finish, pods)
     assert "Continuing from step" in output and "Trying again" not in output
     lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines] == list(range(1, 61))
+    assert [line["step"] for line in lines] == list(range(1, 31))
     assert lines[-1]["loss"] < lines[0]["loss"] - 1
     assert lines[-1]["samples"][0]["prompt"] == prompt

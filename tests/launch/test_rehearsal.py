@@ -48,9 +48,10 @@ def test_two_hosts_train_through_a_preemption_to_the_losses_of_one(cloud, bucket
         "JAXPT_COORDINATOR": "127.0.0.1:8476",
         "JAXPT_POLL_SECONDS": "0.3",
     }
+    batch = "train.batch_size=8"  # A row for each chip of a v5p-16.
     prompts = 'eval.prompts=["it\'s $1  plus"]'
 
-    launcher = cloud.start("run", "--type=v5p-16", "--spot", config, prompts)
+    launcher = cloud.start("run", "--type=v5p-16", "--spot", config, batch, prompts)
     cloud.see(launcher, "step 45/")
     cloud.take_away()
     output = cloud.finish(launcher)
@@ -59,7 +60,11 @@ def test_two_hosts_train_through_a_preemption_to_the_losses_of_one(cloud, bucket
     assert output.count("Continuing from step") == 1
     alone = tmp_path / "alone"
     jaxpt(
-        "train", config, f"run_dir={alone}", f"data.sources={{sums: {{path: {text}, split: line}}}}"
+        "train",
+        config,
+        batch,
+        f"run_dir={alone}",
+        f"data.sources={{sums: {{path: {text}, split: line}}}}",
     )
     expected = [json.loads(line) for line in (alone / "metrics.jsonl").read_text().splitlines()]
     metrics = bucket.call("read_text", "bucket/run/metrics.jsonl").strip()
