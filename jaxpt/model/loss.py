@@ -115,6 +115,38 @@ def _chunk(
     )
 
 
+def log_probabilities(
+    x_BTD: Array,
+    table_BVD: Array,
+    bias_V: Array | None,
+    targets_BT: Array,
+    logits_at_once: int,
+    cap: float | None,
+) -> tuple[Array, Array]:
+    """Of each target, and whether it is the likeliest token.
+
+    A row's targets come first and -1 fills the rest, for which next to no logits are computed.
+    """
+    (rows, length, width), (devices, vocabulary, _) = x_BTD.shape, table_BVD.shape
+    tokens = chunk_size(targets_BT.size // devices, vocabulary // shards("V"), logits_at_once)
+    size, table_BVD = max(1, tokens * devices // rows), table_BVD.astype(x_BTD.dtype)
+
+    def add_chunk(number: Array, results: Any) -> Any:
+        at = jnp.minimum(number * size, length - size)
+        x, targets = (jax.lax.dynamic_slice_in_dim(a, at, size, 1) for a in (x_BTD, targets_BT))
+        logits_BTV = logits_of(x.reshape(devices, -1, width), table_BVD, bias_V, cap)
+        own_BT = jnp.take_along_axis(logits_BTV, targets.reshape(devices, -1, 1), -1)[..., 0]
+        chunk = own_BT - jax.nn.logsumexp(logits_BTV, -1), own_BT == logits_BTV.max(-1)
+        return tuple(
+            jax.lax.dynamic_update_slice_in_dim(all_BT, new.reshape(rows, size), at, 1)
+            for all_BT, new in zip(results, chunk, strict=True)
+        )
+
+    chunks = -(-(targets_BT >= 0).sum(1).max() // size)
+    nothing = jnp.zeros((rows, length)), jnp.zeros((rows, length), bool)
+    return jax.lax.fori_loop(0, chunks, add_chunk, nothing)
+
+
 def online_logsumexp(logits_BTV: Array) -> Array:
     """In one pass over the logits, with a running maximum. Only a GPU does that quickly."""
 

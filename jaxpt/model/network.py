@@ -22,7 +22,7 @@ from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes, axis_sizes, cache_name, layers_with
 from jaxpt.model.layers import per_device
-from jaxpt.model.loss import cross_entropy, logits_of
+from jaxpt.model.loss import cross_entropy, log_probabilities, logits_of
 from jaxpt.model.transformer import Caches, Transformer
 
 Params = dict[str, Array]
@@ -178,6 +178,21 @@ class Network:
             penalty = router.penalty(sums, config.experts)
             loss += penalty - jax.lax.stop_gradient(penalty)
         return loss, sums
+
+    def log_probabilities(
+        self, params: Params, batch: Batch[Array], places_BT: Array, compute: Compute
+    ) -> tuple[Array, Array]:
+        """Of each target, as predicted at its place in the row; and whether it is the likeliest.
+
+        A row's weighted targets come first. Several may have the same place.
+        """
+        model = self.bind(params)
+        x_BTD, _ = model(batch.inputs, batch.positions, batch.segments, compute)
+        x_BTD = model.head(jax.vmap(lambda row, places: row[places])(x_BTD, places_BT))
+        table, bias_V = model.output_layer(self.vocab_size)
+        targets_BT = jnp.where(batch.weights > 0, batch.targets, -1)
+        options = (compute.logits_at_once, self.config.logit_cap)
+        return log_probabilities(x_BTD, per_device(table, len(x_BTD)), bias_V, targets_BT, *options)
 
     def metrics(self, sums: dict[str, Array]) -> dict[str, Array]:
         """Scalars to log, from the sums of `loss` over a batch whose weights add up to 1."""
