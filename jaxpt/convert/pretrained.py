@@ -18,3 +18,5 @@ class Pretrained:
     weight: Callable[[str], np.ndarray]
     """Reads one weight by name when called, so that no second copy of the model is ever held.
     It is float32, with the layers stacked and one row per token."""
+    step: int | None = None
+    """Of a run's checkpoint."""

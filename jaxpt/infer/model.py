@@ -36,6 +36,8 @@ class Model:
     """The token from which training predicted a document's first, if there was one."""
     between_launches: Callable[[Any], None] = lambda result: None
     """Called with each result of the devices. A run's signal ends an evaluation from here."""
+    step: int | None = None
+    """Of the checkpoint that it was read from, if it is a run's."""
 
     @classmethod
     def of(cls, pretrained: Pretrained, run_format: int = RUN_FORMAT) -> Self:
@@ -44,7 +46,8 @@ class Model:
         mesh = make_mesh(MeshShape(), jax.local_devices()[:1])
         params = network.place(pretrained.weight, mesh)
         opening = opening_token(pretrained.tokenizer, run_format)
-        return cls(network, pretrained.tokenizer, params, mesh, Compute(), opening)
+        parts = (network, pretrained.tokenizer, params, mesh, Compute(), opening)
+        return cls(*parts, step=pretrained.step)
 
     def logits(self, text: str | Sequence[int]) -> np.ndarray:
         """[tokens, vocab_size]. Text is framed as in training; ids are taken as they are."""
@@ -100,10 +103,10 @@ class Model:
     def _continue(self, prompt: list[int], tokens: int, choose: Any) -> list[int]:
         room = min(self.network.context, 1 << max(7, (len(prompt) + tokens - 1).bit_length()))
         cache = self.network.empty_cache(room, self.compute.dtype)
-        ids, unread, at = list(prompt), prompt[-room:], 0
+        ids, unread, at = list(prompt), latest(prompt, room, self.tokenizer), 0
         while len(ids) < len(prompt) + tokens:
             if at + len(unread) > room:  # The context is full: start again from its later half.
-                unread, at = ids[-(room // 2) :], 0
+                unread, at = latest(ids, room // 2, self.tokenizer), 0
             while unread:
                 size = _PROMPT_CHUNK if len(unread) >= _PROMPT_CHUNK else 1
                 logits, cache = self._run(unread[:size], at, cache)
@@ -145,6 +148,12 @@ def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool) -> list[int]:
     first, *rest = re.split(_mask_pattern(tokenizer), prompt)
     after_masks = [id_ for part in rest for id_ in (tokenizer.mask, *tokenizer.encode(part))]
     return [*begin, *tokenizer.encode(first), *after_masks, tokenizer.end]
+
+
+def latest(ids: list[int], count: int, tokenizer: Tokenizer) -> list[int]:
+    """At most `count` ids from the end. The begin token stays: some models are lost without it."""
+    begin = [] if tokenizer.begin is None else [tokenizer.begin]
+    return ids[:] if len(ids) <= count else begin + ids[len(ids) - count + len(begin) :]
 
 
 def require_masks(prompt: str, tokenizer: Tokenizer) -> None:

@@ -92,4 +92,4 @@ def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:
     def weight(name: str) -> np.ndarray:
         return kept.pop(name) if name in kept else read(chosen, name)
 
-    return Pretrained(f"{run.path} at step {chosen}", config, tokenizer, weight)
+    return Pretrained(f"{run.path} at step {chosen}", config, tokenizer, weight, chosen)
