@@ -55,7 +55,7 @@ docs: $(VENV)/.installed
 constraints: $(VENV)/.dev
 	grep '^libtpu==' constraints.txt > constraints.new
 	$(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 --upgrade \
-		--extra cuda --extra s3 --extra dev --no-annotate --no-header --quiet >> constraints.new
+		--extra cuda --extra eval --extra s3 --extra dev --no-annotate --no-header --quiet >> constraints.new
 	mv constraints.new constraints.txt
 
 $(BIN)/python:

@@ -18,7 +18,7 @@ torch() {
   # With pip, which takes a CPU build where one is configured.
   "$peers/torch/bin/python" -m pip install --quiet --no-compile torch==2.13.0
   install torch transformers==5.27.1 datatrove==0.10.1 tokenizers==0.23.3 \
-    orjson protobuf requests sentencepiece
+    orjson protobuf requests sentencepiece lm-eval==0.4.13 accelerate
   install torch --no-deps megatron-core==0.16.1
   install torch --no-deps --target "$peers/transformers4" \
     transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
@@ -29,6 +29,12 @@ newest() {
   conda newest python=3.12
   install newest --constraint <(grep -v '^nvidia-cudnn' constraints.txt) \
     --editable '.[dev,cuda]' nvidia-cudnn-cu12==9.19.0.56
+}
+
+# The eval extra, apart: with pandas in the tests' own environment, PyArrow would start more slowly.
+lm-eval() {
+  "${UV:-uv}" pip install --quiet --python "${PYTHON:-python3}" --constraint constraints.txt \
+    --target "$peers/lm-eval" lm-eval
 }
 
 programs() {
@@ -73,6 +79,7 @@ rm -rf "$peers"
 mkdir -p "$peers/bin"
 torch &
 newest
+lm-eval
 programs
 slurm
 kubernetes
