@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from jaxpt.config.data import SourceConfig
 from jaxpt.config.run import Config
-from jaxpt.config.schema import SOURCES, fields_at, type_at
+from jaxpt.config.schema import CORPORA, fields_at, type_at
 from jaxpt.config.yaml_file import Key
 from jaxpt.errors import UserError
 
@@ -102,14 +102,14 @@ def _is_replaced_whole(key: Key) -> bool:
 
 def _long_form(key: Key, value: Any) -> Any:
     """Spell out a bare path, so that a later `data.sources.main.split=line` has a place to go."""
-    if key == SOURCES and isinstance(value, str):
+    if key in CORPORA and isinstance(value, str):
         return {"main": {"path": value}}
-    if key == SOURCES and isinstance(value, dict):
+    if key in CORPORA and isinstance(value, dict):
         others = [_is_option(name, each) for name, each in value.items() if name != "path"]
         if isinstance(value.get("path"), str) and others and all(others):
             return {"main": value}
         return {str(name): _long_source(name, each) for name, each in value.items()}
-    if key[:-1] == SOURCES and key[-1] != "path":
+    if key[:-1] in CORPORA and key[-1] != "path":
         return _long_source(key[-1], value)
     return {"path": value} if key == ("tokenizer",) and isinstance(value, str) else value
 

@@ -11,7 +11,7 @@ from upath import UPath
 from jaxpt.config.draft import Draft
 from jaxpt.config.inherit import written_defaults
 from jaxpt.config.recipes import recipes
-from jaxpt.config.schema import SOURCES, fields_at, is_text, type_at
+from jaxpt.config.schema import CORPORA, SOURCES, fields_at, is_text, type_at
 from jaxpt.config.yaml_file import MAX_DEPTH, Key, Parsed, config_text, parse_yaml
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
@@ -142,7 +142,7 @@ def _value(key: Key, text: str) -> Any:
         name = f"{_COMMAND_LINE}: {'.'.join(key)}"
         value = parse_yaml(text, name, lambda inner: is_text(key + inner)).value
     except UserError:
-        is_block = SOURCES in (key, key[:-1]) and text.startswith("{")
+        is_block = (key in CORPORA or key[:-1] in CORPORA) and text.startswith("{")
         if is_text(key) and not is_block:
             return text  # A name such as `[2026] draft`.
         raise

@@ -8,6 +8,8 @@ from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import Key
 
 SOURCES = ("data", "sources")
+CORPORA = (SOURCES, ("eval", "sets"))
+"""The keys that hold corpora by name, where a bare path will do for one."""
 
 
 def type_at(key: Key) -> Any:
@@ -31,4 +33,4 @@ def fields_at(key: Key) -> dict[str, FieldInfo]:
 
 def is_text(key: Key) -> bool:
     """Whether a lone value here is a name, a path or a prompt, even if it looks like a number."""
-    return type_at(key) is str or key == ("extends",) or SOURCES in (key, key[:-1])
+    return type_at(key) is str or key in (("extends",), *CORPORA) or key[:-1] in CORPORA
