@@ -31,6 +31,8 @@ _OTHER_NAMES = {
     "clip": ["clip_grad", "max_grad_norm"],
     "run_dir": ["output_dir"],
     "sources": ["path", "dataset", "files"],
+    "tasks": ["benchmarks"],
+    "task_limit": ["limit"],
     "init_from": ["pretrained", "model_name_or_path"],
 }
 # A key of one of these sections is about that section: `eval.steps` does not mean `train.steps`.
@@ -85,10 +87,10 @@ def _unknown(key: Key, draft: Draft) -> str:
     if "." in key[-1]:
         whole = key[-1] if fields_at((key[-1].partition(".")[0],)) else ".".join(key)
         return f"a dotted key starts at the top level, unindented: {whole}."
-    if re.search(_VALIDATION_DATA, ".".join(key).lower()):
+    if key[:2] != ("eval", "sets") and re.search(_VALIDATION_DATA, ".".join(key).lower()):
         return (
-            "unknown key. The validation text is the end of each source, and eval.holdout is its "
-            "share. To score other text: jaxpt eval RUN PATH"
+            "unknown key. Validation files go in eval.sets, as in {wiki: val_wiki.txt}, and "
+            "eval.holdout is the share of each source that is held out."
         )
     if key[:-1] == ("data",) and key[-1] in fields_at((*SOURCES, "")).keys() - {"path"}:
         return _belongs_to_a_source(key[-1], draft)

@@ -27,12 +27,18 @@ _PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILIN
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[str]:
     """The whole text of every document that is not empty."""
-    fragments = []
-    for document in read_documents(survey(list_files(paths), options).spans, options):
+    return (text for _, text in read_named_texts(paths, options))
+
+
+def read_named_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
+    """Each of those texts, after the name of its file."""
+    spans, fragments = survey(list_files(paths), options).spans, []
+    names = {span.number: span.file.name for span in spans}
+    for document in read_documents(spans, options):
         fragments.append(document.text)
         if document.last:
             if text := "".join(fragments):
-                yield text
+                yield names[document.file], text
             fragments = []
 
 

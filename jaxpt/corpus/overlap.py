@@ -1,4 +1,4 @@
-"""Files that more than one source reads."""
+"""Files that more than one corpus reads."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from jaxpt.corpus.store import TokenStore
 
 
 def shared_files(stores: Mapping[str, TokenStore]) -> dict[tuple[str, str], str]:
-    """One such file for each pair of sources. It is known by its real path or by its content."""
+    """One such file for each pair of names. It is known by its real path or by its content."""
     readers: dict[tuple[str, str], str] = {}
     shared: dict[tuple[str, str], str] = {}
     for name, store in stores.items() if len(stores) > 1 else ():

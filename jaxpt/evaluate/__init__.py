@@ -1,1 +1,1 @@
-"""Measures a model: held-out loss and samples."""
+"""Measures a model: held-out loss, benchmarks and samples."""

@@ -1,36 +1,58 @@
 """What is measured during a run. Given its settings, each is `(model) -> {metric: value}`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from jaxpt.data.batch import Batch
 from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import own_rows
 from jaxpt.devices import hosts
+from jaxpt.evaluate.pieces import Shape
 from jaxpt.evaluate.scoring import Score, score_rows
 from jaxpt.infer.model import Model
+
+Reader = Callable[[Callable[[int], bool]], Iterator[Batch[np.ndarray] | None]]
+"""Gives a text's rows, with None for each whose number is not wanted."""
 
 
 def held_out_loss(
     model: Model, *, batches: Batches, max_tokens: int, batch_size: int, scored: int
 ) -> dict[str, Any]:
-    scores, own = {}, set(own_rows(batch_size, model.mesh))
-    for name in batches.sources:
-        with hosts.together():  # If one host cannot read its rows, none starts to score them.
-            rows = batches.held_out(name, max_tokens, lambda number: number % batch_size in own)
-        score = score_rows(model, rows, (batch_size, batches.objective.seq_len), scored)
-        if score.tokens:
-            scores[name] = score
+    readers = {n: functools.partial(batches.held_out, n, max_tokens) for n in batches.sources}
+    scores = _scores(model, readers, (batch_size, batches.objective.seq_len), scored)
     if not scores:
         return {}
     total = sum(scores.values(), Score())
     return {
         "eval_loss": total.loss,
         "eval_bits_per_byte": total.bits_per_byte,
-        "eval_sources": {
-            name: {"loss": score.loss, "bits_per_byte": score.bits_per_byte}
-            for name, score in scores.items()
-        },
+        "eval_sources": _by_name(scores),
     }
+
+
+def set_losses(
+    model: Model, *, sets: Mapping[str, Reader], seq_len: int, batch_size: int, scored: int
+) -> dict[str, Any]:
+    return {"eval_sets": _by_name(_scores(model, sets, (batch_size, seq_len), scored))}
+
+
+def _scores(
+    model: Model, readers: Mapping[str, Reader], shape: Shape, scored: int
+) -> dict[str, Score]:
+    scores, own = {}, set(own_rows(shape[0], model.mesh))
+    for name, read in readers.items():
+        with hosts.together():  # If one host cannot read its rows, none starts to score them.
+            rows = read(lambda number: number % shape[0] in own)
+        if (score := score_rows(model, rows, shape, scored)).tokens:
+            scores[name] = score
+    return scores
+
+
+def _by_name(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:
+    return {n: {"loss": s.loss, "bits_per_byte": s.bits_per_byte} for n, s in scores.items()}
 
 
 def samples(model: Model, *, prompts: Sequence[str], tokens: int) -> dict[str, Any]:

@@ -1,35 +1,26 @@
-"""Loss, perplexity and bits per byte: of held-out rows, or of every token of a text."""
+"""Loss and bits per byte, and those of a run's held-out rows."""
 
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxpt.corpus.sources import report_unknown
 from jaxpt.data.batch import Batch
-from jaxpt.data.objectives import lay_out
 from jaxpt.data.pipeline import eval_batches
 from jaxpt.devices import hosts
 from jaxpt.devices.launches import Throttle
 from jaxpt.devices.mesh import placed
-from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
-from jaxpt.tokenizer import Tokenizer
 
-MASKED_PASSES = 7  # A masked model sees each text this often, with every seventh token masked.
 MASKED_CAVEAT = " (masked: not comparable with a causal model's)"
-_TOKENS_AT_ONCE = 4096
-
-Piece = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""The inputs, targets and weights of one segment."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +47,25 @@ def in_bits_per_byte(value: float, *, causal: bool, digits: int = 3) -> str:
     return f"{value:.{digits}f} bits per byte{'' if causal else MASKED_CAVEAT}"
 
 
+class TextBytes:
+    """How much text a model's targets stand for."""
+
+    def __init__(self, model: Model):
+        self._tokenizer, self._opening = model.tokenizer, model.opening
+        self.lengths_V = model.tokenizer.token_bytes.copy()
+        if (unknown := model.tokenizer.vocabulary.unknown) is not None:
+            self.lengths_V[unknown] = 0
+
+    def __call__(self, targets: np.ndarray, before: np.ndarray) -> int:
+        """`before` has the token that precedes each target."""
+        count = int(self.lengths_V[targets].sum())
+        for first in targets[before == self._opening]:
+            # A document's first token may have a space that the text has not.
+            spelt = self._tokenizer.decode([first]).encode()
+            count -= max(0, int(self.lengths_V[first]) - len(spelt))
+        return count
+
+
 def score_rows(
     model: Model, rows: Iterable[Batch[np.ndarray] | None], shape: tuple[int, int], scored: int
 ) -> Score:
@@ -63,20 +73,14 @@ def score_rows(
 
     A host may give None for each row that is not on its own devices.
     """
-    tokenizer, lengths = model.tokenizer, model.tokenizer.token_bytes.copy()
-    if (unknown := tokenizer.vocabulary.unknown) is not None:
-        lengths[unknown] = 0
+    bytes_of = TextBytes(model)
     counts: list[tuple[int, int] | None] = []
 
     def count(row: Batch[np.ndarray]) -> tuple[int, int]:
         """The row's scored tokens, and the bytes of text that they stand for."""
         is_scored = row.weights > 0
-        text_bytes = int(lengths[row.targets[is_scored]].sum())
         before = row.inputs if model.network.config.causal else np.roll(row.targets, 1)
-        for first in row.targets[is_scored & (before == model.opening)]:
-            # A document's first token may have a space that the text has not.
-            text_bytes -= max(0, int(lengths[first]) - len(tokenizer.decode([first]).encode()))
-        return int(is_scored.sum()), text_bytes
+        return int(is_scored.sum()), bytes_of(row.targets[is_scored], before[is_scored])
 
     def counted(row: Batch[np.ndarray] | None) -> Batch[np.ndarray] | None:
         counts.append(row and count(row))
@@ -85,7 +89,7 @@ def score_rows(
     losses_of = _compiled_losses(model.network, model.mesh, model.compute, scored)
     throttle, losses = Throttle(), []
     for batch in eval_batches(map(counted, rows), *shape, model.mesh):
-        losses.append(throttle(losses_of(model.params, batch, lengths > 0)))
+        losses.append(throttle(losses_of(model.params, batch, bytes_of.lengths_V > 0)))
         model.between_launches(losses[-1])
     total, of_text = np.array(jax.device_get(losses), np.float64).reshape(-1, 2).sum(0).tolist()
     by_row = zip(*hosts.gather(counts), strict=True)
@@ -107,69 +111,3 @@ def _compiled_losses(network: Network, mesh: Mesh, compute: Compute, scored: int
         return jax.vmap(loss)(jax.numpy.stack([batch.weights, text_BT]))
 
     return compute.jit(mesh, losses, out_shardings=placed(mesh))
-
-
-def score_texts(model: Model, texts: Iterable[str], seq_len: int | None = None) -> Score:
-    """Score every token of every text once. A long text is cut into windows that share nothing."""
-    context, causal = model.network.context, model.network.config.causal
-    seq_len = min(context, 2048) if seq_len is None else seq_len
-    if not 4 <= seq_len <= (longest := model.network.longest_text):
-        raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {longest} tokens.")
-    model.warn_if_past_context(seq_len)
-    tokenizer, unknown, lost = model.tokenizer, 0, 0
-
-    def pieces() -> Iterator[Piece]:
-        nonlocal unknown, lost
-        for text in texts:
-            lost += tokenizer.count_lost(text)
-            ids = np.asarray(tokenizer.encode_batch([text])[0], np.int32)
-            unknown += int(np.count_nonzero(ids == tokenizer.vocabulary.unknown))
-            if causal:
-                yield from _next_token_pieces(ids, model.opening, seq_len)
-            else:
-                yield from _masked_pieces(ids, tokenizer, seq_len)
-
-    shape = max(1, _TOKENS_AT_ONCE // seq_len), seq_len
-    score = score_rows(model, _packed(pieces(), seq_len), shape, scored=seq_len)
-    if not score.tokens:
-        raise UserError("There is no text to score.")
-    tokenizer.report_lost(lost)
-    report_unknown("the text", unknown / score.tokens, tokenizer)
-    return score
-
-
-def _next_token_pieces(ids: np.ndarray, opening: int | None, seq_len: int) -> Iterator[Piece]:
-    """With no opening token, nothing predicts the first, as in training."""
-    ids = ids if opening is None else np.insert(ids, 0, opening)
-    for at in range(0, len(ids) - 1, seq_len):
-        window = ids[at : at + seq_len + 1]
-        yield window[:-1], window[1:], np.ones(len(window) - 1)
-
-
-def _masked_pieces(ids: np.ndarray, tokenizer: Tokenizer, seq_len: int) -> Iterator[Piece]:
-    for at in range(0, len(ids), seq_len - 2):
-        targets = np.array([tokenizer.begin, *ids[at : at + seq_len - 2], tokenizer.end], np.int32)
-        for first in range(1, min(MASKED_PASSES + 1, len(targets) - 1)):
-            inputs, weights = targets.copy(), np.zeros(len(targets))
-            weights[first:-1:MASKED_PASSES] = 1
-            inputs[weights > 0] = cast(int, tokenizer.mask)
-            yield inputs, targets, weights
-
-
-def _packed(pieces: Iterable[Piece], seq_len: int) -> Iterator[Batch[np.ndarray]]:
-    """Rows of whole pieces, so that no score depends on what came before."""
-
-    def finished(row: list[Piece]) -> Batch[np.ndarray]:
-        inputs, targets, weights = map(np.concatenate, zip(*row, strict=True))
-        return lay_out(inputs, targets, weights, np.cumsum([len(p[0]) for p in row]), seq_len)
-
-    row: list[Piece] = []
-    used = 0
-    for piece in pieces:
-        if used + len(piece[0]) > seq_len:
-            yield finished(row)
-            row, used = [], 0
-        row.append(piece)
-        used += len(piece[0])
-    if row:
-        yield finished(row)

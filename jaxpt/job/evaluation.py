@@ -1,14 +1,23 @@
 """A run's evaluations: opened and checked before step 1, then given to the loop as observers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from jaxpt.config.data import SourceConfig
 from jaxpt.config.run import Config
-from jaxpt.evaluate.evaluations import held_out_loss, samples
+from jaxpt.corpus.overlap import shared_files
+from jaxpt.corpus.sources import open_source
+from jaxpt.corpus.store import TokenStore
+from jaxpt.devices import hosts
+from jaxpt.errors import UserError
+from jaxpt.evaluate.evaluations import held_out_loss, samples, set_losses
+from jaxpt.evaluate.sets import SetRows
+from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 from jaxpt.infer.model import Model
 from jaxpt.infer.stored import opening_token
-from jaxpt.job.inputs import Inputs
+from jaxpt.job.inputs import Inputs, token_cache
 from jaxpt.runs.metrics import Line
 from jaxpt.training.loop import Observer
 from jaxpt.training.metrics import Every
@@ -23,8 +32,65 @@ def open_evaluations(config: Config, inputs: Inputs) -> list[Evaluation]:
     settings = config.eval
     return [
         functools.partial(held_out_loss, batches=inputs.batches, max_tokens=settings.max_tokens),
+        *([_of_sets(config, inputs)] if settings.sets else []),
+        *([_of_tasks(config, inputs)] if settings.tasks else []),
         lambda model, **_: samples(model, prompts=settings.prompts, tokens=settings.sample_tokens),
     ]
+
+
+def _of_tasks(config: Config, inputs: Inputs) -> Evaluation:
+    with hosts.together(), _under("eval.tasks"):
+        if not config.model.causal:
+            raise UserError(NEEDS_CAUSAL)
+        tasks = open_tasks(config.eval.tasks, config.eval.task_limit) if hosts.is_first() else []
+    benchmarks = Benchmarks(tasks, inputs.tokenizer, config.data.seq_len)
+    return lambda model, batch_size, **_: {"eval_tasks": benchmarks(model, batch_size)}
+
+
+def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
+    """The first host makes the tokens. Each opens the local ones itself, as it does a source's."""
+    with hosts.together():
+        stores = _open_sets(config, inputs, {}) if hosts.is_first() else {}
+        _refuse_trained_on(config, inputs, stores)
+    remote = hosts.broadcast({name: store for name, store in stores.items() if store.remote})
+    with hosts.together():
+        stores = _open_sets(config, inputs, remote | stores)
+    hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
+    objective, most = inputs.batches.objective, config.eval.max_tokens
+    sets = {name: SetRows(store, objective, most) for name, store in stores.items()}
+    return functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
+
+
+def _open_sets(
+    config: Config, inputs: Inputs, opened: dict[str, TokenStore]
+) -> dict[str, TokenStore]:
+    stores, cache = {}, token_cache(config)
+    for name, own in config.eval.sets.items():
+        with _under(f"eval.sets.{name}"):
+            stores[name] = opened.get(name) or open_source(
+                SourceConfig(**dict(own)), inputs.tokenizer, cache, run_format=inputs.run_format
+            )
+    return stores
+
+
+def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
+    stages = config.data.weights_by_stage().values()
+    for source, rows in inputs.batches.sources.items():
+        for name, store in sets.items() if any(weights.get(source) for weights in stages) else ():
+            if shared := shared_files({"set": store, "source": rows.store}):
+                raise UserError(
+                    f"eval.sets.{name}: its text would be trained on, since data.sources.{source} "
+                    f"reads {shared['set', 'source']}. Move that file out of the source, or "
+                    "narrow the source's path with a glob."
+                )
+
+
+@contextmanager
+def _under(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
 
 
 def model_at(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from upath import UPath
+
 from jaxpt.config.load import load
 from jaxpt.config.resume import afresh, typed
 from jaxpt.config.run import Config
@@ -47,9 +49,7 @@ def open_inputs(
     """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
     run_format = earlier.format_version if earlier else FORMAT_VERSION
     earlier = earlier if compare else None
-    run = RunDir(locate(config.run_dir))
-    cache = user_cache() if is_local(run.path) else run.cache
-    cache = locate(config.data.cache_dir) if config.data.cache_dir else cache
+    cache = token_cache(config)
 
     tokenizer, stores = shared or (given_tokenizer(config, earlier), {})
     if not tokenizer:
@@ -77,6 +77,13 @@ def open_inputs(
     if not config.model.causal:
         _check_masked_prompts(config, tokenizer)
     return Inputs(tokenizer, batches, run_format)
+
+
+def token_cache(config: Config) -> UPath:
+    if config.data.cache_dir:
+        return locate(config.data.cache_dir)
+    run = RunDir(locate(config.run_dir))
+    return user_cache() if is_local(run.path) else run.cache
 
 
 def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:

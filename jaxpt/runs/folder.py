@@ -38,7 +38,8 @@ FORMAT_VERSION = RUN_FORMAT
 COMMIT_FILE = "commit_success.txt"
 """Orbax writes it last. Only a checkpoint that has it was saved to the end."""
 
-_METRICS = frozenset({"loss", "lr", "skipped", "eval_loss", "samples", "evaluation_failed"})
+_EVALUATIONS = ("eval_loss", "eval_sets", "eval_tasks", "samples", "evaluation_failed")
+_METRICS = frozenset({"loss", "lr", "skipped", *_EVALUATIONS})
 """Each line that jaxpt writes has one of these."""
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, TextColumn
 
 from jaxpt.evaluate.scoring import in_bits_per_byte
+from jaxpt.evaluate.tasks import in_words
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import duration, log, optional, progress_bar
 
@@ -38,6 +39,10 @@ def display(
             for name, own in line.get("eval_sources", {}).items():
                 if len(line["eval_sources"]) > 1:
                     log.info("  %s: %s", name, score(own["loss"], own["bits_per_byte"]))
+            for name, own in line.get("eval_sets", {}).items():
+                log.info("step %d  %s: %s", step, name, score(own["loss"], own["bits_per_byte"]))
+            for name, own in line.get("eval_tasks", {}).items():
+                log.info("step %d  %s: %s", step, name, in_words(own))
             for sample in line.get("samples", []):
                 text = textwrap.indent(sample["text"], "  | ", lambda _: True)
                 log.info("step %d  sample:\n%s", step, text)

@@ -98,8 +98,8 @@ def test_a_suggested_dotted_key_works_as_a_line_of_the_file():
         ("data: {sources.main.split: line}", "top level, unindented: data.sources.main.split."),
         ("train: {seed: 1}", "Did you mean seed, at the top level?"),
         ("data: {path: a}", "Did you mean sources?"),
-        ("eval: {sources: valid.txt}", "jaxpt eval RUN PATH"),
-        ("data: {val_sources: valid.txt}", "jaxpt eval RUN PATH"),
+        ("eval: {sources: valid.txt}", "go in eval.sets"),
+        ("data: {val_sources: valid.txt}", "go in eval.sets"),
         ("data.stages.1.start_step: 4", "the next one is data.stages.0."),
     ],
 )

@@ -12,7 +12,8 @@ from scipy.special import log_softmax
 import jaxpt
 from jaxpt.data.objectives import NextToken
 from jaxpt.data.rows import Row
-from jaxpt.evaluate.scoring import score_rows, score_texts
+from jaxpt.evaluate.scoring import score_rows
+from jaxpt.evaluate.texts import score_files
 from jaxpt.infer.model import Model, pick
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
@@ -21,6 +22,10 @@ from jaxpt.tokenizer import load_tokenizer
 from jaxpt.training.display import display
 from tests import commands, toy
 from tests.convert.models import random_model
+
+
+def score_texts(model, texts, seq_len=None):
+    return score_files(model, [("file", text) for text in texts], seq_len)["file"]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,14 @@ def test_a_prompt_and_a_text_may_both_outgrow_the_context(model):
     prompt = " ".join(toy.WORDS * 3)
     text = model.generate(prompt, tokens=70, temperature=0)
     assert text.startswith(prompt) and len(text) >= len(prompt) + 70
+
+
+def test_a_text_that_outgrows_the_context_keeps_exactly_one_begin_token(model):
+    with mock.patch.object(Model, "_run", autospec=True, side_effect=Model._run) as run:
+        model.generate(" ".join(toy.WORDS * 3), tokens=40, temperature=0)
+    fed = [(c.args[2] + n, id_) for c in run.call_args_list for n, id_ in enumerate(c.args[1])]
+    assert all((place == 0) == (id_ == model.tokenizer.begin) for place, id_ in fed)
+    assert sum(place == 0 for place, _ in fed) > 2
 
 
 def test_the_seed_decides_the_sample(model):
@@ -83,24 +96,43 @@ def test_rotary_positions_go_past_the_trained_length_and_learned_ones_do_not(mod
 @pytest.mark.end_to_end
 def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_path):
     texts = [*toy.documents(count=6, seed=9), "é"]
-    nats = []
+    texts.append(" ".join(toy.WORDS * 6))
+    nats, begin = [], model.tokenizer.begin
     for text in texts:
-        ids = [model.tokenizer.begin, *model.tokenizer.encode(text)]
-        for at in range(0, len(ids) - 1, 32):
-            window = ids[at : at + 33]
-            scores = log_softmax(model.logits([*window[:-1], *[0] * (33 - len(window))]), axis=-1)
-            nats += [-scores[n, target] for n, target in enumerate(window[1:])]
+        seen = [begin]
+        for target in model.tokenizer.encode(text):
+            if len(seen) > 32:  # The next window has the begin token too.
+                seen = [begin, seen[-1]]
+            logits = model.logits([*seen, *[0] * (32 - len(seen))])[len(seen) - 1]
+            nats.append(-log_softmax(logits)[target])
+            seen.append(target)
 
     corpus = toy.write_corpus(tmp_path / "test.jsonl", texts)
     corpus.write_text(corpus.read_text() + "not JSON\n")
     found = json.loads(commands.invoke("eval", _finished, corpus, "--max-bad", 1, "--json"))
 
-    assert found == {
+    figures = {
         "tokens": len(nats),
         "loss": pytest.approx(np.mean(nats), rel=1e-5),
         "perplexity": pytest.approx(np.exp(np.mean(nats)), rel=1e-4),
         "bits_per_byte": pytest.approx(sum(nats) / math.log(2) / len("".join(texts).encode())),
     }
+    assert found == figures | {"step": 12, "files": {str(corpus): figures}}
+
+
+def test_eval_gives_each_file_the_figures_that_it_has_alone(_finished, tmp_path, messages):
+    for seed in (1, 2):
+        toy.write_corpus(tmp_path / f"{seed}.jsonl", toy.documents(count=3 * seed, seed=seed))
+    files = sorted(map(str, tmp_path.iterdir()))
+    both, *alone = (
+        json.loads(commands.invoke("eval", _finished, path, "--step", 8, "--json"))
+        for path in (tmp_path, *files)
+    )
+    assert both["step"] == 8 and f"Scoring step 8 of {_finished}." in messages.text
+    assert both["tokens"] == sum(each["tokens"] for each in alone)
+    for file, each in zip(files, alone, strict=True):
+        assert both["files"][file] == pytest.approx(each["files"][file], rel=1e-5)
+        assert f"  {file}: {each['tokens']} tokens" in commands.invoke("eval", _finished, tmp_path)
 
 
 @pytest.mark.end_to_end
