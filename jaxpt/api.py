@@ -1,46 +1,45 @@
 """The public Python API. Each function imports what it needs, so `import jaxpt` is instant."""
 
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
     from jaxpt.config.run import Config
     from jaxpt.infer.model import Model
+    from jaxpt.job.callbacks import Callback
+    from jaxpt.tokenizer import Tokenizer
+
+F = TypeVar("F", bound=Callable[..., Any])
+Name = str | os.PathLike[str]
 
 
-def load_config(path_or_name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Config":
+def load_config(path_or_name: Name, overrides: Iterable[str] = ()) -> "Config":
     """A YAML file or a recipe, with `KEY=VALUE` overrides. Raises UserError with every mistake."""
     from jaxpt.config.load import load
 
     return load(path_or_name, overrides, _sections_of)
 
 
-def train(config: "Config") -> dict[str, Any]:
+def train(
+    config: "Config | Name | dict[str, Any]", callbacks: "Sequence[Callback]" = ()
+) -> dict[str, Any]:
     """Check, prepare and train to the last step, or continue the run that `run_dir` holds.
 
-    Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
+    Each callback gets `(step, metrics, model)` at each logged step, and a dict that it returns is
+    logged. Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
     """
-    from jaxpt.config.load import validated
-    from jaxpt.devices import chips, cluster
-    from jaxpt.devices.machine import Machine
-    from jaxpt.job import storage
-    from jaxpt.job.plan import plan
-    from jaxpt.job.start import start
-    from jaxpt.job.supervise import statuses_for_launchers, supervised
+    from jaxpt.config.load import from_keys, validated
 
-    config = validated(config)
-    run = storage.run_folder(config)
-    storage.keep_compiled_programs_in(run)
-    chips.prepare_runtime()
-    with statuses_for_launchers():
-        cluster.join()
-        machine = Machine.at_hand()
-    with supervised(run, config.watchdog) as run_log:
-        return start(plan(config, machine), run_log)
+    if isinstance(config, dict):
+        config = from_keys(config, _sections_of)
+    config = load_config(config) if isinstance(config, str | os.PathLike) else validated(config)
+    from jaxpt.job.train import train
+
+    return train(config, callbacks)
 
 
-def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
+def load(model: Name, *, step: int | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
     from jaxpt.devices import chips
     from jaxpt.infer.model import Model
@@ -49,6 +48,43 @@ def load(model: str | os.PathLike[str], *, step: int | None = None) -> "Model":
     chips.prepare_runtime()
     found = find_model(str(model), step)
     return Model.of(found.open(), found.run_format)
+
+
+def register(kind: str, name: str) -> Callable[[F], F]:
+    """A decorator for an `activation`, `attention`, `objective`, `optimizer` or `metric`."""
+    from typing import get_args
+
+    from jaxpt.config import plugins
+    from jaxpt.config.schema import type_at
+
+    built_in = get_args(type_at(tuple(plugins.KEYS.get(kind, "").split("."))))
+    return plugins.register(kind, name, taken=built_in)
+
+
+def prepare(
+    texts: Iterable[str],
+    *,
+    tokenizer: "Name | Tokenizer",
+    out: Name,
+    special_tokens: Literal["text", "parse"] = "text",
+) -> dict[str, int]:
+    """Tokenize documents into a folder that a config can name as a source. Returns the counts."""
+    from jaxpt.config.data import ReadOptions
+    from jaxpt.corpus.from_memory import prepare_texts
+    from jaxpt.corpus.prepared import counts_in
+    from jaxpt.system.files import locate
+    from jaxpt.tokenizer import Tokenizer, load_tokenizer
+
+    loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(str(tokenizer))
+    options = ReadOptions(format="jsonl", special_tokens=special_tokens)
+    return counts_in(prepare_texts(texts, loaded, locate(out), options))
+
+
+def metrics(run: Name) -> list[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl. The run may still be going."""
+    from jaxpt.runs.folder import RunDir
+
+    return list(RunDir.open(run).metrics())
 
 
 def _sections_of(name: str) -> dict[str, Any]:

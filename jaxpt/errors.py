@@ -37,10 +37,11 @@ class Interrupted(Stop):
 class Diverged(RunError):
     """The weights are ruined. Those before step `last_sound` were not."""
 
+    OPENING = "The run has diverged"
     on_every_host = True
 
     def __init__(self, reason: str, last_sound: int):
-        super().__init__(f"The run has diverged: {reason}.")
+        super().__init__(f"{self.OPENING}: {reason}.")
         self.last_sound = last_sound
 
 

@@ -12,7 +12,6 @@ import orbax.checkpoint as ocp
 
 import jaxpt
 from jaxpt.devices.machine import Machine
-from jaxpt.fit.workload import Workload
 from tests import commands
 
 _LINE = "arma virum que cano troiae qui primus ab oris italiam fato profugus venit litora"
@@ -51,29 +50,22 @@ def write_config(folder):
     return folder / "run.yaml"
 
 
-_steps, _new_step = {}, Workload.step
+def on_devices(count):
+    """This process has eight."""
+    machine = Machine(Machine.at_hand().chip, count, devices=jax.devices()[:count])
+    return mock.patch.object(Machine, "at_hand", return_value=machine)
 
 
-def _shared_step(work, layout, machine):
-    """An equal step that an earlier run has traced, which takes longer than the run."""
-    step = _new_step(work, layout, machine)
-    return _steps.setdefault(repr(step), step)
-
-
-def train(config, *overrides, devices=1):
-    """In this process, on the first of its eight devices unless told to take more."""
-    machine = Machine(Machine.at_hand().chip, devices, devices=jax.devices()[:devices])
-    with (
-        mock.patch.object(Machine, "at_hand", return_value=machine),
-        mock.patch.object(Workload, "step", _shared_step),
-    ):
-        return jaxpt.train(jaxpt.load_config(config, overrides))
+def train(config, *overrides, devices=1, **options):
+    """In this process, on its first device unless told to take more."""
+    with on_devices(devices):
+        return jaxpt.train(jaxpt.load_config(config, overrides), **options)
 
 
 def metrics(run):
     """The lines of metrics.jsonl, without the timings."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    timings = ("tokens_per_second", "mfu")
+    timings = ("tokens_per_second", "mfu", "time")
     return [{key: line[key] for key in line if key not in timings} for line in lines]
 
 

@@ -3,10 +3,12 @@
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from jaxpt.cli import configs, corpus, evaluate, models, runs, speed
+from jaxpt import __version__
+from jaxpt.cli import configs, corpus, evaluate, models, runs, speed, sweep
 from jaxpt.errors import Stop, TransientError
 from jaxpt.system.console import adopt_warnings, log
 from jaxpt.system.library_errors import is_late_write, is_transient
@@ -18,8 +20,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, speed, evaluate, models, corpus, configs):
+for commands in (runs, sweep, speed, evaluate, models, corpus, configs):
     app.add_typer(commands.app)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print jaxpt's version.")] = False,
+) -> None:
+    if version:
+        print(f"jaxpt {__version__}")
+        raise typer.Exit
 
 
 def _quieten_libraries() -> None:

@@ -11,6 +11,7 @@ from jaxpt.cli.options import (
     Format,
     MaxBad,
     Paths,
+    SpecialTokens,
     Split,
     TextKey,
     print_json,
@@ -63,6 +64,8 @@ def prepare(
     split: Split = "file",
     max_bad: MaxBad = 0,
     end_token: Annotated[str | None, Option(help="The token that ends each document.")] = None,
+    add_token: Annotated[list[str] | None, Option(help="A new special token. Repeat it.")] = None,
+    special_tokens: SpecialTokens = "text",
     workers: Annotated[int | None, Option(min=1, help="Cores to use. Default: all.")] = None,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address.")] = None,
     as_json: AsJson = False,
@@ -70,22 +73,25 @@ def prepare(
     """Tokenize text into shards. Run it again to continue after any interruption."""
     from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare
-    from jaxpt.corpus.prepared import open_prepared
+    from jaxpt.corpus.prepared import counts_in, open_prepared
     from jaxpt.corpus.sources import warn_of_unknown
     from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import load_tokenizer
+    from jaxpt.tokenizer.additions import with_tokens
 
     if workers and scheduler:
         raise UserError("A Dask cluster has its own workers. Remove --workers or --scheduler.")
     if workers:
         limit_encoder(workers)
     options, listing = read_options(format, text_key, split, max_bad), list_files(paths)
-    loaded, folder = load_tokenizer(tokenizer, end_token), locate(out)
+    options = options.model_copy(update={"special_tokens": special_tokens})
+    loaded = with_tokens(load_tokenizer(tokenizer, end_token), add_token or ())
+    folder = locate(out)
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
         manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
     warn_of_unknown(listing.name, open_prepared(folder, loaded), loaded)
-    counts = {key: manifest[key] for key in ("documents", "tokens", "empty", "rejected")}
+    counts = counts_in(manifest)
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
     print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

@@ -5,10 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from jaxpt import api
-from jaxpt.cli.options import (
-    ModelName,
-    Step,
-)
+from jaxpt.cli.options import ModelName, Plugins, SpecialTokens, Step, import_plugins
 from jaxpt.system.console import printable
 
 app = typer.Typer()
@@ -22,11 +19,21 @@ def sample(
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option(help="Draw from this much of the probability.")] = 0.95,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the draws.")] = 0,
+    special_tokens: SpecialTokens = "text",
     step: Step = None,
+    plugins: Plugins = None,
 ) -> None:
     """Continue a prompt, or fill in its masks."""
+    import_plugins(plugins)
     model = api.load(name, step=step)
-    text = model.generate(prompt, tokens=tokens, temperature=temperature, top_p=top_p, seed=seed)
+    text = model.generate(
+        prompt,
+        tokens=tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        special_tokens=special_tokens,
+    )
     print(printable(text))
 
 
@@ -45,11 +52,16 @@ def export(
         typer.Option(case_sensitive=False, help="Precision of the weights. q8_0 is for GGUF."),
     ] = "f32",
     step: Step = None,
+    average: Annotated[
+        int, typer.Option(min=1, help="The mean of so many checkpoints, the newest up to --step.")
+    ] = 1,
+    plugins: Plugins = None,
 ) -> None:
     """Write a model and its tokenizer for transformers or llama.cpp."""
     from jaxpt.convert.export import export
     from jaxpt.infer.stored import open_model
     from jaxpt.system.files import locate
 
-    export(open_model(name, step), format, locate(out), dtype)
+    import_plugins(plugins)
+    export(open_model(name, step, average), format, locate(out), dtype)
     print(printable(out))

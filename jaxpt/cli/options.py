@@ -21,6 +21,10 @@ ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
 Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the newest.")]
+Plugins = Annotated[
+    list[str] | None,
+    Option("--plugin", help="A Python file or module that registers a part of the model."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Paths = Annotated[
@@ -36,6 +40,10 @@ Split = Annotated[
     Literal["file", "blank_line", "line"],
     Option(case_sensitive=False, help="What one document is in a plain text file."),
 ]
+SpecialTokens = Annotated[
+    Literal["text", "parse"],
+    Option(case_sensitive=False, help="Whether text that spells a special token is that token."),
+]
 MaxBad = Annotated[int, Option(min=0, max=2**31 - 1, help="How many bad records are allowed.")]
 
 
@@ -45,6 +53,12 @@ def read_options(format: Format, text_key: TextKey, split: Split, max_bad: MaxBa
     if not text_key:
         raise UserError("--text-key is empty. Name the key or column that holds the text.")
     return ReadOptions(format=format, text_key=text_key, split=split, max_bad=max_bad)
+
+
+def import_plugins(names: list[str] | None) -> None:
+    from jaxpt.config.plugins import import_all
+
+    import_all(names or ())
 
 
 def print_json(value: Any) -> None:

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,18 +26,15 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
     from jaxpt.devices import hosts
     from jaxpt.evaluate.scoring import MASKED_CAVEAT
 
-    try:
+    with hosts.exiting_on_failure():
         last = api.train(config)
-    except Exception as error:
-        hosts.exit_soon(getattr(error, "status", 1))
-        raise
     if hosts.is_first():
         bits, causal = last.get("eval_bits_per_byte"), config.model.causal
         score = ""
         if bits and "evaluation_failed" not in last:
             score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
         prompt = "" if causal else ' --prompt "A [MASK] day."'
-        say(f"Finished {config.train.steps:,} steps in {config.run_dir}{score}.")
+        say(f"Finished {config.train.steps or last['step']:,} steps in {config.run_dir}{score}.")
         say(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}")
 
 
@@ -118,9 +115,12 @@ def show(
 def report(
     runs: Runs,
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
+    axis: Annotated[
+        Literal["step", "tokens", "flops", "time"],
+        typer.Option(case_sensitive=False, help="What the curves are plotted against."),
+    ] = "step",
 ) -> None:
     """Write one HTML page with the runs' curves, samples and config differences."""
-    from jaxpt.config.load import load
     from jaxpt.report.history import read_history
     from jaxpt.report.page import render
     from jaxpt.runs.folder import RunDir
@@ -135,8 +135,8 @@ def report(
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = runs
-    configs = [load(str(run.config_file)).model_dump(mode="json") for run in folders]
-    page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)])
+    configs = [run.config().model_dump(mode="json") for run in folders]
+    page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)], axis)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page.encode())
     log.info("Wrote %s.", out)

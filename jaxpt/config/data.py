@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from jaxpt.config.amounts import Tokens
+from jaxpt.config.plugins import or_registered
 from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Whole
 
 Split = Literal["file", "blank_line", "line"]
@@ -22,6 +24,9 @@ class TokenizerConfig(Section):
     """Train a lossless sentencepiece model of this size on the sources."""
     end_token: Name | None = None
     """The token that ends each document, for a loaded tokenizer that does not name one."""
+    add_tokens: tuple[Name, ...] = ()
+    """New special tokens, which get the next ids. With `init_from`, the model's table grows. Text
+    gives them only in a source with `special_tokens: parse`."""
 
     @model_validator(mode="after")
     def _is_loaded_or_trained(self) -> Self:
@@ -46,6 +51,8 @@ class ReadOptions(Section):
     """What one document is in a plain text file."""
     max_bad: Whole = 0
     """How many bad records may be set aside in `rejected.jsonl` before the job stops."""
+    special_tokens: Literal["text", "parse"] = "text"
+    """Whether text that spells a special token, such as `<think>`, stays text or is that token."""
 
 
 class SourceConfig(ReadOptions):
@@ -55,24 +62,35 @@ class SourceConfig(ReadOptions):
     """A file, folder, glob or URL of text or of prepared tokens; or `builtin:python`."""
     weight: Annotated[NonNegative, MayChange.BY_STAGES] = 1.0
     """Its share of the rows, relative to the other sources' weights."""
+    tokens: Tokens | None = None
+    """Its size, such as `20B`, for `check` to plan with where the data is not at hand."""
 
 
 class Stage(Section):
-    """New weights from a step on. Each source carries on where it was."""
+    """New weights or a new batch size from a step on. Each source carries on where it was."""
 
     start_step: Annotated[Count, Field(gt=1)]
-    """The first step with these weights."""
-    weights: dict[str, NonNegative]
-    """A weight for each source by name; a source left out gets none."""
+    """The first step of the stage."""
+    weights: dict[str, NonNegative] | None = None
+    """A weight for each source by name; a source left out gets none. Default: as before."""
+    batch_size: Count | None = None
+    """The global batch size. Default: as before."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.weights is None and self.batch_size is None:
+            raise ValueError("a stage needs weights, a batch_size or both.")
+        return self
 
 
 class DataConfig(Section):
     """The sources, and the rows that are cut from them."""
 
-    seq_len: Annotated[Count, Field(ge=4)]
+    seq_len: Annotated[Count, Field(ge=4), MayChange.IN_A_BRANCH]
     """Tokens in a row."""
-    objective: Literal["causal", "masked"] = "causal"
-    """Predict the next token, or masked ones. Default: the one that fits `model.causal`."""
+    objective: Annotated[Literal["causal", "masked"], or_registered("objective")] = "causal"
+    """Predict the next token or masked ones; or a plug-in, which changes causal rows. Default: the
+    one that fits `model.causal`."""
     mask_rate: Annotated[Share, Field(gt=0)] | None = None
     """The share of tokens that the masked objective predicts. Default: 0.15."""
     mask_documents: bool = True
@@ -80,19 +98,20 @@ class DataConfig(Section):
     sources: Annotated[dict[str, SourceConfig], Field(min_length=1), MayChange.IF_SAME_CONTENT]
     """The corpora by name, or just a path for one source, which is then named `main`."""
     stages: Annotated[tuple[Stage, ...], MayChange.FOR_LATER_STEPS] = ()
-    """Changes of the weights during the run."""
+    """Changes of the weights or the batch size during the run."""
     cache_dir: Annotated[Name | None, MayChange.ON_RESUME] = None
     """Where tokenized text is kept. Default: the user's cache, or `cache/` in a remote run."""
 
     def weights_by_stage(self) -> dict[int, dict[str, float]]:
         """The sources' weights, by the step from which they hold."""
         first = {name: source.weight for name, source in self.sources.items()}
-        return {1: first, **{stage.start_step: stage.weights for stage in self.stages}}
+        later = {stage.start_step: stage.weights for stage in self.stages if stage.weights}
+        return {1: first, **later}
 
     @field_validator("mask_rate")
     @classmethod
     def _needs_masking(cls, rate: float | None, info: ValidationInfo) -> float | None:
-        if info.data.get("objective") != "causal":
+        if info.data.get("objective", "masked") == "masked":
             return rate or 0.15
         if rate is not None:
             raise ValueError("the causal objective masks nothing. Remove the key.")
@@ -118,6 +137,8 @@ class DataConfig(Section):
         if any(a.start_step >= b.start_step for a, b in pairwise(stages)):
             raise ValueError("each stage must have a later start_step than the one before it.")
         for stage in stages:
+            if stage.weights is None:
+                continue
             names = info.data.get("sources", stage.weights)
             where = f"the stage at step {stage.start_step}"
             if unknown := sorted(stage.weights.keys() - names.keys()):

@@ -36,8 +36,10 @@ def _exists(name: str) -> bool:
 
 def lost_decay(config: Config, draft: Draft) -> Iterator[str]:
     """A decay that is over before it starts, so that the rest of the run learns next to nothing."""
-    end, warmup = config.schedule.decay_end, config.schedule.warmup(config.train.steps)
-    if end and end <= warmup < config.train.steps:
+    if not (steps := config.train.steps):
+        return
+    end, warmup = config.schedule.end(steps), config.schedule.warmup(steps)
+    if end <= warmup < steps:
         yield draft.mistake(
             ("schedule", "decay_end"),
             f"step {end} is within the {warmup} steps of warm-up, so the rate would drop from its "
@@ -57,15 +59,17 @@ def replaced_in_every_layer(config: Config) -> Iterator[str]:
 
 def cut_short(config: Config) -> Iterator[str]:
     """What the run is too short for. That is as meant when a long recipe is only tried out."""
-    steps, schedule = config.train.steps, config.schedule
-    warmup, end = schedule.warmup(steps), schedule.decay_end or steps
+    if not (steps := config.train.steps):
+        return  # The config is checked again once its budget has been turned into steps.
+    schedule = config.schedule
+    warmup, end = schedule.warmup(steps), schedule.end(steps)
     if warmup > steps:
         yield (
             f"schedule.warmup_steps ({warmup}) is above train.steps ({steps}), so the rate rises "
             f"only to {config.optimizer.lr * steps / warmup:.3g}. For a new run of this length, "
             "set schedule.warmup_steps=auto."
         )
-    elif 0 <= end - warmup < (schedule.decay_steps or 0):
+    elif 0 <= end - warmup < schedule.decay_length(steps):
         yield (
             f"schedule.decay_steps ({schedule.decay_steps}) reaches into the warm-up, so the decay "
             f"takes {end - warmup} steps."

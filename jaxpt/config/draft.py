@@ -1,11 +1,13 @@
 """A config before it is checked: files and overrides merged, and where each key was set."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, get_origin
 
 from pydantic import ValidationError
 
+from jaxpt.config import plugins
 from jaxpt.config.data import SourceConfig
 from jaxpt.config.run import Config
 from jaxpt.config.schema import CORPORA, fields_at, type_at
@@ -15,6 +17,9 @@ from jaxpt.errors import UserError
 _DISPLACES: dict[Key, list[Key]] = {
     ("tokenizer", "path"): [("tokenizer", "vocab_size")],
     ("tokenizer", "vocab_size"): [("tokenizer", "path"), ("tokenizer", "end_token")],
+    ("train", "steps"): [("train", "tokens"), ("train", "epochs")],
+    ("train", "tokens"): [("train", "steps"), ("train", "epochs")],
+    ("train", "epochs"): [("train", "steps"), ("train", "tokens")],
     ("init_from",): [("model",), ("tokenizer",)],
 }
 
@@ -43,13 +48,14 @@ class Draft:
     def config(self) -> Config | None:
         """What the keys amount to, if they are valid."""
         try:
-            return Config.model_validate(self.keys)
+            with plugins.unchecked():
+                return Config.model_validate(self.keys)
         except ValidationError:
             return None
 
     def apply(self, settings: list[tuple[Key, Any]]) -> None:
         """Lay one file's settings, or the command line's, over what is there."""
-        for key in [key for key, value in settings if value is not None]:
+        for key in _keys_set_by(settings):
             for other in _DISPLACES.get(key, []):
                 self.remove(other)
             if key == ("init_from",) and self.stored:
@@ -94,6 +100,14 @@ class Draft:
         item = items[index] if index < len(items) else None
         items[index : index + 1] = [self._put(item, key, depth + 1, value)]
         return items
+
+
+def _keys_set_by(settings: list[tuple[Key, Any]]) -> Iterator[Key]:
+    for key, value in settings:
+        if key == ("train",) and isinstance(value, dict):
+            yield from (("train", name) for name in value if value[name] is not None)
+        elif value is not None:
+            yield key
 
 
 def _is_replaced_whole(key: Key) -> bool:

@@ -51,6 +51,20 @@ def _scaling_to_build_on(model: dict[str, Any], own: dict[str, Any]) -> dict[str
     return {} if kind == "linear" else {"original_max_positions": context}
 
 
+def stretch_parents_context(draft: Draft, past: Callable[[], Config | None]) -> None:
+    """A branch's first `rope_scaling` starts from the context that its parent had."""
+    model = draft.keys.get("model")
+    if not isinstance(model, dict) or not isinstance(scaling := model.get("rope_scaling"), dict):
+        return
+    if scaling and (run := past()):
+        key, built = (
+            "original_max_positions",
+            _scaling_to_build_on(run.whole_model.model_dump(), scaling),
+        )
+        if built.get(key):
+            draft.keys["model"] = model | {"rope_scaling": {key: built[key]} | scaling}
+
+
 def inherit(draft: Draft, origin: Sections) -> None:
     """Lay the draft's own `model` and `tokenizer` over the origin's, key by key."""
     own = {name: draft.keys.get(name, {}) for name in origin}

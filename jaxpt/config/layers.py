@@ -18,6 +18,7 @@ from jaxpt.system.console import log
 from jaxpt.system.files import locate, read_json
 
 _COMMAND_LINE = "command line"
+_BUDGETS = [("train", key) for key in ("steps", "tokens", "epochs")]  # The last one counts.
 
 
 def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
@@ -37,13 +38,17 @@ def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...]
     if is_stored := path.name == "config.yaml" and path.with_name("run.json").is_file():
         keys["run_dir"] = str(path.parent)  # Wherever the run has been moved to.
     draft.places |= _places(path, lines)
-    settings = [(_undotted((str(name),)), value) for name, value in keys.items()]
-    settings.sort(key=lambda setting: len(setting[0]))  # A dotted key refines its section.
-    draft.apply([(key, value) for key, value in settings if not _is_bare(key, value)])
+    draft.apply(settings_in(keys))
     _warn_of_names_read_as_numbers(draft, path, lines)
     if is_stored:
         draft.stored = draft.config()
         draft.defaults = written_defaults(draft.stored) if draft.stored else set()
+
+
+def settings_in(keys: dict[str, Any]) -> list[tuple[Key, Any]]:
+    settings = [(_undotted((str(name),)), value) for name, value in keys.items()]
+    settings.sort(key=lambda setting: len(setting[0]))  # A dotted key refines its section.
+    return [(key, value) for key, value in settings if not _is_bare(key, value)]
 
 
 def _find(name: str) -> UPath | None:
@@ -127,7 +132,8 @@ def apply_overrides(draft: Draft, overrides: Iterable[str]) -> list[str]:
         draft.places = {old: at for old, at in draft.places.items() if old[: len(key)] != key}
     prefixes = {key[:n] for key, _ in settings for n in range(1, len(key))} - draft.places.keys()
     draft.places |= dict.fromkeys([*prefixes, *(key for key, _ in settings)], _COMMAND_LINE)
-    draft.apply(settings)
+    budgets = [setting for setting in settings if setting[0] in _BUDGETS and setting[1]]
+    draft.apply([setting for setting in settings if not any(setting is b for b in budgets[:-1])])
     return mistakes
 
 

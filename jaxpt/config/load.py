@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxpt.config import doubts
+from jaxpt.config import doubts, plugins
 from jaxpt.config.draft import Draft
-from jaxpt.config.inherit import Sections, derive_again, inherit
-from jaxpt.config.layers import apply_file, apply_overrides
+from jaxpt.config.inherit import Sections, derive_again, inherit, stretch_parents_context
+from jaxpt.config.layers import apply_file, apply_overrides, settings_in
 from jaxpt.config.mistakes import describe
 from jaxpt.config.run import Config
 from jaxpt.config.section import Section
@@ -42,6 +42,17 @@ def load(
         apply_file(draft, str(name))
         mistakes = apply_overrides(draft, overrides)
     return _finish(draft, mistakes, sections_of)
+
+
+def from_keys(keys: dict[str, Any], sections_of: Callable[[str], Sections] | None = None) -> Config:
+    """A dictionary, read as a YAML file's keys are."""
+    draft, keys = Draft("config"), _as_keys(keys)
+    if parent := keys.pop("extends", None):
+        apply_file(draft, str(parent))
+    if draft.missing:
+        raise UserError(draft.missing)
+    draft.apply(settings_in(keys))
+    return _finish(draft, [], sections_of)
 
 
 def validated(config: Config) -> Config:
@@ -83,7 +94,8 @@ class _Past:
 
 
 def _trained_run(folder: str | None) -> Config | None:
-    with suppress(Exception):  # The job explains a folder that cannot be read, when it opens it.
+    # The job explains a folder that cannot be read, when it opens it. But an outage is no answer.
+    with suppress(UserError, OSError, ValueError, TypeError, ImportError):
         if folder and any(p.name.isdecimal() for p in (locate(folder) / "checkpoints").iterdir()):
             apply_file(draft := Draft(folder), str(locate(folder) / "config.yaml"))
             return draft.stored
@@ -94,6 +106,7 @@ def _finish(
     draft: Draft, mistakes: list[str], sections_of: Callable[[str], Sections] | None
 ) -> Config:
     past = _Past(draft)
+    _import_plugins(draft)
     # A run's config.yaml was checked when the run began, and must open whatever came since.
     is_as_stored = draft.stored and draft.stored == draft.config()
     if not is_as_stored:
@@ -103,6 +116,8 @@ def _finish(
     derive_again(draft, past.latest)
     if origin := _origin(draft, past, sections_of):
         inherit(draft, origin)
+    if draft.keys.get("branch_from"):
+        stretch_parents_context(draft, past.latest)
     try:
         config = Config.model_validate(draft.keys)
     except ValidationError as error:
@@ -120,6 +135,14 @@ def _finish(
             *doubts.replaced_in_every_layer(config),
         )
     return config
+
+
+def _import_plugins(draft: Draft) -> None:
+    if plugins.are_checked() and isinstance(names := draft.keys.get("plugins"), list | tuple):
+        try:
+            plugins.import_all(map(str, names))
+        except UserError as error:
+            raise UserError(draft.mistake(("plugins",), str(error))) from error.__cause__
 
 
 def _require_one_origin(draft: Draft, past: _Past) -> None:

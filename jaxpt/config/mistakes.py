@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from jaxpt.config import plugins
 from jaxpt.config.draft import Draft
 from jaxpt.config.schema import SOURCES, fields_at
 from jaxpt.config.yaml_file import Key
@@ -62,8 +63,10 @@ def _explain(found: ErrorDetails, key: Key, draft: Draft) -> str:
         return _missing(key)
     if kind == "literal_error":
         choices = re.findall(r"'(.*?)'", found["ctx"]["expected"])
-        close = get_close_matches(str(value), choices, n=1)
+        close = get_close_matches(str(value).lower(), choices, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(choices)}."
+        if ".".join(key) in plugins.KEYS.values():
+            fix += f" {plugins.HOW_TO_REGISTER}"
         return f"{_short(value)} is not a choice. {fix}"
     if kind == "model_type" and key[:-1] == SOURCES and key[-1] in fields_at(key):
         return _belongs_to_a_source(key[-1], draft)

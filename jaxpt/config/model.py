@@ -1,14 +1,25 @@
 """The function that is learned: one transformer, and the families that are presets of it."""
 
 from itertools import cycle, islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from jaxpt.config.experts import ExpertsConfig
 from jaxpt.config.pattern import LayerConfig, LayerSpec, expects, shortest_pattern
+from jaxpt.config.plugins import only_registered, or_registered
 from jaxpt.config.rotary import RopeScaling
-from jaxpt.config.section import DERIVED, Count, Positive, Section, Share, Whole, divisors
+from jaxpt.config.section import (
+    DERIVED,
+    Count,
+    MayChange,
+    Name,
+    Positive,
+    Section,
+    Share,
+    Whole,
+    divisors,
+)
 from jaxpt.families import FAMILIES
 
 MAX_LAYERS = 10_000
@@ -66,8 +77,12 @@ class ModelConfig(Section):
     """Normalise queries and keys: each head by itself (`true`), or `all_heads` together."""
     query_scalar: Count | None = None
     """Attention scores are divided by the square root of this. Default: `head_size`."""
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu"
-    """The feed-forward nonlinearity."""
+    attention: Annotated[Name, only_registered("attention")] | None = None
+    """A plug-in that wraps or replaces the attention of every layer."""
+    activation: Annotated[
+        Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"], or_registered("activation")
+    ] = "silu"
+    """The feed-forward nonlinearity, which may be a plug-in."""
     gated: bool = True
     """Multiply the activation by a second projection, as in SwiGLU."""
     bias: Annotated[
@@ -77,7 +92,7 @@ class ModelConfig(Section):
     queries, keys and values (`qkv`)."""
     positions: Literal["rope", "learned"] = "rope"
     """Rotary angles, or a learned table."""
-    max_positions: Count | None = None
+    max_positions: Annotated[Count | None, MayChange.IN_A_BRANCH] = None
     """The longest context, and the rows of a learned table. Default: `data.seq_len`."""
     token_types: Whole = 0
     """Rows of a sentence-type table. Pretraining uses the first; the rest are for fine-tuning."""
@@ -91,7 +106,7 @@ class ModelConfig(Section):
     """A soft cap on the output's logits: each becomes cap × tanh(logit / cap)."""
     dropout: Share = 0.0
     """Dropout on the embeddings and on each residual branch. Attention weights get none."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Annotated[RopeScaling | None, MayChange.IN_A_BRANCH] = None
     """Stretches the rotary positions over a longer context."""
     kv_heads: Count = DERIVED
     """Key/value heads; fewer than `heads` gives grouped-query attention. Default: `heads`."""
@@ -99,7 +114,7 @@ class ModelConfig(Section):
     """Width of one head. Default: `width / heads`."""
     mlp_width: Count = DERIVED
     """Feed-forward width. Default: 4 × `width`, or 8/3 × rounded up to 64 if gated."""
-    rope_theta: Positive | None = None
+    rope_theta: Annotated[Positive | None, MayChange.IN_A_BRANCH] = None
     """Base of the rotary frequencies. Default: 10000."""
     init_std: Positive = DERIVED
     """Standard deviation of the initial weights. Unless `post_norm`, those that write to the
@@ -125,6 +140,13 @@ class ModelConfig(Section):
     @property
     def all_layer_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(islice(cycle(self.layer_specs), self.layers))
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        """The names of those that the model needs, by kind."""
+        is_ours = self.activation in get_args(type(self).model_fields["activation"].annotation)
+        named = {"activation": None if is_ours else self.activation, "attention": self.attention}
+        return {kind: name for kind, name in named.items() if name}
 
     @property
     def expert_width(self) -> int:

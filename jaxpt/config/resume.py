@@ -23,6 +23,8 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
     if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
         was["tokenizer.vocab_size"] = old.tokenizer.vocab_size
         now["tokenizer.vocab_size"] = new.tokenizer.vocab_size
+        was["tokenizer.add_tokens"] = list(old.tokenizer.add_tokens)
+        now["tokenizer.add_tokens"] = list(new.tokenizer.add_tokens)
     if not branching and new.init_from:
         was["init_from"], now["init_from"] = old.init_from, new.init_from
     changes = _differences(was, now, afresh(new, branching=branching))
@@ -41,7 +43,11 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
             _values(new, MayChange.IN_A_BRANCH),
             f"To change it from step {step + 1} on, in a branch, {longer}add: {typed(branch)}",
         )
-    return changes + _skip_rewrites(old, new, step) + _mixture_rewrites(old.data, new.data, step)
+    if old.model.positions == "learned" and branching:  # The table has a row for each position.
+        was, now = ({"model.max_positions": each.whole_model.max_positions} for each in (old, new))
+        changes += _differences(was, now, afresh(new, branching=True))
+    changes += _skip_rewrites(old, new, step) + _batch_rewrites(old.data, new.data, step)
+    return changes + _mixture_rewrites(old.data, new.data, step)
 
 
 def afresh(new: Config, *, branching: bool) -> str:
@@ -98,6 +104,22 @@ def _skip_rewrites(old: Config, new: Config, step: int) -> list[str]:
     ]
 
 
+def _batch_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
+    was, now = (
+        {s.start_step: s.batch_size for s in data.stages if s.batch_size and s.start_step <= step}
+        for data in (old, new)
+    )
+    if was == now:
+        return []
+    stages = [s for s in old.stages if s.start_step <= step]
+    stages += [s for s in new.stages if s.start_step > step]
+    fix = {"data.stages": [stage.model_dump(exclude_none=True) for stage in stages]}
+    return [
+        f"data.stages (batch sizes by step): was {was}, is now {now}.\n"
+        f"    To leave the steps up to {step} as they were, add: {typed(fix)}"
+    ]
+
+
 def _mixture_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
     was, now = _mixtures(old, step), _mixtures(new, step)
     if was == now:
@@ -109,10 +131,14 @@ def _mixture_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
         for start in changed
     ]
     wanted = now.get(changed[-1]) or now[max(now)]
-    later = {stage.start_step: stage.weights for stage in new.stages if stage.start_step > step}
-    stages = sorted((was | {step + 1: wanted} | later).items())[1:]
+    later = {start: weights for start, weights in new.weights_by_stage().items() if start > step}
+    stages: dict[int, dict[str, Any]] = {
+        each.start_step: {"batch_size": each.batch_size} for each in new.stages if each.batch_size
+    }
+    for start, weights in sorted((was | {step + 1: wanted} | later).items())[1:]:
+        stages[start] = {"weights": weights, **stages.get(start, {})}
     fix = _sources_as_they_began(old, new, was)
-    fix["data.stages"] = [{"start_step": start, "weights": weights} for start, weights in stages]
+    fix["data.stages"] = [{"start_step": start, **stages[start]} for start in sorted(stages)]
     advice = f"\n    To change the mixture from step {step + 1} on, add: {typed(fix)}"
     return [*lines[:-1], lines[-1] + advice]
 

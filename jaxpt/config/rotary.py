@@ -28,7 +28,7 @@ class RopeScaling(Section):
     """How much the slowest frequencies are slowed."""
     original_max_positions: Count | None = None
     """The context length before stretching, for `llama3` and `yarn`. Default: that of
-    `init_from`, or else 8192."""
+    `init_from` or `branch_from`, or else 8192."""
     low_freq_factor: Positive | None = None
     """`llama3` slows in full what has fewer turns than this in the original context. Default: 1."""
     high_freq_factor: Positive | None = None

@@ -39,7 +39,10 @@ class Config(Section):
     `model.rope_scaling` stretches its context."""
     branch_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """Another run's `checkpoints/STEP`: carry on from there in this folder, with its optimizer
-    state and data position. The optimizer's settings and the schedule may differ."""
+    state and data position. The optimizer's settings, the schedule, the batch size, the context and
+    the rotary settings may differ."""
+    plugins: Annotated[tuple[Name, ...], MayChange.ON_RESUME] = ()
+    """Python files or modules to import, which call `jaxpt.register`."""
     tokenizer: Annotated[TokenizerConfig, MayChange.IF_SAME_CONTENT]
     model: ModelConfig
     data: DataConfig
@@ -72,7 +75,7 @@ class Config(Section):
     def _sequences_fit_the_model(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
         if not (model := info.data.get("model")):
             return data
-        if model.causal != (data.objective == "causal"):
+        if model.causal == (data.objective == "masked"):
             why = "cannot look right of a mask" if model.causal else "would see the next token"
             fix = "causal" if model.causal else "masked"
             raise _mistake("objective", f"this model's attention {why}. Use {fix}.")
@@ -84,12 +87,26 @@ class Config(Section):
             )
         return data
 
+    @field_validator("train")
+    @classmethod
+    def _stages_split_too(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
+        micro, data = train.micro_batch_size, info.data.get("data")
+        for stage in data.stages if data else ():
+            if isinstance(micro, int) and (stage.batch_size or 0) % micro:
+                raise _mistake(
+                    "micro_batch_size",
+                    f"the batch of {stage.batch_size} from step {stage.start_step} does not split "
+                    f"into micro-batches of {micro}. Use auto, or change either.",
+                )
+        return train
+
     @field_validator("schedule")
     @classmethod
     def _decay_fits_the_run(cls, schedule: ScheduleConfig, info: ValidationInfo) -> ScheduleConfig:
         optimizer, train = info.data.get("optimizer"), info.data.get("train")
         if optimizer and schedule.min_lr > optimizer.lr:
             raise _mistake("min_lr", f"it is above optimizer.lr ({optimizer.lr}). Lower it.")
-        if train and (schedule.decay_steps or 0) > (end := schedule.decay_end or train.steps):
+        steps = train and train.steps
+        if steps and schedule.decay_length(steps) > (end := schedule.end(steps)):
             raise _mistake("decay_steps", f"the decay ends at step {end}. Use at most {end}.")
         return schedule

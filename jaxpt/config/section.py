@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from enum import Enum
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -50,7 +50,8 @@ class Section(BaseModel):
     @classmethod
     def _choices_take_any_case(cls, value: Any, info: ValidationInfo) -> Any:
         is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
-        return value.lower() if is_choice and isinstance(value, str) else value
+        choices = get_args(cls.model_fields[str(info.field_name)].annotation) if is_choice else ()
+        return value.lower() if isinstance(value, str) and value.lower() in choices else value
 
     @model_validator(mode="wrap")
     @classmethod

@@ -1,10 +1,16 @@
 """How the model is trained, and what is kept and shown along the way."""
 
-from typing import Annotated, Literal
+import json
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
+from jaxpt.config.amounts import Steps, StepsOrAuto, Tokens, steps_in
+from jaxpt.config.plugins import only_registered, or_registered
 from jaxpt.config.section import (
+    DERIVED,
     Count,
     CountOrAuto,
     MayChange,
@@ -13,7 +19,6 @@ from jaxpt.config.section import (
     Positive,
     Section,
     Share,
-    WholeOrAuto,
     divisors,
 )
 
@@ -24,9 +29,15 @@ WeightKinds = tuple[WeightKind, ...]
 class TrainConfig(Section):
     """The length of the run and the size of a step."""
 
-    steps: Annotated[Count, MayChange.ON_RESUME]
-    """Optimizer steps in the whole run."""
-    batch_size: Count
+    tokens: Annotated[Tokens | None, MayChange.ON_RESUME] = None
+    """In place of `steps`: train until so many tokens, such as `10B`, have been read. Of `steps`,
+    `tokens` and `epochs`, the one that is set last drops the others."""
+    epochs: Annotated[Positive | None, MayChange.ON_RESUME] = None
+    """In place of `steps`: read at most so many times the training tokens of all the sources."""
+    steps: Annotated[Count, MayChange.ON_RESUME] = DERIVED
+    """Optimizer steps in the whole run. Default: what `tokens` or `epochs` comes to, which is
+    what the run's own config then holds."""
+    batch_size: Annotated[Count, MayChange.IN_A_BRANCH]
     """The global batch size: sequences in one optimizer step, over all devices."""
     micro_batch_size: Annotated[CountOrAuto, MayChange.ON_RESUME] = "auto"
     """Sequences in one forward and backward pass on one device. Gradient accumulation makes up
@@ -35,6 +46,17 @@ class TrainConfig(Section):
     """Weight of the z-loss, the squared log-sum-exp of the logits. The logged loss omits it."""
     skip_steps: Annotated[tuple[Count, ...], MayChange.FOR_LATER_STEPS] = ()
     """Steps whose batches are passed over without an update."""
+
+    @field_validator("steps", mode="wrap")
+    @classmethod
+    def _is_the_only_budget(cls, steps: Any, validate: Any, info: ValidationInfo) -> Any:
+        budgets = {key: info.data.get(key, "a wrong value") for key in ("tokens", "epochs")}
+        given = [key for key, value in ({"steps": steps} | budgets).items() if value is not None]
+        if not given:
+            raise ValueError("missing. Add it, or train.tokens or train.epochs.")
+        if len(given) > 1:
+            raise ValueError(f"train.{given[0]} and train.{given[1]} are both set. Keep one.")
+        return None if steps is None else validate(steps)
 
     @field_validator("micro_batch_size")
     @classmethod
@@ -47,11 +69,22 @@ class TrainConfig(Section):
         return size
 
 
+class GroupConfig(Section):
+    """The settings of the weights whose names match a pattern."""
+
+    lr_scale: NonNegative | None = None
+    """Multiplies their learning rate, and so their decay. 0 freezes them. Default: 1."""
+    weight_decay: NonNegative | None = None
+    """Their weight decay, whatever `weight_decay_on` says. Default: the optimizer's."""
+
+
 class OptimizerConfig(Section):
     """The update rule."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
+    name: Annotated[Literal["adamw", "muon"], or_registered("optimizer")] = "adamw"
+    """AdamW, Muon for the blocks' matrices with AdamW for the rest, or a plug-in."""
+    options: Annotated[dict[str, JsonValue], MayChange.IN_A_BRANCH] = Field(default={})
+    """The arguments of a plug-in optimizer."""
     lr: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-3
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""
     beta1: Annotated[Share, MayChange.IN_A_BRANCH] = 0.9
@@ -67,31 +100,70 @@ class OptimizerConfig(Section):
     and biases."""
     clip: Annotated[Positive | None, MayChange.IN_A_BRANCH] = 1.0
     """Gradient clipping: the largest global norm. null turns it off."""
+    groups: Annotated[dict[str, GroupConfig], MayChange.IN_A_BRANCH] = Field(default={})
+    """Parameter groups, by a pattern such as `embed.*` for the weights' names. Where two match
+    and set the same key, the later one counts."""
+
+    @field_validator("options")
+    @classmethod
+    def _are_a_plugins(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if options and info.data.get("name") in ("adamw", "muon"):
+            raise ValueError("only a plug-in takes options. Use beta1, beta2 and eps.")
+        return {key: _as_typed(value) for key, value in options.items()}
+
+    @field_validator("beta1", "beta2", "eps")
+    @classmethod
+    def _are_not_a_plugins(cls, value: float, info: ValidationInfo) -> float:
+        is_changed = value != cls.model_fields[str(info.field_name)].default
+        if is_changed and info.data.get("name", "adamw") not in ("adamw", "muon"):
+            raise ValueError("a plug-in does not get this. Remove it, and use optimizer.options.")
+        return value
+
+
+def _as_typed(value: Any) -> Any:
+    """The command line gives a number or a switch as text."""
+    with suppress(ValueError):
+        return (
+            json.loads(re.sub(r"^(-?)\.", r"\g<1>0.", value)) if isinstance(value, str) else value
+        )
+    return value
 
 
 class ScheduleConfig(Section):
-    """The learning rate over the run: warm-up, then the peak, then decay."""
+    """The learning rate over the run: warm-up, then the peak, then decay. Each length may be
+    a share of the steps, such as `1%`."""
 
-    warmup_steps: WholeOrAuto = "auto"
+    warmup_steps: StepsOrAuto = "auto"
     """Steps of linear warm-up. `auto` is a tenth of the run, up to 2000. In a branch, a step
     after the branch point has the rate rise from its parent's until then."""
     decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
     """The shape of the decay."""
-    decay_steps: Count | None = None
+    decay_steps: Steps | None = None
     """Length of the decay. Until then the rate stays at its peak, as in warmup-stable-decay
     (WSD). Default: all after warm-up."""
-    decay_end: Count | None = None
+    decay_end: Steps | None = None
     """The step at which the decay reaches `min_lr`. Default: the last."""
     min_lr: NonNegative = 0.0
     """The rate at the end of the decay."""
 
     def warmup(self, steps: int) -> int:
         """The length of the warm-up in a run of `steps` steps."""
-        return min(steps // 10, 2000) if self.warmup_steps == "auto" else self.warmup_steps
+        if self.warmup_steps == "auto":
+            return min(steps // 10, 2000)
+        return steps_in(self.warmup_steps, steps)
+
+    def decay_length(self, steps: int) -> int:
+        """0 if it is left open."""
+        return steps_in(self.decay_steps or 0, steps)
+
+    def end(self, steps: int) -> int:
+        return steps_in(self.decay_end or steps, steps)
 
     @field_validator("decay_steps", "decay_end", "min_lr")
     @classmethod
-    def _need_a_decay(cls, value: float | None, info: ValidationInfo) -> float | None:
+    def _need_a_decay(cls, value: Any, info: ValidationInfo) -> Any:
+        if value == "0%":
+            raise ValueError("a decay cannot be 0% of the run. For none, set decay to constant.")
         if value and info.data.get("decay") == "constant":
             raise ValueError("a constant rate has no decay. Remove the key, or change decay.")
         return value
@@ -136,6 +208,10 @@ class LogConfig(Section):
 
     every: Count = 10
     """Steps between logged lines."""
+    norms: bool = False
+    """Also log the norm of each layer's weights, gradients and updates."""
+    metrics: tuple[Annotated[Name, only_registered("metric")], ...] = ()
+    """Plug-in metrics, worked out inside each step."""
     tensorboard: bool = False
     """Write TensorBoard events to `tensorboard/` in the run folder."""
     wandb: Name | None = None

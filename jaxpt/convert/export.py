@@ -34,6 +34,8 @@ _UNRECORDED = (CONFIG, SETTINGS, "tokenizer.json", "tokenizer.model", ROLES_FILE
 
 def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
     """Why this model cannot be exported, for each format that its family has and it cannot."""
+    for kind, name in config.plugins.items():  # An export might load, but as another model.
+        return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
     found = {"hf": config_obstacles(config) + tokenizer_obstacles(tokenizer)}
     if FAMILIES[config.family].gguf:
         found["gguf"] = found["hf"] + llama_cpp.obstacles(config, tokenizer)

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ class Job:
         allowed: int,
     ) -> Receipt:
         path = self.out / UNFINISHED / f"{name}.json"
-        draft = _Draft(tokenizer)
+        draft = _Draft(tokenizer, parses=self.options.special_tokens == "parse")
         if path.exists():
             if (receipt := read_json(path))["key"] == key and self._holds(receipt, draft.dtype):
                 for _ in batches:
@@ -122,8 +122,8 @@ def _shortened(records: Iterable[Record]) -> Iterator[Record]:
 class _Draft:
     """A shard in memory."""
 
-    def __init__(self, tokenizer: Tokenizer):
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, *, parses: bool):
+        self.tokenizer, self.parses = tokenizer, parses
         self.dtype = dtype_for(tokenizer.vocab_size)
         self.ids = array(self.dtype.char)
         self.places = array("q")
@@ -137,7 +137,8 @@ class _Draft:
         documents = [record for record in records if isinstance(record, Document)]
         self.spelt_ends += sum(document.text.count(self.spelling) for document in documents)
         self.lost += sum(self.tokenizer.count_lost(document.text) for document in documents)
-        for document, ids in zip(documents, self._encode(documents), strict=True):
+        encoded = zip(documents, self._encode(documents), strict=True)
+        for document, ids in self._divided(encoded) if self.parses else encoded:
             if document.first and document.last and not len(ids):
                 self.empty += 1
                 continue
@@ -160,12 +161,26 @@ class _Draft:
         # Some tokenizers put a space before a text. A later fragment must not get one, so it is
         # encoded behind a digit, whose ids are then dropped.
         texts = [document.text if document.first else f"0{document.text}" for document in documents]
-        for document, ids in zip(documents, self.tokenizer.encode_batch(texts), strict=True):
+        encode = self.tokenizer.parse_batch if self.parses else self.tokenizer.encode_batch
+        for document, ids in zip(documents, encode(texts), strict=True):
             if not document.first:
                 digit = self.tokenizer.encode("0")
                 apart = list(ids[: len(digit)]) == digit
-                ids = ids[len(digit) :] if apart else self.tokenizer.encode(document.text)
+                ids = ids[len(digit) :] if apart else encode([document.text])[0]
             yield ids
+
+    def _divided(self, encoded: Iterable[tuple[Document, Any]]) -> Iterator[tuple[Document, Any]]:
+        """A parsed end token ends a document. The frame that a text spells is not doubled."""
+        begin, end = self.tokenizer.begin, self.tokenizer.end
+        for document, ids in encoded:
+            edges = [-1, *(at for at, token in enumerate(ids) if token == end), len(ids)]
+            for low, high in pairwise(edges):
+                first, last = document.first or low >= 0, document.last or high < len(ids)
+                part = ids[low + 1 : high]
+                part = part[1:] if first and part[:1] == [begin] else part
+                if part or len(edges) == 2 or not (first and last):
+                    yield document._replace(first=first, last=last), part
+            self.spelt_ends -= len(edges) > 2 and edges[-2] == len(ids) - 1
 
     def write(self, out: UPath, name: str) -> Receipt:
         ids, shard = np.frombuffer(self.ids, self.dtype), None

@@ -174,9 +174,11 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
 
     tokenizer.report_lost(lost := sum(receipt["lost_bytes"] for receipt in whole))
     if spelt := sum(receipt["spelt_ends"] for receipt in whole):
+        effect = "That stays text, and does not end a document."
+        if corpus.options.special_tokens == "parse":
+            effect = "Each ends a document. To keep them whole, set another tokenizer.end_token."
         log.warning(
-            "The text spells %s %d times. That stays text, and does not end a document.",
-            *(tokenizer.decode([tokenizer.end]), spelt),
+            "The text spells %s %d times. %s", tokenizer.decode([tokenizer.end]), spelt, effect
         )
     dtype = dtype_for(tokenizer.vocab_size)
     listed = {name for shard in shards for name in file_sizes(shard, dtype)}

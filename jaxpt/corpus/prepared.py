@@ -16,7 +16,8 @@ from jaxpt.corpus.ranges import Folder, Range
 from jaxpt.corpus.store import Location, Shard, SourceFile, TokenStore
 from jaxpt.errors import UserError
 from jaxpt.system.files import is_local, read_json, require_format, write_whole
-from jaxpt.tokenizer import Tokenizer
+from jaxpt.tokenizer import Tokenizer, load_tokenizer
+from jaxpt.tokenizer.additions import extends
 
 FORMAT_VERSION = 1
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -214,7 +215,8 @@ def read_manifest(folder: UPath) -> dict[str, Any]:
 def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = None) -> TokenStore:
     """The tokens in a folder. `files` replaces the names that the text's files had then."""
     manifest = read_manifest(path)
-    if (used := manifest["tokenizer"])["fingerprint"] != tokenizer.fingerprint:
+    used = manifest["tokenizer"]
+    if used["fingerprint"] != tokenizer.fingerprint and not _has_grown(tokenizer, path, used):
         raise UserError(
             f"{path} was prepared with tokenizer {used['fingerprint'][:6]} ({used['name']}), but "
             f"this run uses {tokenizer.fingerprint[:6]} ({tokenizer.name}). Set tokenizer.path to "
@@ -226,6 +228,15 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
     store = TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
     store.made_from = [SourceFile(shards[0].path)]
     return store
+
+
+def _has_grown(tokenizer: Tokenizer, path: UPath, used: dict[str, str]) -> bool:
+    own = load_tokenizer(path / "tokenizer")
+    return own.fingerprint == used["fingerprint"] and extends(tokenizer, own)
+
+
+def counts_in(manifest: dict[str, Any]) -> dict[str, int]:
+    return {key: manifest[key] for key in ("documents", "tokens", "empty", "rejected")}
 
 
 def damage_in(path: UPath) -> str | None:

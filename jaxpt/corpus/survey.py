@@ -72,6 +72,7 @@ class Corpus:
 def digest_of(spans: Iterable[Span], options: ReadOptions, *more: object) -> str:
     """Stands for the documents that are read from some spans, whatever the files are called."""
     places = [(span.number, span.format, span.line, not span.stop, span.digest) for span in spans]
+    more += ("parse",) * (options.special_tokens == "parse")
     return xxhash.xxh3_128_hexdigest(orjson.dumps([places, options.text_key, options.split, more]))
 
 

@@ -1,17 +1,21 @@
 """Sources, mixture and objective, put together as the run's batches."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
 from jaxpt.config.data import DataConfig
+from jaxpt.config.plugins import is_registered
+from jaxpt.config.timeline import Timeline
 from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batch import Batch
+from jaxpt.data.epochs import Span
 from jaxpt.data.mixture import Draw, Mixture
-from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, TokenIds
+from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, PluginObjective, TokenIds
 from jaxpt.data.order import derive
-from jaxpt.data.rows import Row, Rows, Span, read_rows
+from jaxpt.data.rows import Cut, Row, Rows, read_rows
 from jaxpt.errors import UserError
 
 
@@ -26,13 +30,22 @@ class Batches:
         holdout: float,
         seed: int,
         run_format: int = RUN_FORMAT,
+        timeline: Timeline | None = None,
     ):
-        self.batch_size = batch_size
-        self.objective = _objective(config, stores, ids, run_format)
-        self.mixture = Mixture(config.weights_by_stage(), batch_size)
-        window, stride = self.objective.window, self.objective.stride
+        """Without a `timeline`, every batch has `batch_size` rows."""
+        self.timeline = timeline or Timeline.constant(batch_size, config.seq_len)
+        self.mixture = Mixture(config.weights_by_stage(), self.timeline)
+        self.objective = _objective(config, config.seq_len, stores, ids, run_format)
+        is_plugin = is_registered("objective", config.objective)
+        self._plugin = PluginObjective(config.objective, ids.vocab_size) if is_plugin else None
+        cuts: dict[str, dict[int, Cut]] = {name: {} for name in stores}
+        for _, same in groupby(self.timeline.shapes, lambda shape: shape.seq_len):
+            start_step, _, seq_len = next(same)
+            used = self.mixture.rows_used(start_step - 1)
+            for name in stores:
+                cuts[name][used[name]] = _objective(config, seq_len, stores, ids, run_format).cut
         self.sources = {
-            name: Rows(store, derive(seed, name), holdout, window, stride)
+            name: Rows(store, derive(seed, name), holdout, cuts[name])
             for name, store in stores.items()
         }
         self._held_out: dict[str, dict[Span, Row]] = {name: {} for name in stores}
@@ -40,12 +53,16 @@ class Batches:
             if not rows.per_epoch:
                 raise UserError(
                     f"data.sources.{name}: {config.sources[name].path} has {rows.tokens:,} tokens "
-                    f"to train on, but one row needs {window:,}. Add text, or lower data.seq_len."
+                    f"to train on, but one row needs {rows.window:,}. Add text, or lower "
+                    "data.seq_len."
                 )
 
     def rows(self, draws: Sequence[Draw]) -> list[Batch[np.ndarray]]:
         addresses = [self.sources[name].locate(index) for name, index in draws]
-        return list(map(self.objective, read_rows(addresses)))
+        rows = read_rows(addresses)
+        if self._plugin:
+            return [self._plugin(self.objective(row), row.seed) for row in rows]
+        return list(map(self.objective, rows))
 
     def held_out(
         self, name: str, max_tokens: int, is_wanted: Callable[[int], bool] = lambda _: True
@@ -62,10 +79,14 @@ class Batches:
 
 
 def _objective(
-    config: DataConfig, stores: Mapping[str, TokenStore], ids: TokenIds, run_format: int
+    config: DataConfig,
+    seq_len: int,
+    stores: Mapping[str, TokenStore],
+    ids: TokenIds,
+    run_format: int,
 ) -> Objective:
     if config.mask_rate is None:
-        return NextToken(config.seq_len, config.mask_documents, ids if run_format > 1 else None)
+        return NextToken(seq_len, config.mask_documents, ids if run_format > 1 else None)
     if ids.mask is None or ids.begin is None:
         raise UserError(
             "tokenizer: the masked objective needs a mask token and a begin token, and this "
@@ -77,4 +98,4 @@ def _objective(
                 f"data.sources.{name}: the masked objective needs each document between a begin "
                 "and an end token, and these are not. Prepare the text with `jaxpt prepare`."
             )
-    return MaskedTokens(config.seq_len, config.mask_documents, config.mask_rate, ids)
+    return MaskedTokens(seq_len, config.mask_documents, config.mask_rate, ids)

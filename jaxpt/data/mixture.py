@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import islice
 
+from jaxpt.config.timeline import Timeline
+
 Draw = tuple[str, int]
 """A source's name, and how many of its rows came before this one."""
 
@@ -58,9 +60,9 @@ class Quota:
 class Mixture:
     """Stages of weights. In a new stage, each source carries on where it was."""
 
-    def __init__(self, weights_by_stage: Mapping[int, Mapping[str, float]], batch_size: int):
+    def __init__(self, weights_by_stage: Mapping[int, Mapping[str, float]], timeline: Timeline):
         self._stages = {start: Quota(weights) for start, weights in weights_by_stage.items()}
-        self._batch_size = batch_size
+        self.timeline = timeline
         self._lock = threading.Lock()
         self._recent: deque[list[Draw]] = deque(maxlen=_NEARBY_STEPS)
         self._next_step, self._upcoming = 1, self.steps_from(1)
@@ -81,7 +83,14 @@ class Mixture:
         ends = [*list(self._stages)[1:], steps + 1]
         used: Counter[str] = Counter()
         for (start, quota), end in zip(self._stages.items(), ends, strict=True):
-            used += quota.counts(max(0, min(end, steps + 1) - start) * self._batch_size)
+            used += quota.counts(self._rows_in(start, min(end, steps + 1)))
+        return used
+
+    def tokens_used(self, steps: int) -> Counter[str]:
+        used: Counter[str] = Counter()
+        for (start, _, seq_len), count in self.timeline.spans(steps):
+            rows = self.rows_used(start + count - 1) - self.rows_used(start - 1)
+            used.update({name: rows[name] * seq_len for name in rows})
         return used
 
     def steps_from(self, first: int) -> Iterator[list[Draw]]:
@@ -91,7 +100,11 @@ class Mixture:
             if (step := max(first, start)) >= end:
                 continue
             before = self.rows_used(start - 1)
-            draws = quota.draws(quota.counts((step - start) * self._batch_size))
+            draws = quota.draws(quota.counts(self._rows_in(start, step)))
             while step < end:
-                yield [(name, before[name] + n) for name, n in islice(draws, self._batch_size)]
+                rows = islice(draws, self.timeline.at(step).batch_size)
+                yield [(name, before[name] + n) for name, n in rows]
                 step += 1
+
+    def _rows_in(self, first: int, end: int) -> int:
+        return max(0, self.timeline.rows(end - 1) - self.timeline.rows(first - 1))

@@ -5,9 +5,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from jaxpt.config import plugins
 from jaxpt.data.batch import Batch
 from jaxpt.data.order import uniform
-from jaxpt.data.rows import Row
+from jaxpt.data.rows import Cut, Row
 
 
 class TokenIds(NamedTuple):
@@ -52,8 +53,7 @@ class NextToken:
     """
 
     def __init__(self, seq_len: int, mask_documents: bool, ids: TokenIds | None = None):
-        self.seq_len = self.stride = seq_len
-        self.window = seq_len + 1
+        self.seq_len, self.cut = seq_len, Cut(window=seq_len + 1, stride=seq_len)
         self.mask_documents, self.ids = mask_documents, ids
 
     def __call__(self, row: Row) -> Batch[np.ndarray]:
@@ -65,6 +65,10 @@ class NextToken:
             ended = inputs[joints] == ids.end
             only_end = ended & (targets[joints] != ids.begin)
             only_opening = ~ended & (targets[joints] == opening) & (starts != row.seam)
+            if row.gaps:
+                only_end, only_opening = np.array([only_end, only_opening]) & ~np.isin(
+                    starts, row.gaps
+                )
             inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
             weights[joints] = only_end | only_opening
             starts = np.unique(starts - only_end)
@@ -79,7 +83,7 @@ class MaskedTokens:
     def __init__(self, seq_len: int, mask_documents: bool, rate: float, ids: TokenIds):
         self.seq_len, self.mask_documents, self.rate = seq_len, mask_documents, rate
         # A document that the window cuts gets its frame back: at both ends, and where it wraps.
-        self.window = self.stride = seq_len - 3
+        self.cut = Cut(window=seq_len - 3, stride=seq_len - 3, gap_tokens=2)
         self.ids = ids
         self._is_ordinary = ~np.isin(np.arange(ids.vocab_size), list(ids.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)
@@ -107,6 +111,27 @@ class MaskedTokens:
         before = np.array([] if piece[0] == begin else [begin], np.int32)
         after = np.array([] if piece[-1] == end else [end], np.int32)
         return np.concatenate([before, piece, after])
+
+
+class PluginObjective(NamedTuple):
+    """A user's change to each causal row that is trained on."""
+
+    name: str
+    vocab_size: int
+
+    def __call__(self, row: Batch[np.ndarray], seed: int) -> Batch[np.ndarray]:
+        changed = plugins.find("objective", self.name)(row, np.random.default_rng(seed))
+        if not isinstance(changed, Batch) or any(np.shape(a) != row.inputs.shape for a in changed):
+            fault = "must return a row whose arrays keep their length, as `row._replace` does."
+        elif not all(np.min(ids) >= 0 and np.max(ids) < self.vocab_size for ids in changed[:2]):
+            fault = f"gives ids outside 0 to {self.vocab_size - 1}."
+        elif changed.segments[0] or not np.isin(np.diff(changed.segments), (0, 1)).all():
+            fault = "must give segments that count up from 0."
+        else:
+            return Batch(
+                *(np.asarray(new, old.dtype) for new, old in zip(changed, row, strict=True))
+            )
+        raise plugins.mistake("objective", self.name, fault)
 
 
 def masked_count(tokens: int, rate: float) -> int:

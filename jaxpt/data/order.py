@@ -1,7 +1,11 @@
 """Seeded choices that never change. Stored runs rely on them, so no library's shuffle is used."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import xxhash
+
+_ROUNDS = 6
 
 
 def derive(*parts: object) -> int:
@@ -11,16 +15,47 @@ def derive(*parts: object) -> int:
 
 def shuffled(index: int, count: int, seed: int) -> int:
     """Item `index` of a permutation of range(count), in constant time and memory."""
-    bits = max(2, ((count - 1).bit_length() + 1) // 2)
+    bits = _half_width(count)
     mask = (1 << bits) - 1
     while True:  # A Feistel network permutes range(4**bits); walk on until back inside the range.
         left, right = index >> bits, index & mask
-        for turn in range(6):
-            noise = xxhash.xxh64_intdigest((right << 3 | turn).to_bytes(8, "little"), seed)
-            left, right = right, left ^ (noise & mask)
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (_noise(right, turn, seed) & mask)
         index = left << bits | right
         if index < count:
             return index
+
+
+def places_in_shuffle(count: int, seed: int, at_once: int) -> Iterator[np.ndarray]:
+    """The inverse of `shuffled`: the place of each item of range(count), some at a time."""
+    bits = _half_width(count)
+    halves = range(1 << bits)
+    tables = [
+        np.array([_noise(half, turn, seed) & halves[-1] for half in halves], np.int32)
+        for turn in reversed(range(_ROUNDS))
+    ]
+
+    def undone(items: np.ndarray) -> np.ndarray:
+        left, right = (items >> bits).astype(np.int32), (items & halves[-1]).astype(np.int32)
+        for table in tables:
+            left, right = right ^ table.take(left), left
+        return left.astype(np.int64) << bits | right
+
+    for start in range(0, count, at_once):
+        places = undone(np.arange(start, min(start + at_once, count)))
+        outside = np.flatnonzero(places >= count)
+        while len(outside):
+            places[outside] = undone(places[outside])
+            outside = outside[places[outside] >= count]
+        yield places
+
+
+def _half_width(count: int) -> int:
+    return max(2, ((count - 1).bit_length() + 1) // 2)
+
+
+def _noise(half: int, turn: int, seed: int) -> int:
+    return xxhash.xxh64_intdigest((half << 3 | turn).to_bytes(8, "little"), seed)
 
 
 def uniform(shape: tuple[int, ...], seed: int) -> np.ndarray:

@@ -36,10 +36,12 @@ def train_batches(
     batches: Batches, steps: Sequence[int], mesh: Mesh, *, count_segments: bool = False
 ) -> Iterable[StepBatch]:
     """The batches of `steps`, read ahead."""
-    numbers = own_rows(batches.batch_size, mesh)
+    own = functools.cache(lambda size: own_rows(size, mesh))
+    size = batches.timeline.at(steps[-1] if steps else 1).batch_size
 
     def read(step: int) -> StepBatch:
         draws = batches.mixture.draws(step)
+        numbers = own(len(draws))
         rows = batches.rows([draws[number] for number in numbers])
         batch = to_devices(dict(zip(numbers, rows, strict=True)), len(draws), mesh)
         most = max(int(row.segments[-1]) for row in rows) + 1 if count_segments else None
@@ -47,10 +49,10 @@ def train_batches(
 
     options = _LOCAL
     if any(rows.store.remote for rows in batches.sources.values()):
-        threads = min(32, max(3, _REMOTE_ROWS // len(numbers)))
+        threads = min(32, max(3, _REMOTE_ROWS // len(own(size))))
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     loaded = grain.MapDataset.source(steps).map(read).to_iter_dataset(options)
-    is_partial = len(numbers) < batches.batch_size
+    is_partial = len(own(size)) < size
     return _counted_over_hosts(loaded, mesh) if count_segments and is_partial else loaded
 
 

@@ -102,9 +102,16 @@ def require_agreement(facts: dict[str, Any]) -> None:
                 )
 
 
-def exit_soon(status: int) -> None:
+@contextmanager
+def exiting_on_failure() -> Iterator[None]:
     """At exit JAX waits minutes for the other hosts, which may be stuck waiting for this one."""
-    if jax.distributed.is_initialized():
-        timer = threading.Timer(0.1 if status == TransientError.status else 10, os._exit, [status])
-        timer.daemon = True
-        timer.start()
+    try:
+        yield
+    except Exception as error:
+        if jax.distributed.is_initialized():
+            status = getattr(error, "status", 1)
+            seconds = 0.1 if status == TransientError.status else 10
+            timer = threading.Timer(seconds, os._exit, [status])
+            timer.daemon = True
+            timer.start()
+        raise

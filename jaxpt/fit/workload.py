@@ -1,14 +1,16 @@
 """A training step to be fitted, and one way of fitting it."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxpt.config.compute import ComputeConfig, MeshConfig
 from jaxpt.config.data import DataConfig
-from jaxpt.config.training import OptimizerConfig, TrainConfig
+from jaxpt.config.timeline import Timeline
+from jaxpt.config.training import LogConfig, OptimizerConfig, TrainConfig
 from jaxpt.data.objectives import masked_count
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape, make_mesh
@@ -34,6 +36,7 @@ class Workload:
     optimizer: OptimizerConfig
     mesh: MeshConfig
     compute: ComputeConfig
+    log: LogConfig = field(default_factory=LogConfig)
 
     @property
     def scored(self) -> int:
@@ -44,6 +47,16 @@ class Workload:
     @property
     def flops_per_token(self) -> float:
         return self.network.flops_per_token(self.data.seq_len, self.scored)
+
+    def total_flops(self, timeline: Timeline, steps: int) -> float:
+        """Of a run's first `steps` steps, at the lengths that they had."""
+        return sum(
+            count * shape.tokens * self._flops_at(shape.seq_len)
+            for shape, count in timeline.spans(steps)
+        )
+
+    def _flops_at(self, seq_len: int) -> float:
+        return self.network.flops_per_token(seq_len, self.scored * seq_len // self.data.seq_len)
 
     @cached_property
     def state_shapes(self) -> list[Params]:
@@ -64,13 +77,23 @@ class Workload:
         return self
 
     def step(self, layout: Layout, machine: Machine) -> TrainStep:
-        return TrainStep(
+        """An equal step that was asked for lately is shared, so that a sweep compiles it once."""
+        optimizer = self.optimizer.model_copy(update={"lr": None})  # The step is told each rate.
+        step = TrainStep(
             self.network,
-            Optimizer(self.optimizer, self.network.weights, layout.compute.dtype),
+            Optimizer(optimizer, self.network.weights, layout.compute.dtype),
             layout.compute,
             make_mesh(layout.mesh, machine.devices),
             batch_shape=(self.train.batch_size, self.data.seq_len),
             scored=self.scored,
             passes=layout.passes,
             z_loss=self.train.z_loss,
+            logs_norms=self.log.norms,
+            plugin_metrics=self.log.metrics,
         )
+        return _shared(repr(step), step.mesh).setdefault("step", step)
+
+
+@lru_cache(maxsize=32)
+def _shared(description: str, mesh: Mesh) -> dict[str, TrainStep]:
+    return {}

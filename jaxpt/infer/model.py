@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -77,19 +77,21 @@ class Model:
         temperature: float = 0.8,
         top_p: float = 0.95,
         seed: int = 0,
+        special_tokens: Literal["text", "parse"] = "text",
     ) -> str:
         """The prompt and its continuation; from a masked model, the prompt with its masks filled.
 
-        Temperature 0 takes the likeliest token. Generation ends early at the end token.
+        Temperature 0 takes the likeliest token. Generation ends early at the end token. With
+        `parse`, the prompt may spell special tokens, and the continuation may have them.
         """
         if tokens < 0 or seed < 0 or not temperature >= 0 or not 0 < top_p <= 1:
             raise UserError("tokens, seed and temperature must be 0 or more, and top_p in (0, 1].")
-        ids = prompt_ids(prompt, self.tokenizer, self._causal)
+        parses = special_tokens == "parse"
+        ids = prompt_ids(prompt, self.tokenizer, self._causal, parses)
         if not prompt and self.opening is None:
             log.warning("this run never learned how a document starts. Give it a prompt.")
-        never = sorted(
-            self.tokenizer.special_ids - ({self.tokenizer.end} if self._causal else set())
-        )
+        allowed = self.tokenizer.special_ids if parses else {self.tokenizer.end}
+        never = sorted(self.tokenizer.special_ids - (allowed if self._causal else set()))
         choose = functools.partial(pick, temperature, top_p, never, np.random.default_rng(seed))
         if self._causal:
             ids += self._continue(ids, tokens, choose)
@@ -137,12 +139,15 @@ def _compiled_forward(network: Network, mesh: Mesh, compute: Compute) -> Any:
     return plain.jit(mesh, forward, in_shardings=placements, out_shardings=whole)
 
 
-def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool) -> list[int]:
+def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool, parses: bool = False) -> list[int]:
     """A prompt as the model saw text in training. A masked model's may spell out masks.
 
     With no begin token, only an empty prompt follows the end token, as in transformers.
     """
     begin = [] if tokenizer.begin is None else [tokenizer.begin]
+    if causal and parses:
+        [ids] = tokenizer.parse_batch([prompt])
+        return (ids if ids[: len(begin)] == begin else begin + ids) or [tokenizer.end]
     if causal or tokenizer.mask is None:
         return begin + tokenizer.encode(prompt) or [tokenizer.end]
     first, *rest = re.split(_mask_pattern(tokenizer), prompt)

@@ -1,12 +1,14 @@
 """Any MODEL that a user names. Finding it takes no JAX; opening it does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from jaxpt.config.model import ModelConfig
+from jaxpt.config.plugins import is_registered
 from jaxpt.convert.huggingface_config import read_config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.corpus.inputs import RUN_FORMAT
@@ -34,23 +36,30 @@ def opening_token(tokenizer: Tokenizer, run_format: int) -> int | None:
     return tokenizer.end if tokenizer.begin is None and run_format > 1 else tokenizer.begin
 
 
-def find_model(name: str, step: int | None = None) -> StoredModel:
+def find_model(name: str, step: int | None = None, average: int = 1) -> StoredModel:
     """A run folder, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name."""
     folder, named_step = split_step(name)
     if RunDir(locate(folder)).started:
         if None not in (step, named_step) and step != named_step:
             raise UserError(f"{name} is step {named_step}, but --step asks for {step}.")
         run, step = RunDir.open(folder), named_step if step is None else step
-        config = run.model_config()
-        return StoredModel(config, folder, lambda: _open_run(run, config, step), run)
-    if step is not None:
-        raise UserError(f"{name} is not a run folder, so it has no steps. Leave out --step.")
+        config = run.config().whole_model
+        for kind, plugin in config.plugins.items():
+            if not is_registered(kind, plugin):
+                raise UserError(
+                    f"{name}: its {kind}, {plugin}, is a plug-in, and opening a model runs no "
+                    "code. Give its file with --plugin or in `plugins`, or import it first."
+                )
+        return StoredModel(config, folder, lambda: _open_average(run, config, step, average), run)
+    if step is not None or average > 1:
+        flag = "--average" if step is None else "--step"
+        raise UserError(f"{name} is not a run folder, so it has no steps. Leave out {flag}.")
     return StoredModel(read_config(name)[0], folder, lambda: _open_huggingface(name))
 
 
-def open_model(name: str, step: int | None = None) -> Pretrained:
+def open_model(name: str, step: int | None = None, average: int = 1) -> Pretrained:
     """For use elsewhere, where a text with no begin token is taken to follow an end token."""
-    model = (found := find_model(name, step)).open()
+    model = (found := find_model(name, step, average)).open()
     if opening_token(model.tokenizer, found.run_format) is None:
         log.warning(
             "%s has format 1 and no begin token, so it never learned how a document starts. "
@@ -64,6 +73,28 @@ def _open_huggingface(name: str) -> Pretrained:
     from jaxpt.convert.huggingface import read_model
 
     return read_model(name)
+
+
+def _open_average(run: RunDir, config: ModelConfig, step: int | None, count: int) -> Pretrained:
+    from jaxpt.runs.checkpoints import Checkpoints
+
+    if count == 1:
+        return _open_run(run, config, step)
+    kept = Checkpoints(run.checkpoints).steps()
+    steps = ([each for each in kept if each < step] + [step] if step else kept)[-count:]
+    if len(steps) < count:
+        raise UserError(
+            f"--average {count}: {run.path} has only the steps {', '.join(map(str, steps))}. "
+            "Average fewer, or raise checkpoint.keep in the next run."
+        )
+    models = [_open_run(run, config, each) for each in steps]
+
+    def mean(name: str) -> np.ndarray:
+        total = sum(model.weight(name).astype(np.float64) for model in models)
+        return np.asarray(total / count, np.float32)
+
+    name = f"{run.path} averaged over steps {', '.join(map(str, steps))}"
+    return replace(models[-1], name=name, weight=mean)
 
 
 def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:

@@ -52,10 +52,10 @@ class Loop:
         step, batches, first = self._step, self._batches, self._done + 1
         steps, packed = range(first, first + count), bool(step.compute.kernel.capacities)
         wiring.compile_steps(step, batches, steps if packed else [first])
-        logger = wiring.metrics_logger(self._config, step, self._machine.chip, sinks=[])
+        logger = wiring.metrics_logger(self._config, batches.timeline, step, self._machine.chip, [])
         read = train_batches(batches, steps, step.mesh, count_segments=packed)
         started = time.perf_counter()
-        self._state = train(self._state, read, wiring.step_function(self._config, step), logger)
+        self._state = train(self._state, read, wiring.step_function(self._config, [step]), logger)
         jax.block_until_ready(self._state)
         self._done += count
         return time.perf_counter() - started
@@ -91,7 +91,8 @@ class Bench:
                     results[fit.layout] = self._time(fit)
                     best = max(best, fit, key=lambda each: rate(each.layout))
         shown = own if results[own.layout] else best
-        found = summarise(self.config, self.work, self.machine, shown, None) | results[shown.layout]
+        found = summarise(self.config, self.work, self.machine, shown, None, self.batches.timeline)
+        found |= results[shown.layout]
         if not results[shown.layout]:
             raise RunError(out_of_memory(found))
         tried = [

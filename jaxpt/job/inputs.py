@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from upath import UPath
 
-from jaxpt.config.load import load
 from jaxpt.config.resume import afresh, typed
 from jaxpt.config.run import Config
+from jaxpt.config.timeline import Timeline
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batches import Batches
@@ -17,6 +17,7 @@ from jaxpt.infer.model import prompt_ids, require_masks
 from jaxpt.runs.folder import FORMAT_VERSION, RunDir
 from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
+from jaxpt.tokenizer.additions import with_tokens
 
 
 class Shared(NamedTuple):
@@ -44,6 +45,7 @@ def open_inputs(
     step: int = 0,
     *,
     compare: bool = True,
+    timeline: Timeline | None = None,
     shared: Shared | None = None,
 ) -> Inputs:
     """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
@@ -57,6 +59,7 @@ def open_inputs(
         tokenizer = tokenizer_for(
             sources, config.tokenizer.vocab_size or 0, cache, run_format=run_format
         )
+        tokenizer = with_added_tokens(tokenizer, config)
     if earlier:  # Before the text is tokenized for nothing.
         _require_same(earlier, step, config, tokenizer, {})
     stores = {
@@ -73,6 +76,7 @@ def open_inputs(
         holdout=config.eval.holdout,
         seed=config.seed,
         run_format=run_format,
+        timeline=timeline or Timeline.of(config.data, config.train.batch_size),
     )
     if not config.model.causal:
         _check_masked_prompts(config, tokenizer)
@@ -89,12 +93,20 @@ def token_cache(config: Config) -> UPath:
 def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
     """The run's tokenizer, unless it has yet to be trained."""
     path = config.tokenizer.path
-    if earlier and (not path or load(str(earlier.config_file)).tokenizer == config.tokenizer):
+    if earlier and (not path or earlier.config().tokenizer == config.tokenizer):
         return earlier.load_tokenizer()
     try:
-        return load_tokenizer(path, config.tokenizer.end_token) if path else None
+        loaded = load_tokenizer(path, config.tokenizer.end_token) if path else None
     except UserError as error:
         raise UserError(f"tokenizer.path: {error}") from None
+    return loaded and with_added_tokens(loaded, config)
+
+
+def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    try:
+        return with_tokens(tokenizer, config.tokenizer.add_tokens)
+    except UserError as error:
+        raise UserError(f"tokenizer.add_tokens: {error}") from None
 
 
 def _require_same(

@@ -4,17 +4,19 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from jaxpt.config.load import load
+import numpy as np
+
 from jaxpt.config.resume import rewrites, typed
 from jaxpt.config.run import Config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
-from jaxpt.job.inputs import Inputs, rewritten_history
+from jaxpt.job.inputs import Inputs, rewritten_history, with_added_tokens
+from jaxpt.job.stored_step import StoredStep
 from jaxpt.job.wiring import scheduled_rate
 from jaxpt.optim.schedule import BranchPoint, branch_point
 from jaxpt.runs.checkpoints import Checkpoints, Tree
-from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.training.step import State, TrainStep
@@ -75,7 +77,7 @@ class FromWeights(Origin):
             for key in ours
             if ours[key] != theirs[key]
         ]
-        if tokenizer.fingerprint != self._model.tokenizer.fingerprint:
+        if tokenizer.fingerprint != with_added_tokens(self._model.tokenizer, config).fingerprint:
             mistakes.append(
                 f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key."
             )
@@ -85,8 +87,16 @@ class FromWeights(Origin):
             _warn_of_replay(self._stored.run, config, inputs)
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
-        weights = train_step.network.place(self._model.weight, train_step.mesh)
-        return 0, train_step.start(seed, weights)
+        network = train_step.network
+
+        def grown(name: str) -> np.ndarray:
+            """A new token starts as the mean of the others, which barely moves the loss."""
+            values = self._model.weight(name)
+            if not (added := network.real_shape(name)[0] - len(values)):
+                return values
+            return np.concatenate([values, np.repeat(values.mean(0, keepdims=True), added, 0)])
+
+        return 0, train_step.start(seed, network.place(grown, train_step.mesh))
 
 
 class Branch(Origin):
@@ -97,7 +107,7 @@ class Branch(Origin):
     def __init__(self, config: Config, run: RunDir, step: int):
         """A config that contradicts what `run` did up to `step` is refused."""
         self.run, self.step = run, step
-        self._old = old = load(str(run.config_file))
+        self._old = old = run.config()
         if changes := rewrites(old, config, step, branching=not self.keeps_folder):
             raise rewritten_history(run, step, changes)
         if config.train.steps < (step if self.keeps_folder else step + 1):
@@ -195,7 +205,7 @@ def _warn_of_replay(earlier: RunDir, config: Config, inputs: Inputs) -> None:
         for name, rows in inputs.batches.sources.items()
         if read.get(name, {}).get("fingerprint") == rows.store.fingerprint
     ]
-    if same and load(str(earlier.config_file)).seed == config.seed:
+    if same and earlier.config().seed == config.seed:
         log.warning(
             "%s read source %s with the same seed, so this run repeats its rows from the first. "
             "branch_from would carry on where it was. For another order, add: %s",
@@ -203,19 +213,7 @@ def _warn_of_replay(earlier: RunDir, config: Config, inputs: Inputs) -> None:
         )
 
 
-def origin_of(config: Config, *, here: bool = True) -> Origin:
-    """A run that is not to be `here` has its folder, and any that it branches from, elsewhere."""
-    run = RunDir(locate(config.run_dir))
-    if here and run.started and (steps := Checkpoints(run.checkpoints).steps()):
-        return Resume(config, RunDir.open(run.path), steps[-1])
-    if not (here and config.branch_from):
+def origin_of(config: Config, stored: StoredStep | None) -> Origin:
+    if not stored:
         return FromWeights(config.init_from) if config.init_from else Origin()
-    folder, step = split_step(config.branch_from)
-    parent = RunDir.open(folder)
-    if step not in (steps := Checkpoints(parent.checkpoints).steps()):
-        raise UserError(
-            f"branch_from: {config.branch_from} is not a kept checkpoint. Write "
-            f"{parent.checkpoints}/STEP with one of these steps: "
-            f"{', '.join(map(str, steps)) or 'none yet'}."
-        )
-    return Branch(config, parent, step)
+    return (Resume if stored.is_own else Branch)(config, stored.run, stored.step)

@@ -1,22 +1,26 @@
 """Everything that a run will do, checked. `train` starts a plan, and `check` describes one."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
 
 from jaxpt.config.run import Config
+from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.config.yaml_file import flatten
 from jaxpt.convert.export import export_obstacles
 from jaxpt.corpus.sources import MissingSource
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
-from jaxpt.fit.search import Fit, does_not_fit, find_fit
-from jaxpt.job import storage, wiring
+from jaxpt.fit.search import Fit, does_not_fit
+from jaxpt.fit.stages import fit_batch_sizes
+from jaxpt.job import budget, plugins, storage, wiring
 from jaxpt.job.doubts import doubts_about_data
 from jaxpt.job.evaluation import Evaluation, open_evaluations
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
+from jaxpt.job.stored_step import StoredStep, last_step_before
 from jaxpt.job.summary import Summary, summarise
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
@@ -31,9 +35,13 @@ class Plan:
     folder_state: object
     """The run folder as the plan found it."""
     origin: Origin
+    inherited_shapes: list[Shape]
     inputs: Inputs | None
     evaluations: list[Evaluation]
     fit: Fit
+    """Of the next step."""
+    fits: dict[int, Fit]
+    """By batch size, for every stage."""
     summary: Summary
     problems: list[UserError]
     """What would stop the run, but did not stop it from being sized."""
@@ -51,67 +59,89 @@ def plan(
 
     Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
-    run, inputs = storage.run_folder(config), None
-    problems: list[UserError] = []
+    run, problems = storage.run_folder(config), list[UserError]()
     hosts.require_agreement(flatten(config.model_dump(mode="json")))
     with hosts.together():
         if here and hosts.is_first():
             storage.check_folder(run, unused=strict)
         folder_state = here and storage.state_of(run)
-        origin = origin_of(config, here=here)
+        stored = last_step_before(config) if here else None
+        shapes = stored.shapes(config) if stored else []
+    timeline = Timeline.of(config.data, config.train.batch_size, shapes)
+
+    @functools.cache
+    def data() -> Inputs | None:
+        """It may take hours, so it comes after the config's checks unless the budget needs it."""
+        try:
+            is_wanted = with_data and (strict or not budget.is_declared_elsewhere(config))
+            return _agreed_inputs(config, stored, timeline) if is_wanted else None
+        except MissingSource as missing:
+            if strict:
+                raise
+            problems.append(missing)
+            return None
+
+    config = budget.with_steps(config, timeline, data)
+    with hosts.together():
+        origin = origin_of(config, stored)
         if here:
             storage.check_copies(run, range(origin.step + 1, config.train.steps + 1))
-    try:
-        inputs = _agreed_inputs(config, origin) if with_data else None
-    except MissingSource as missing:
-        if strict:
-            raise
-        problems.append(missing)
-
+    if inputs := data():
+        _check_inputs(config, origin, inputs)
     evaluations = open_evaluations(config, inputs) if inputs else []
-    tokenizer = inputs.tokenizer if inputs else given_tokenizer(config, origin.run)
-    vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
-    work = wiring.workload(config, vocab_size or 0)
+
+    work = wiring.workload(config, _vocab_size(config, origin, inputs))
     watchdog.expect("Compiling the step")
-    fit = find_fit(work, machine)
+    own = timeline.shapes[max(0, len(shapes) - 1) :]  # A parent's earlier shapes are over.
+    sizes = [shape.batch_size for shape in own if shape.start_step <= config.train.steps]
+    fits = fit_batch_sizes(work, machine, sizes)
+    fit = fits[timeline.at(min(origin.step + 1, config.train.steps)).batch_size]
     if here and machine.chip.platform != "cpu":
         error = wiring.kernel_error(work.network, fit.layout.compute)
         log.info("The attention kernel passed its self-test, with an error of %.1e.", error)
-    summary = summarise(config, work, machine, fit, inputs)
+    plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
+    summary = summarise(config, work, machine, fit, inputs, timeline)
     hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
-    if not fit.fits:
-        problems.append(does_not_fit(work, machine, fit))
-    elif here:
+    problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
+    if here and fit.fits:
         with hosts.together():
             if origin.step < config.train.steps:
                 storage.check_room(config, summary["checkpoint_bytes"])
-    return Plan(
-        config, machine, run, folder_state, origin, inputs, evaluations, fit, summary, problems
-    )
+    parts = (origin, shapes, inputs, evaluations, fit, fits)
+    return Plan(config, machine, run, folder_state, *parts, summary, problems)
 
 
-def _agreed_inputs(config: Config, origin: Origin) -> Inputs:
-    shared = None
+def _vocab_size(config: Config, origin: Origin, inputs: Inputs | None) -> int:
+    if tokenizer := inputs.tokenizer if inputs else given_tokenizer(config, origin.run):
+        return tokenizer.vocab_size
+    return (config.tokenizer.vocab_size or 0) + len(config.tokenizer.add_tokens)
+
+
+def _agreed_inputs(config: Config, stored: StoredStep | None, timeline: Timeline) -> Inputs:
+    shared, (run, step, _) = None, stored or (None, 0, False)
     with hosts.together():  # The first host makes the tokenizer and the tokens, once.
         if hosts.is_first():
-            inputs = open_inputs(config, origin.run, origin.step)
+            inputs = open_inputs(config, run, step, timeline=timeline)
             shared = inputs.shared()
     shared = hosts.broadcast(shared)
     with hosts.together():
         if not hosts.is_first():
-            inputs = open_inputs(config, origin.run, origin.step, shared=shared)
+            inputs = open_inputs(config, run, step, timeline=timeline, shared=shared)
     sources = inputs.batches.sources
     hosts.require_agreement(
         {
-            "the newest checkpoint": origin.step,
+            "the newest checkpoint": step,
             "the tokenizer": inputs.tokenizer.fingerprint,
             "the version of JAX": jax.__version__,
             **{f"the data of source {n}": rows.store.fingerprint for n, rows in sources.items()},
         }
     )
+    return inputs
+
+
+def _check_inputs(config: Config, origin: Origin, inputs: Inputs) -> None:
     for format, obstacle in export_obstacles(config.whole_model, inputs.tokenizer).items():
         log.warning("this run cannot be exported as %s: %s", format, obstacle)
     origin.require_compatible(config, inputs)
     for doubt in doubts_about_data(config, inputs.batches):
         log.warning("%s", doubt)
-    return inputs

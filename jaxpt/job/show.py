@@ -5,27 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from jaxpt.config.load import load
 from jaxpt.config.run import Config
+from jaxpt.config.timeline import Timeline
 from jaxpt.errors import UserError
+from jaxpt.job.budget import with_steps
 from jaxpt.job.inputs import open_inputs
+from jaxpt.job.stored_step import last_step_before
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.files import locate
 
 
 def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
-    if step > config.train.steps:
-        raise UserError(f"--step {step}: the run has only {config.train.steps} steps.")
     run = RunDir(locate(config.run_dir))
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
+    stored = last_step_before(config)
+    shapes = stored.shapes(config) if stored else []
+    timeline = Timeline.of(config.data, config.train.batch_size, shapes)
     # A run's text is shown only if it is still the text that the run saw.
-    saved = load(str(run.config_file)) if run.started else None
+    saved = run.config() if run.started else None
     same = saved and (saved.data.sources, saved.tokenizer) == (
         config.data.sources,
         config.tokenizer,
     )
-    inputs = open_inputs(config, run if saved else None, step, compare=bool(same))
+    inputs = open_inputs(
+        config, run if saved else None, step, compare=bool(same), timeline=timeline
+    )
+    if step > (steps := with_steps(config, timeline, lambda: inputs).train.steps):
+        raise UserError(f"--step {step}: the run has only {steps} steps.")
     shown = []
     for name, index in inputs.batches.mixture.draws(step):
         source = inputs.batches.sources[name]

@@ -1,8 +1,9 @@
 """From a plan to a running loop. This is where the run folder is first written to."""
 
+import functools
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -16,7 +17,8 @@ from jaxpt.data.order import derive
 from jaxpt.data.pipeline import train_batches
 from jaxpt.devices import hosts
 from jaxpt.errors import Diverged, RunError, UserError
-from jaxpt.job import evaluation, storage, wiring
+from jaxpt.job import evaluation, plugins, storage, wiring
+from jaxpt.job.callbacks import Callback, as_observer
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.summary import describe, out_of_memory
@@ -32,26 +34,23 @@ from jaxpt.system.watchdog import watchdog
 from jaxpt.training import trackers
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.display import display
-from jaxpt.training.loop import observe, train
-from jaxpt.training.metrics import Sink
+from jaxpt.training.loop import StepFunction, observe, train
+from jaxpt.training.metrics import MetricsLogger, Sink
 from jaxpt.training.profiler import profiled
 from jaxpt.training.step import TrainStep
 
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-def start(plan: Plan, run_log: RunLog) -> Line:
+def start(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback] = ()) -> Line:
     """Train to the last step. Returns the latest value of each metric."""
     log.info("%s", describe(plan.summary))
     if plan.problems:
         raise plan.problems[0]
-    assert plan.inputs and plan.fit.step, (
-        "only a plan with data, for the devices at hand, can start"
-    )
     try:
         with ExitStack() as stack, logged_at_once(run_log), _memory_explained(plan):
             _claim_folder(plan, stack)
-            return _train(plan, plan.inputs, plan.fit.step, run_log, stack)
+            return _train(plan, run_log, callbacks, stack)
     except Diverged as diverged:
         diverged.args = (f"{diverged} {_way_back(plan, diverged.last_sound)}",)
         raise
@@ -100,8 +99,10 @@ def _claim_folder(plan: Plan, stack: ExitStack) -> None:
     hosts.require_agreement({"whether they see the first host's run_dir": plan.run.path.exists()})
 
 
-def _train(plan: Plan, inputs: Inputs, step: TrainStep, run_log: RunLog, stack: ExitStack) -> Line:
+def _train(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback], stack: ExitStack) -> Line:
     config, run, last = plan.config, plan.run, plan.config.train.steps
+    inputs, step = plan.inputs, plan.fit.step
+    assert inputs and step, "only a plan with data, for the devices at hand, can start"
     watchdog.expect("Loading the weights")
     done, state = plan.origin.initial_state(step, config.seed)
     file, sinks = None, []
@@ -118,28 +119,54 @@ def _train(plan: Plan, inputs: Inputs, step: TrainStep, run_log: RunLog, stack: 
     saver = stack.enter_context(closing(Saver(Checkpoints(run.checkpoints), config.checkpoint)))
     checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh)
     stack.enter_context(checkpointer.catching_signals())
-    watchdog.expect("Compiling the step")
-    started = time.perf_counter()
-    wiring.compile_steps(step, inputs.batches, [done + 1])
-    log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
-    tokens, branch = plan.summary["tokens_per_step"], plan.origin.branch_point
-    sinks.append(stack.enter_context(display(done, last, tokens, causal=config.model.causal)))
-    logger = wiring.metrics_logger(config, step, plan.machine.chip, sinks, branch)
+    train_step = _compiled_step(plan, inputs, done)
+    tokens, causal = plan.summary["total_tokens"], config.model.causal
+    sinks.append(stack.enter_context(display(done, last, tokens, causal=causal)))
+    logger = _logger(plan, inputs, step, done, sinks)
     between_launches = checkpointer.leave_if_signalled
     observers = evaluation.observers(config, plan.evaluations, step, inputs, between_launches)
-    unfinished = {"step": 0} if done == 0 and config.eval.at_start else unfinished
-    if unfinished:
-        with checkpointer.observing(state, unfinished, save=False):
+    model_at = functools.partial(
+        evaluation.model_at, step=step, inputs=inputs, between_launches=lambda _: None
+    )
+    observers += [as_observer(each, logger.steps, model_at) for each in callbacks]
+    if unfinished := {"step": 0} if done == 0 and config.eval.at_start else unfinished:
+        with checkpointer.observing(state, unfinished, logger.unlogged, save=False):
             observe(state, unfinished, logger, observers)
 
-    steps, packed = range(done + 1, last + 1), bool(step.compute.kernel.capacities)
+    packed = any(fit.layout.compute.kernel.capacities for fit in plan.fits.values())
+    steps = range(done + 1, last + 1)
     batches = train_batches(inputs.batches, steps, step.mesh, count_segments=packed)
     if window := config.log.profile_steps:
         batches = profiled(batches, *window, str(run.path / "profile"))
-    train(
-        state, batches, wiring.step_function(config, step, branch), logger, observers, checkpointer
-    )
+    train(state, batches, train_step, logger, observers, checkpointer)
     return logger.latest
+
+
+def _compiled_step(plan: Plan, inputs: Inputs, done: int) -> StepFunction:
+    """A later stage's program is compiled when the stage begins."""
+    watchdog.expect("Compiling the step")
+    started, first = time.perf_counter(), min(done + 1, plan.config.train.steps)
+    steps = {size: fit.step for size, fit in plan.fits.items() if fit.step}
+    wiring.compile_steps(
+        steps[inputs.batches.timeline.at(first).batch_size], inputs.batches, [first]
+    )
+    log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
+    return wiring.step_function(plan.config, list(steps.values()), plan.origin.branch_point)
+
+
+def _logger(
+    plan: Plan, inputs: Inputs, step: TrainStep, done: int, sinks: list[Sink]
+) -> MetricsLogger:
+    timeline, origin = inputs.batches.timeline, plan.origin
+    logger = wiring.metrics_logger(
+        plan.config, timeline, step, plan.machine.chip, sinks, origin.branch_point
+    )
+    if origin.run and hosts.is_first():
+        total, count = (
+            Checkpoints(origin.run.checkpoints).notes(done).get("unlogged_losses", (0, 0))
+        )
+        logger.unlogged = total, count
+    return logger
 
 
 def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
@@ -167,8 +194,13 @@ def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
     }
     if point := plan.origin.branch_point:
         record["branch_point"] = point._asdict()
+    if plan.inherited_shapes:
+        record["shapes"] = [shape._asdict() for shape in plan.inherited_shapes]
+    if used := plugins.in_use(plan.config):
+        record["plugins"] = used
     plan.origin.protect(plan.config)
-    run.write(plan.origin.recorded(plan.config).model_dump(mode="json"), record)
+    config = plugins.with_whole_paths(plan.origin.recorded(plan.config))
+    run.write(config.model_dump(mode="json"), record)
     if not plan.origin.keeps_folder:
         run.save_tokenizer(inputs.tokenizer)
     run.checkpoints.mkdir(exist_ok=True)

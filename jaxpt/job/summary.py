@@ -3,12 +3,15 @@
 from typing import Any
 
 from jaxpt.config.run import Config
+from jaxpt.config.timeline import Timeline
+from jaxpt.data.mixture import Mixture
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape
 from jaxpt.errors import UserError
 from jaxpt.fit.memory import state_bytes
 from jaxpt.fit.search import Fit, collectives
 from jaxpt.fit.workload import Workload
+from jaxpt.job.budget import declared_sizes
 from jaxpt.job.inputs import Inputs
 from jaxpt.system.console import duration, size
 
@@ -18,24 +21,28 @@ ASSUMED_MFU = 0.4
 
 
 def summarise(
-    config: Config, work: Workload, machine: Machine, fit: Fit, inputs: Inputs | None
+    config: Config,
+    work: Workload,
+    machine: Machine,
+    fit: Fit,
+    inputs: Inputs | None,
+    timeline: Timeline,
 ) -> Summary:
     network, layout, chip = work.network, fit.layout, machine.chip
-    tokens_per_step = config.train.batch_size * config.data.seq_len
-    flops = work.flops_per_token * tokens_per_step * config.train.steps
+    steps, flops = config.train.steps, work.total_flops(timeline, config.train.steps)
     compiled: Any = fit.program and fit.program.memory_analysis()
     return {
         "run_dir": config.run_dir,
         "parameters": network.parameters,
         "active_parameters": network.active_parameters,
         "vocab_size": network.vocab_size,
-        "steps": config.train.steps,
-        "tokens_per_step": tokens_per_step,
-        "total_tokens": tokens_per_step * config.train.steps,
+        "steps": steps,
+        "tokens_per_step": max(shape.tokens for shape, _ in timeline.spans(steps)),
+        "total_tokens": timeline.tokens(steps),
         "flops": flops,
         "seconds": flops / (ASSUMED_MFU * chip.flops * machine.count) if chip.flops else None,
         "assumed_mfu": ASSUMED_MFU,
-        "sources": _sources(config, inputs),
+        "sources": _sources(config, inputs, timeline),
         "chip": chip.name,
         "devices": machine.count,
         "mesh": layout.mesh._asdict(),
@@ -58,14 +65,24 @@ def summarise(
     }
 
 
-def _sources(config: Config, inputs: Inputs | None) -> dict[str, dict[str, Any]]:
+def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[str, Summary]:
+    mixture, steps = Mixture(config.data.weights_by_stage(), timeline), config.train.steps
+    used, read = mixture.rows_used(steps), mixture.tokens_used(steps)
     if not inputs:
-        return {name: {"tokens": None, "epochs": None} for name in config.data.sources}
-    used = inputs.batches.mixture.rows_used(config.train.steps)
+        sizes = declared_sizes(config)
+        return {
+            name: {
+                "tokens": source.tokens,
+                "tokens_read": read[name],
+                "epochs": read[name] / sizes[name] if sizes.get(name) else None,
+            }
+            for name, source in config.data.sources.items()
+        }
     return {
         name: {
             "tokens": rows.store.tokens,
-            "epochs": used[name] / rows.per_epoch,
+            "tokens_read": read[name],
+            "epochs": rows.epochs(used[name]),
             "held_out_tokens": rows.held_out,
             "tokens_left_over": rows.tokens - rows.per_epoch * rows.stride,
         }
@@ -86,7 +103,8 @@ compute   {dtype}, {passes} × {micro_batch_size} sequences a device, remat {rem
 attention {attention} ({attention_reason})"""
 _RUN = """\
 {data}
-run       {steps:,} steps of {tokens_per_step:,} tokens, {flops:.2g} FLOPs{time}
+run       {steps:,} steps of {up_to}{tokens_per_step:,} tokens, {total_tokens:,} in all, \
+{flops:.2g} FLOPs{time}
 {layout}
 memory    {needed} of {capacity} a device ({memory_from})
 folder    {run_dir}, {checkpoint} a checkpoint"""
@@ -99,6 +117,7 @@ def describe(found: Summary) -> str:
         **found,
         data="\n".join(f"data      {source}" for source in sources),
         time=f", {duration(seconds)} at {mfu:.0%} MFU" if seconds else "",
+        up_to="up to " * (found["total_tokens"] != found["steps"] * found["tokens_per_step"]),
         layout=_describe_layout(found),
         needed=size(found["bytes_per_device"]),
         capacity=size(found["capacity_per_device"]),
@@ -147,8 +166,10 @@ def describe_bench(found: Summary) -> str:
 
 
 def _describe_source(source: dict[str, Any]) -> str:
-    if source["tokens"] is None:
-        return "not checked"
+    if source["epochs"] is None:
+        return f"not checked; {source['tokens_read']:,} tokens will be read"
+    if "held_out_tokens" not in source:
+        return f"{source['tokens']:,} tokens as declared, {source['epochs']:,.2f} epochs"
     return (
         f"{source['tokens']:,} tokens, {source['epochs']:,.2f} epochs; "
         f"{source['held_out_tokens']:,} held out, {source['tokens_left_over']} left over each epoch"

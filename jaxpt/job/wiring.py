@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxpt.config.run import Config
+from jaxpt.config.timeline import Timeline
 from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import StepBatch, train_batches
 from jaxpt.devices.chips import Chip
@@ -16,6 +18,7 @@ from jaxpt.kernels.kernel import Mask
 from jaxpt.kernels.self_test import self_test
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
+from jaxpt.optim.groups import rates_of
 from jaxpt.optim.schedule import BranchPoint, learning_rate
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.loop import StepFunction
@@ -25,14 +28,16 @@ from jaxpt.training.step import Controls, State, TrainStep
 
 def workload(config: Config, vocab_size: int) -> Workload:
     sections = (config.data, config.train, config.optimizer, config.mesh, config.compute)
-    return Workload(Network(config.whole_model, vocab_size), *sections)
+    network = Network(config.whole_model, vocab_size)
+    rates_of(config.optimizer, network.weights)  # It refuses a group that matches no weight.
+    return Workload(network, *sections, config.log)
 
 
 def step_function(
-    config: Config, step: TrainStep, branch: BranchPoint | None = None
+    config: Config, steps: Sequence[TrainStep], branch: BranchPoint | None = None
 ) -> StepFunction:
-    """The compiled step, with the config's settings for each step's number."""
-    compiled: set[int | None] = set()
+    """The compiled step for each batch's shape, with the settings for each step's number."""
+    by_shape, compiled = {step.batch_shape: step for step in steps}, set[object]()
 
     def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
         controls = Controls(
@@ -43,10 +48,11 @@ def step_function(
             skip=np.bool_(batch.step in config.train.skip_steps),
             new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
         )
+        step = by_shape[cast(Any, batch.batch.inputs.shape)]
         capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)
-        if capacity not in compiled:
+        if (variant := (step.batch_shape, capacity)) not in compiled:
             watchdog.expect("Compiling the step")
-            compiled.add(capacity)
+            compiled.add(variant)
         return step(state, batch.batch, controls, capacity)
 
     return run
@@ -75,19 +81,21 @@ def scheduled_rate(config: Config, step: int, branch: BranchPoint | None = None)
 
 def metrics_logger(
     config: Config,
+    timeline: Timeline,
     step: TrainStep,
     chip: Chip,
     sinks: list[Sink],
     branch: BranchPoint | None = None,
 ) -> MetricsLogger:
-    flops = step.network.flops_per_token(config.data.seq_len, step.scored)
+    work = workload(config, step.network.vocab_size)
     return MetricsLogger(
         steps=Every((config.log.every,), config.train.steps),
         last_step=config.train.steps,
         run_dir=config.run_dir,
         learning_rate=functools.partial(scheduled_rate, config, branch=branch),
-        tokens_per_step=config.train.batch_size * config.data.seq_len,
-        peak_tokens_per_second=chip.flops * step.mesh.size / flops if chip.flops else None,
+        tokens_after=timeline.tokens,
+        flops_after=functools.partial(work.total_flops, timeline),
+        peak_flops=chip.flops and chip.flops * step.mesh.size,
         max_skipped_in_a_row=config.spikes.max_in_a_row,
         sinks=sinks,
         guessing_loss=math.log(step.network.vocab_size),

@@ -1,5 +1,7 @@
 """Self-attention and its key/value cache."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +18,10 @@ from jaxpt.kernels import plain
 from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import Linear, Norm, matmul, scaled
+from jaxpt.model.plugins import shape_preserving
 from jaxpt.model.rotary import Rotation, rotate
+
+Attend = Callable[[Array, Array, Array], Array]
 
 
 class Cache(NamedTuple):
@@ -67,9 +72,13 @@ class Attention(nnx.Module):
             q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
         if cache is None:
             q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
-            y_BTHK = kernel(q, k, v, context.mask)
+            attend: Attend = functools.partial(kernel, mask=context.mask)
         else:
-            y_BTHK, cache = _attend_with_cache(q_BTHK, Cache(k_BTGK, v_BTGK), cache, context)
+            q, ((k, v), attend, cache) = q_BTHK, _with_cache(Cache(k_BTGK, v_BTGK), cache, context)
+        variant = self.config.attention
+        y_BTHK = (
+            shape_preserving("attention", variant)(q, k, v, attend) if variant else attend(q, k, v)
+        )
         return checkpoint_name(self.output(y_BTHK), RESIDUALS), cache
 
     def _project(self, x_BTD: Array, fused: bool) -> list[Array]:
@@ -99,9 +108,8 @@ class Attention(nnx.Module):
         return {"none": ["E", *before_norm, *kernels], "selective": [*kernels, "E"]}.get(remat, [])
 
 
-def _attend_with_cache(
-    q_BTHK: Array, new: Cache, cache: Cache, context: Context
-) -> tuple[Array, Cache]:
+def _with_cache(new: Cache, cache: Cache, context: Context) -> tuple[Cache, Attend, Cache]:
+    """The keys and values to attend to, the way to do so, and the next cache."""
     start, room = context.places_T[0], cache.keys.shape[1]
     if context.mask.window:  # The cache slides: it holds the places just before `start`.
         seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), cache, new)
@@ -112,5 +120,5 @@ def _attend_with_cache(
         )
         places_S = jnp.arange(room)
     visible_TS = context.mask.in_reach(context.places_T, places_S) & (places_S >= 0)
-    y_BTHK = plain.attend(q_BTHK, seen.keys, seen.values, visible_TS[None])
-    return y_BTHK, jax.tree.map(lambda each: each[:, -room:], seen)
+    kept = jax.tree.map(lambda each: each[:, -room:], seen)
+    return seen, lambda q, k, v: plain.attend(q, k, v, visible_TS[None]), kept

@@ -10,6 +10,7 @@ from jax import Array
 from jaxpt.config.model import ModelConfig
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import Linear, recomputed
+from jaxpt.model.plugins import shape_preserving
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -21,7 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def activate(activation: str, up: Array, gate: Array | None) -> Array:
-    return ACTIVATIONS[activation](up) if gate is None else ACTIVATIONS[activation](gate) * up
+    function = ACTIVATIONS.get(activation) or shape_preserving("activation", activation)
+    return function(up) if gate is None else function(gate) * up
 
 
 class Mlp(nnx.Module):

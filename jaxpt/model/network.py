@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
+from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.data.batch import Batch
@@ -61,6 +62,7 @@ class Network:
     config: ModelConfig
     """Its `max_positions` must be set."""
     vocab_size: int
+    plugins_version: int = field(default_factory=plugins.version)
 
     @property
     def context(self) -> int:

@@ -17,7 +17,7 @@ from jaxpt.model.depth import scanned, unrolled
 from jaxpt.model.geometry import Sizes, cache_name, layers_with
 from jaxpt.model.layers import Embedding, Linear, Norm, dropout, filled, normal, scaled
 from jaxpt.model.loss import IMPOSSIBLE
-from jaxpt.model.mlp import ACTIVATIONS
+from jaxpt.model.mlp import activate
 from jaxpt.model.rotary import rotation_at
 
 Caches = dict[str, Cache]
@@ -46,7 +46,7 @@ class Head(nnx.Module):
     def __call__(self, x_BTD: Array) -> Array:
         if not self.config.head_transform:
             return x_BTD
-        return self.norm(ACTIVATIONS[self.config.activation](self.transform(x_BTD)))
+        return self.norm(activate(self.config.activation, self.transform(x_BTD), None))
 
     def flops(self) -> int:
         return self.transform.flops if self.config.head_transform else 0

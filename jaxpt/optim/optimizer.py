@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxpt.config.plugins import is_registered
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.model.network import Params, Weight
+from jaxpt.optim.groups import Rates, rates_of
 from jaxpt.optim.rules import Group
 
 OptimizerState = dict[str, Params]
@@ -27,11 +29,21 @@ class Optimizer:
 
     @cached_property
     def groups(self) -> dict[str, Group]:
-        rule = importlib.import_module(f"jaxpt.optim.rules.{self.config.name}")
+        file = "plugin" if is_registered("optimizer", self.config.name) else self.config.name
+        rule = importlib.import_module(f"jaxpt.optim.rules.{file}")
         return {name: rule.group(w, self.config, self.dtype) for name, w in self.weights.items()}
 
+    @cached_property
+    def rates(self) -> dict[str, Rates]:
+        return rates_of(self.config, self.weights)
+
+    @cached_property
+    def trained(self) -> list[str]:
+        """The weights that are not frozen. The others keep their state too, for a branch."""
+        return [name for name, rates in self.rates.items() if rates.lr_scale]
+
     def init(self, params: Params) -> OptimizerState:
-        return _named({name: group.rule.init(params[name]) for name, group in self.groups.items()})
+        return self._named({name: g.rule.init(params[name]) for name, g in self.groups.items()})
 
     def update(
         self,
@@ -45,34 +57,39 @@ class Optimizer:
         """Apply gradients whose global norm is `norm`, after `count` earlier updates."""
         config = self.config
         clipping = jnp.minimum(1, config.clip / (norm + 1e-6)) if config.clip else 1
-        updated, states = {}, {}
-        for name, (rule, lr_scale) in self.groups.items():
-            own = _unnamed(rule.init(params[name]), state, name, count)
+        updated, states = dict(params), {}
+        for name, group in self.groups.items():
+            states[name] = self._unnamed(group.rule.init(params[name]), state, name, count)
+            lr_scale, weight_decay = self.rates[name]
+            if not lr_scale:
+                continue
             direction: Any
-            direction, states[name] = rule.update(grads[name] * clipping, own, params[name])
-            direction *= lr_scale
-            if self.weights[name].kind in config.weight_decay_on:
-                direction += config.weight_decay * params[name]
-            updated[name] = params[name] - lr * direction
-        return updated, _named(states)
+            direction, states[name] = group.rule.update(
+                grads[name] * clipping, states[name], params[name]
+            )
+            direction *= group.lr_scale
+            if weight_decay:
+                direction += weight_decay * params[name]
+            updated[name] = params[name] - lr * lr_scale * direction
+        return updated, self._named(states)
 
+    def _field(self, name: str, path: Any) -> str | None:
+        """None for a rule's count of updates, which the run keeps once for all."""
+        parts = jax.tree_util.keystr(path, simple=True, separator=" ").split() or ["state"]
+        if parts[-1] == "count" and self.groups[name].counts_updates:
+            return None
+        return "_".join(_SAVED_AS.get(part, part) for part in parts)
 
-def _field(path: Any) -> str | None:
-    """None for a rule's count of updates, which the run keeps once for all."""
-    parts = jax.tree_util.keystr(path, simple=True, separator=" ").split()
-    return None if parts[-1] == "count" else "_".join(_SAVED_AS.get(part, part) for part in parts)
+    def _named(self, states: dict[str, Any]) -> OptimizerState:
+        named: OptimizerState = {}
+        for name, state in states.items():
+            for path, leaf in jax.tree.leaves_with_path(state):
+                if field := self._field(name, path):
+                    named.setdefault(field, {})[name] = leaf
+        return named
 
-
-def _named(states: dict[str, Any]) -> OptimizerState:
-    named: OptimizerState = {}
-    for name, state in states.items():
-        for path, leaf in jax.tree.leaves_with_path(state):
-            if field := _field(path):
-                named.setdefault(field, {})[name] = leaf
-    return named
-
-
-def _unnamed(like: Any, named: OptimizerState, name: str, count: Array) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, _: named[field][name] if (field := _field(path)) else count, like
-    )
+    def _unnamed(self, like: Any, named: OptimizerState, name: str, count: Array) -> Any:
+        return jax.tree.map_with_path(
+            lambda path, _: named[field][name] if (field := self._field(name, path)) else count,
+            like,
+        )

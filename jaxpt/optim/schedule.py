@@ -54,7 +54,7 @@ def _scheduled(step: int, peak: float, schedule: ScheduleConfig, steps: int) -> 
     warmup = schedule.warmup(steps)
     if step <= warmup:
         return peak * step / warmup
-    end = schedule.decay_end or steps
-    start = max(warmup, end - (schedule.decay_steps or end))
+    end = schedule.end(steps)
+    start = max(warmup, end - (schedule.decay_length(steps) or end))
     done = min(1, max(0, step - start) / max(1, end - start))
     return schedule.min_lr + (peak - schedule.min_lr) * _DECAYS[schedule.decay](done)

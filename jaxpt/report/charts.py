@@ -46,14 +46,14 @@ def condense(points: np.ndarray, columns: int) -> np.ndarray:
     return np.column_stack([steps, lowest, means, highest])
 
 
-def chart(curves: Sequence[Curve], last_step: int, *, may_be_log: bool) -> str:
+def chart(curves: Sequence[Curve], end: float, *, may_be_log: bool) -> str:
     """An `<svg>` element with the curves overlaid."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(5.6, 2.9))
-        axes = figure.add_axes((0.12, 0.1, 0.84, 0.87), xlim=(0, max(last_step, 1) * 1.01))
+        axes = figure.add_axes((0.12, 0.1, 0.84, 0.87), xlim=(0, max(end, 1) * 1.01))
         for curve in curves:
-            _draw_values(axes, curve, last_step)
-            _draw_events(axes, curve, last_step)
+            _draw_values(axes, curve, end)
+            _draw_events(axes, curve, end)
         _set_scales(axes, np.concatenate([curve.points[:, 1] for curve in curves]), may_be_log)
         svg = io.StringIO()
         untagged = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -61,8 +61,8 @@ def chart(curves: Sequence[Curve], last_step: int, *, may_be_log: bool) -> str:
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
-def _draw_values(axes: Axes, curve: Curve, last_step: int) -> None:
-    columns = int(_COLUMNS * np.ptp(curve.points[:, 0]) / max(last_step, 1)) + 2
+def _draw_values(axes: Axes, curve: Curve, end: float) -> None:
+    columns = int(_COLUMNS * np.ptp(curve.points[:, 0]) / max(end, 1)) + 2
     steps, lowest, means, highest = condense(curve.points, columns).T
     if len(steps) < len(curve.points):
         axes.fill_between(
@@ -72,10 +72,10 @@ def _draw_values(axes: Axes, curve: Curve, last_step: int) -> None:
     axes.plot(steps, means, color=curve.colour, linewidth=1.3, marker=marker, markersize=3)
 
 
-def _draw_events(axes: Axes, curve: Curve, last_step: int) -> None:
-    def steps_of(kind: str) -> list[int]:
+def _draw_events(axes: Axes, curve: Curve, end: float) -> None:
+    def steps_of(kind: str) -> list[float]:
         marked = (event.step for event in curve.events if event.kind == kind)
-        return list({step * _COLUMNS // max(last_step, 1): step for step in marked}.values())
+        return list({step * _COLUMNS // max(end, 1): step for step in marked}.values())
 
     style: dict[str, Any] = {"color": curve.colour, "transform": axes.get_xaxis_transform()}
     axes.vlines(steps_of("resumed"), 0, 1, linestyles="dashed", linewidth=0.8, alpha=0.7, **style)

@@ -11,7 +11,8 @@ from markupsafe import Markup
 
 from jaxpt.config.yaml_file import flatten, to_yaml
 from jaxpt.report.charts import Curve, brief, chart
-from jaxpt.report.history import History
+from jaxpt.report.history import AXES, History
+from jaxpt.runs.ranking import Entry, ranking
 from jaxpt.system.console import printable
 
 # The first six stay apart for readers with the common kinds of colour blindness.
@@ -26,11 +27,16 @@ _TITLES = {
     "balance_loss": "Balance loss (1 is even)",
     "expert_load_max": "Load of the busiest expert (1 is even)",
 }
-_FROM_ZERO = ("lr", "tokens_per_second")
+_SECTIONS = {
+    "eval_loss": "Held-out loss by source",
+    "eval_sets": "Loss by validation set",
+    "eval_tasks": "Accuracy by benchmark",
+}
+_FROM_ZERO = ("lr", "tokens_per_second", "eval_tasks")
 _MOST_SAMPLES = 8  # For each prompt.
 
 
-def render(runs: Sequence[History]) -> str:
+def render(runs: Sequence[History], axis: str = "step") -> str:
     """The runs overlaid on one page, which has no scripts and loads nothing."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxpt.report", "."),
@@ -41,25 +47,43 @@ def render(runs: Sequence[History]) -> str:
     )
     templates.filters |= {"brief": brief, "yaml": to_yaml, "spaced": _evenly_spaced}
     coloured = list(zip(runs, cycle(_COLOURS)))
-    sources = dict.fromkeys(source for run in runs for _, source in run.curves if source)
-    by_source = {name: _chart(coloured, "eval_loss", name) for name in sources if len(sources) > 1}
+    sections = {
+        heading: {name: _chart(coloured, axis, metric, name) for name in names}
+        for metric, heading in _SECTIONS.items()
+        if len(names := _names(runs, metric)) > (metric == "eval_loss")
+    }
+    differences = _differences(runs)
+    entries = [
+        Entry({key: row[n] for key, row in differences.items()}, run.latest, run.state)
+        for n, run in enumerate(runs)
+    ]
     page = templates.get_template("page.html").render(
         runs=coloured,
-        charts={title: svg for key, title in _TITLES.items() if (svg := _chart(coloured, key))},
-        by_source=by_source,
-        differences=_differences(runs),
+        axis=AXES[axis],
+        charts={t: svg for key, t in _TITLES.items() if (svg := _chart(coloured, axis, key))},
+        sections=sections,
+        differences=differences,
+        ranking=ranking(entries),
     )
     return printable(page)
 
 
-def _chart(runs: list[tuple[History, str]], metric: str, source: str | None = None) -> Markup:
-    curves = [
-        Curve(colour, run.curves[metric, source], run.events)
-        for run, colour in runs
-        if (metric, source) in run.curves
-    ]
-    last_step = int(max(run.latest.get("step", 0) for run, _ in runs))
-    return Markup(chart(curves, last_step, may_be_log=metric not in _FROM_ZERO) if curves else "")
+def _names(runs: Sequence[History], metric: str) -> list[str]:
+    return list(dict.fromkeys(n for run in runs for m, n in run.curves if n and m == metric))
+
+
+def _chart(
+    runs: list[tuple[History, str]], axis: str, metric: str, name: str | None = None
+) -> Markup:
+    def curve(run: History, colour: str) -> Curve:
+        steps, values = run.curves[metric, name].T
+        places = run.along(axis, [event.step for event in run.events])
+        events = [event._replace(step=at) for event, at in zip(run.events, places, strict=True)]
+        return Curve(colour, np.column_stack([run.along(axis, steps), values]), events)
+
+    curves = [curve(run, colour) for run, colour in runs if (metric, name) in run.curves]
+    end = max(float(run.along(axis, run.latest.get("step", 0))) for run, _ in runs)
+    return Markup(chart(curves, end, may_be_log=metric not in _FROM_ZERO) if curves else "")
 
 
 def _evenly_spaced(samples: list[tuple[int, str]]) -> list[tuple[int, str]]:

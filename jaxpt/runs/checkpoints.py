@@ -94,11 +94,16 @@ class Checkpoints:
         found = ocp.step.standard_name_format().find_all(str(self.folder.absolute()))
         return sorted(each.step for each in found)
 
+    def notes(self, step: int) -> dict[str, Any]:
+        """What was saved beside the arrays."""
+        metadata = self.path(step) / "_CHECKPOINT_METADATA"
+        return orjson.loads(metadata.read_bytes())["custom_metadata"]
+
     def _saved_as(self, number: int) -> int | None:
         """The step that jaxpt saved in a folder. None if it is damaged, or somebody else's."""
         path = self.path(number)
         with suppress(OSError, ValueError, LookupError, TypeError):
-            own = orjson.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
+            own = self.notes(number)
             if "step" in own or "checksums" not in own:
                 return own.get("step")
             # Release 0.1 did not record it, but Orbax notes where it wrote the folder.

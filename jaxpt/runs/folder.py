@@ -7,14 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import orjson
 from filelock import FileLock, Timeout
 from upath import UPath
 
+from jaxpt.config import plugins
 from jaxpt.config.load import load
-from jaxpt.config.model import ModelConfig
+from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import RunError, UserError
@@ -31,6 +32,9 @@ from jaxpt.system.files import (
 )
 from jaxpt.system.lease import Lease
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from jaxpt.config.run import Config
 
 FORMAT_VERSION = RUN_FORMAT
 """Of new runs. A run keeps the format that it began with, because that decides its batches."""
@@ -93,8 +97,17 @@ class RunDir:
     def format_version(self) -> int:
         return self.record()["format_version"]
 
-    def model_config(self) -> ModelConfig:
-        return load(str(self.config_file)).whole_model
+    def config(self) -> "Config":
+        """No code that it names is run."""
+        with plugins.unchecked():
+            return load(str(self.config_file))
+
+    def timeline(self) -> Timeline:
+        config = self.config()
+        return Timeline.of(config.data, config.train.batch_size, self.inherited_shapes())
+
+    def inherited_shapes(self) -> list[Shape]:
+        return [Shape(**each) for each in self.record().get("shapes", [])]
 
     def load_tokenizer(self) -> Tokenizer:
         """The run's own copy, checked against the fingerprint that it was trained with."""

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -27,14 +28,16 @@ class Saver:
         self._pending: Future[None] | None = None
         self._step = self._pruned_for = 0
 
-    def save(self, step: int, tree: Tree) -> None:
+    def save(self, step: int, tree: Tree, **notes: Any) -> None:
         """Returns once the arrays are copied, so that the next step may overwrite them."""
         self.wait()
         self._step = step
         sums = {name: int(value) for name, value in jax.device_get(checksums(tree)).items()}
         path = self._checkpoints.for_orbax(step)
         try:
-            self._writer.save(path, tree, custom_metadata={"step": step, "checksums": sums})
+            self._writer.save(
+                path, tree, custom_metadata={"step": step, "checksums": sums, **notes}
+            )
         except (OSError, ValueError) as error:
             raise self._failure(error) from None
         self._pending = self._thread.submit(self._finish, step, len(sums))

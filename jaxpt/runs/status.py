@@ -3,7 +3,6 @@
 from itertools import takewhile
 from typing import Any
 
-from jaxpt.config.load import load
 from jaxpt.runs.folder import RunDir
 from jaxpt.runs.log import KILLED, starts_of
 from jaxpt.system.console import duration
@@ -13,7 +12,7 @@ _CLEAN_STOPS = (0, 129, 130, 143)
 
 def status_of(run: RunDir) -> dict[str, Any]:
     running, starts = run.is_in_use(), starts_of(run)
-    config, checkpoint = load(str(run.config_file)), run.newest_checkpoint()
+    config, checkpoint = run.config(), run.newest_checkpoint()
     latest: dict[str, Any] = {}
     for line in run.metrics():
         latest |= line
@@ -31,7 +30,8 @@ def status_of(run: RunDir) -> dict[str, Any]:
         reversed(over),
     )
     step, rate = latest.get("step", 0), latest.get("tokens_per_second")
-    tokens_left = (config.train.steps - step) * config.train.batch_size * config.data.seq_len
+    timeline = run.timeline()
+    tokens_left = timeline.tokens(config.train.steps) - timeline.tokens(step)
     killed = f"It {KILLED}" if last and last.status is None else None
     return {
         "run_dir": str(run.path),
@@ -40,6 +40,7 @@ def status_of(run: RunDir) -> dict[str, Any]:
         "steps": config.train.steps,
         "loss": latest.get("loss"),
         "eval_loss": latest.get("eval_loss"),
+        "eval_bits_per_byte": latest.get("eval_bits_per_byte"),
         "seconds_left": tokens_left / rate if rate else None,
         "checkpoint_step": checkpoint,
         "failed_starts": len(list(fruitless)),

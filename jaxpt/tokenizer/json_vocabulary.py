@@ -53,6 +53,16 @@ class JsonVocabulary:
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
+    def parse_batch(self, texts: list[str]) -> list[list[int]]:
+        """As `encode_batch`, but text that spells a special token is that token."""
+        return [each.ids for each in self._parser.encode_batch(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _parser(self) -> Any:
+        if COMPILES:
+            return self._library
+        return tokenizers.Tokenizer.from_str(self.content.decode())
+
     def decode(self, ids: list[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=False)
 

@@ -98,6 +98,21 @@ class Tokenizer:
         """The ids that `encode` gives, in whichever form is quickest to make."""
         return self.vocabulary.encode_batch(texts)
 
+    def parse_batch(self, texts: list[str]) -> list[list[int]]:
+        """Text that spells a special token is that token, as it is in transformers."""
+        return self._as_json.parse_batch(texts)
+
+    @cached_property
+    def _as_json(self) -> JsonVocabulary:
+        if isinstance(self.vocabulary, JsonVocabulary):
+            return self.vocabulary
+        if found := self.vocabulary.peculiarities():
+            raise UserError(
+                f"{self.name}: special tokens cannot be parsed, since it has {found[0]}. Save it "
+                "from transformers, to get a tokenizer.json."
+            )
+        return JsonVocabulary(self.vocabulary.spec)
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text, with special tokens spelt out."""
         return self.vocabulary.decode([int(token) for token in ids])

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -89,18 +89,20 @@ class Checkpointer:
         return previous
 
     @contextmanager
-    def observing(self, state: State, line: Line, *, save: bool) -> Iterator[None]:
+    def observing(
+        self, state: State, line: Line, unlogged: Sequence[float], *, save: bool
+    ) -> Iterator[None]:
         """Save first if asked, let the block finish the step's line, and obey any signal.
 
         A signal cuts an evaluation short. The line is then still held, and a resume finishes it.
         """
         step = line["step"]
         if save:
-            self._save(state, line)
+            self._save(state, line, unlogged)
         try:
             yield
         except _Signalled:
-            self._save(state, line)
+            self._save(state, line, unlogged)
         else:
             if self._metrics and step == self._saved_step > 0:
                 self._metrics.release()
@@ -110,10 +112,10 @@ class Checkpointer:
         self.saver.wait()
         raise Interrupted(self._signal, step)
 
-    def _save(self, state: State, line: Line) -> None:
+    def _save(self, state: State, line: Line, unlogged: Sequence[float]) -> None:
         if line["step"] != self._saved_step:
             if self._metrics:
                 self._metrics.hold(line)
-            self.saver.save(line["step"], state._asdict())
+            self.saver.save(line["step"], state._asdict(), unlogged_losses=list(unlogged))
             self._saved_step = line["step"]
             self._saves, self._last_save = self._saves + 1, time.monotonic()

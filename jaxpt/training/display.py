@@ -14,7 +14,7 @@ from jaxpt.system.console import duration, log, optional, progress_bar
 
 @contextmanager
 def display(
-    first: int, last: int, tokens_per_step: int, *, causal: bool
+    first: int, last: int, tokens: int, *, causal: bool
 ) -> Iterator[Callable[[Line], None]]:
     def score(loss: float, bits_per_byte: float) -> str:
         return f"loss {loss:.4f}, {in_bits_per_byte(bits_per_byte, causal=causal)}"
@@ -26,7 +26,7 @@ def display(
         def show(line: Line) -> None:
             step = line["step"]
             if line.get("loss") is not None:
-                status = _status(line, last, tokens_per_step)
+                status = _status(line, last, tokens)
                 bar.update(task, completed=step, description=status)
                 if bar.disable:
                     log.info("%s", status)
@@ -50,13 +50,13 @@ def display(
         yield show
 
 
-def _status(line: Line, last: int, tokens_per_step: int) -> str:
+def _status(line: Line, last: int, tokens: int) -> str:
     rate = line["tokens_per_second"]
     parts = [
         f"step {line['step']}/{last}",
         f"loss {line['loss']:.4f}",
         f"{rate:,.0f} tokens/s",
         *([f"MFU {line['mfu']:.1%}"] if line["mfu"] else []),
-        f"{duration((last - line['step']) * tokens_per_step / rate)} left",
+        f"{duration((tokens - line['tokens']) / rate)} left",
     ]
     return "  ".join(parts)

@@ -23,6 +23,8 @@ class Observer(NamedTuple):
     steps: Container[int]
     run: Callable[[State, Line], Line]
     """Returns what to add to the step's line of metrics."""
+    may_fail: bool = True
+    """Whether training goes on after an error in it."""
 
 
 def train(
@@ -49,7 +51,7 @@ def train(
         watchdog.expect(f"Saving or evaluating step {step}")
         if checkpointer:
             checkpointer.saver.prune(logger.last_sound)
-            with checkpointer.observing(state, line, save=saving):
+            with checkpointer.observing(state, line, logger.unlogged, save=saving):
                 observe(state, line, logger, observers)
         else:
             observe(state, line, logger, observers)
@@ -73,6 +75,8 @@ def _result_of(observer: Observer, state: State, line: Line) -> Line:
     try:
         return observer.run(state, line)
     except Exception as error:
+        if not observer.may_fail:
+            raise
         if not (isinstance(error, Stop) or hosts.is_alone()):
             raise  # The other hosts do not know of it, and are no longer in step with this one.
         reason = str(error) if isinstance(error, Stop) else repr(error)

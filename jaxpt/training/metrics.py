@@ -43,8 +43,10 @@ class MetricsLogger:
     last_step: int
     run_dir: str
     learning_rate: Callable[[int], float]
-    tokens_per_step: int
-    peak_tokens_per_second: float | None
+    tokens_after: Callable[[int], int]
+    flops_after: Callable[[int], float]
+    peak_flops: float | None
+    """Of all the devices, in a second."""
     max_skipped_in_a_row: int
     sinks: Sequence[Sink]
     guessing_loss: float = math.inf
@@ -53,26 +55,28 @@ class MetricsLogger:
     """The latest step that was applied with a sane loss, so the weights before it were sound."""
     unsound_steps: int = 0
     """How many steps in a row, up to the latest, were skipped unasked or had a hopeless loss."""
+    unlogged: tuple[float, int] = (0.0, 0)
+    """The sum and the count of the losses since the last line. A checkpoint keeps them."""
     latest: Line = field(default_factory=dict)
     _pending: dict[int, Mapping[str, Array]] = field(default_factory=dict)
     _has_blown_up: bool = False
     _since: float = field(default_factory=time.perf_counter)
 
     def add(self, step: int, metrics: Mapping[str, Array]) -> None:
-        """`skip_reason` and `skipped_in_a_row` steer the run. Every other scalar is logged."""
+        """`skip_reason` and `skipped_in_a_row` steer the run. All else is logged."""
         self._pending[step] = metrics
 
     def flush(self) -> Line:
         """Wait for the steps added so far. The last one's line is returned, for `write`."""
         fetched, self._pending = jax.device_get(self._pending), {}
-        rate = len(fetched) * self.tokens_per_step / (time.perf_counter() - self._since)
+        speed = self._speed(min(fetched) - 1, max(fetched), time.perf_counter() - self._since)
         line: Line = {}
         for step, arrays in fetched.items():
             self.write(line)
-            metrics = {name: array.item() for name, array in arrays.items()}
+            metrics = jax.tree.map(lambda array: array.tolist(), dict(arrays))
             reason = _REASONS.get(metrics.pop("skip_reason"))
             streak = metrics.pop("skipped_in_a_row")
-            line = self._line(step, metrics, reason, rate)
+            line = self._line(step, metrics, reason, speed)
             if sign := self._divergence(step, metrics.get("loss", 0), reason, streak):
                 self.write(line)
                 raise Diverged(f"{sign}, up to step {step}", self.last_sound)
@@ -114,20 +118,32 @@ class MetricsLogger:
             return f"{count} steps in a row were skipped"
         return f"{count} steps in a row did no better than guessing"
 
-    def _line(self, step: int, metrics: dict[str, Any], reason: str | None, rate: float) -> Line:
+    def _speed(self, before: int, last: int, seconds: float) -> Line:
+        flops = (self.flops_after(last) - self.flops_after(before)) / seconds
+        return {
+            "tokens_per_second": (self.tokens_after(last) - self.tokens_after(before)) / seconds,
+            "mfu": flops / self.peak_flops if self.peak_flops else None,
+        }
+
+    def _line(self, step: int, metrics: dict[str, Any], reason: str | None, speed: Line) -> Line:
         line: Line = {"step": step}
+        total, count = self.unlogged
         if reason:
             show = f"jaxpt show {shlex.quote(self.run_dir)} --step {step}"
             log.warning("step %d was skipped: %s. Its text: %s", step, reason, show)
             line["skipped"] = reason
-        elif step not in self.steps:
-            return line
-        peak = self.peak_tokens_per_second
+        else:
+            total, count = self.unlogged = total + metrics.get("loss", 0), count + 1
+            if step not in self.steps:
+                return line
+        self.unlogged = 0.0, 0
         return {
             **line,
             **metrics,
+            "mean_loss": total / count if count else None,
             "lr": self.learning_rate(step),
-            "tokens": step * self.tokens_per_step,
-            "tokens_per_second": rate,
-            "mfu": rate / peak if peak else None,
+            "tokens": self.tokens_after(step),
+            "flops": self.flops_after(step),
+            **speed,
+            "time": time.time(),
         }

@@ -17,6 +17,7 @@ from jaxpt.devices.mesh import placed
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
 from jaxpt.optim.optimizer import Optimizer, OptimizerState
+from jaxpt.training.diagnostics import layer_norms, plugin_metrics
 from jaxpt.training.gradients import accumulate
 from jaxpt.training.spikes import Progress, SkipReason, check_step, no_progress
 
@@ -38,8 +39,8 @@ class Controls(NamedTuple):
     new_mix: Any = np.False_
 
 
-Metrics = dict[str, Array]
-"""Scalars: `loss`, `grad_norm`, `skip_reason`, `skipped_in_a_row`, and any that the blocks give."""
+Metrics = dict[str, Any]
+"""`loss`, `grad_norm`, `skip_reason`, `skipped_in_a_row`, and any of the blocks or of `log`."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class TrainStep:
     """The most weighted targets in a row."""
     passes: int = 1
     z_loss: float = 0.0
+    logs_norms: bool = False
+    plugin_metrics: tuple[str, ...] = ()
     _programs: dict[int | None, Any] = field(default_factory=dict, init=False)
 
     def __call__(
@@ -119,7 +122,7 @@ class TrainStep:
     ) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
         (loss, metrics), grads = self._gradients(state.params, batch, key, compute)
-        norm = optax.tree.norm(grads)
+        norm = optax.tree.norm({name: grads[name] for name in self.optimizer.trained})
         skip_reason, progress = check_step(
             state.progress,
             loss,
@@ -133,6 +136,11 @@ class TrainStep:
         params, optimizer = optax.tree.where(skip_reason == SkipReason.NONE, new, old)
         metrics |= {"loss": loss, "grad_norm": norm, "skip_reason": skip_reason}
         metrics["skipped_in_a_row"] = progress["skipped_in_a_row"]
+        updates = optax.tree.sub(params, state.params)
+        metrics |= plugin_metrics(self.plugin_metrics, state.params, grads, updates)
+        if self.logs_norms:
+            trees = {"weight": state.params, "grad": grads, "update": updates}
+            metrics["norms"] = layer_norms(self.network.weights, **trees)
         return State(params, optimizer, progress), metrics
 
     def _gradients(

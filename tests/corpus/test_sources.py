@@ -23,7 +23,7 @@ from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
-from jaxpt.data.rows import Rows, read_rows
+from jaxpt.data.rows import Cut, Rows, read_rows
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
@@ -362,7 +362,9 @@ def test_rows_in_a_bucket_take_one_request_each_and_one_for_each_shards_checksum
     monkeypatch.setattr(bucket.fs, "cat_file", requests)
     for first in (0, 8):
         expected, found = (
-            read_rows([Rows(store, 0, 0, 4097, 4096).locate(n) for n in range(first, first + 8)])
+            read_rows(
+                [Rows(store, 0, 0, {0: Cut(4097, 4096)}).locate(n) for n in range(first, first + 8)]
+            )
             for store in (local, remote)
         )
         np.testing.assert_equal(found, expected)

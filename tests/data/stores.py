@@ -30,11 +30,15 @@ class Store:
         return self.firsts[(start <= self.firsts) & (self.firsts < stop)]
 
 
-def batches_of(sources, *, seq_len=16, batch_size=4, holdout=0, seed=0, weights=(), **keys):
+def batches_of(
+    sources, *, seq_len=16, batch_size=4, holdout=0, seed=0, weights=(), timeline=None, **keys
+):
     listed = {name: {"path": name, "weight": dict(weights).get(name, 1)} for name in sources}
     config = DataConfig(seq_len=seq_len, sources=listed, **keys)
     stores = {name: Store(documents) for name, documents in sources.items()}
-    return Batches(config, stores, IDS, batch_size=batch_size, holdout=holdout, seed=seed)
+    return Batches(
+        config, stores, IDS, batch_size=batch_size, holdout=holdout, seed=seed, timeline=timeline
+    )
 
 
 def steps(batches, first, count):

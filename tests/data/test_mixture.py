@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 
+from jaxpt.config.timeline import Timeline
 from jaxpt.data.mixture import Mixture, Quota
 
 
@@ -45,12 +46,16 @@ def test_close_tiny_and_zero_weights_are_kept(weights, rows, expected):
 
 
 def test_a_far_step_is_reached_without_replaying_the_run():
-    used = Mixture({1: {"a": 0.7, "b": 0.29, "c": 0.01}}, batch_size=1000).rows_used(10**9)
+    used = Mixture({1: {"a": 0.7, "b": 0.29, "c": 0.01}}, Timeline.constant(1000, 8)).rows_used(
+        10**9
+    )
     assert used == {"a": 7 * 10**11, "b": 29 * 10**10, "c": 10**10}
 
 
 def test_each_source_carries_on_across_stages_from_any_starting_step():
-    mixture = Mixture({1: {"a": 3, "b": 1}, 4: {"b": 1}, 6: {"a": 1, "b": 1}}, batch_size=4)
+    mixture = Mixture(
+        {1: {"a": 3, "b": 1}, 4: {"b": 1}, 6: {"a": 1, "b": 1}}, Timeline.constant(4, 8)
+    )
     steps = list(islice(mixture.steps_from(1), 8))
 
     assert [sum(name == "a" for name, _ in step) for step in steps] == [3, 3, 3, 0, 0, 2, 2, 2]
@@ -66,7 +71,7 @@ def test_the_order_in_which_sources_are_written_does_not_matter():
 
 
 def test_steps_asked_for_in_any_order_have_the_rows_of_an_unbroken_run():
-    mixture = Mixture({1: {"a": 0.7, "b": 0.3}, 150: {"a": 1, "b": 50}}, batch_size=3)
+    mixture = Mixture({1: {"a": 0.7, "b": 0.3}, 150: {"a": 1, "b": 50}}, Timeline.constant(3, 8))
     unbroken = dict(zip(range(1, 400), mixture.steps_from(1), strict=False))
     for step in [*range(1, 100), 36, 35, 98, 399, 398, 140, 160, 141, 203, 139, 1]:
         assert mixture.draws(step) == unbroken[step]

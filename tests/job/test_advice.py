@@ -11,6 +11,7 @@ import jaxpt
 from jaxpt import UserError
 from jaxpt.errors import RunError
 from jaxpt.job.origin import origin_of
+from jaxpt.job.stored_step import last_step_before
 from jaxpt.job.wiring import scheduled_rate
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import train_tokenizer
@@ -30,7 +31,10 @@ def rates_of_branch(run, step, *overrides):
     """From the step that it leaves its parent at to its own last."""
     keys = [f"run_dir={run}-b", f"branch_from={run}/checkpoints/{step}", *overrides]
     config = jaxpt.load_config(run, keys)
-    point, later = origin_of(config).branch_point, range(step + 1, config.train.steps + 1)
+    point, later = (
+        origin_of(config, last_step_before(config)).branch_point,
+        range(step + 1, config.train.steps + 1),
+    )
     return [metrics(run)[step - 1]["lr"], *(scheduled_rate(config, n, point) for n in later)]
 
 

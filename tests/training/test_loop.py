@@ -13,8 +13,9 @@ def run(train_step, lines, steps=12, every=5, observers=()):
         last_step=steps,
         run_dir="run",
         learning_rate=lambda step: 0.5,
-        tokens_per_step=10,
-        peak_tokens_per_second=None,
+        tokens_after=lambda step: 10 * step,
+        flops_after=lambda step: 60 * step,
+        peak_flops=None,
         max_skipped_in_a_row=3,
         sinks=[lines.append],
     )

@@ -1,0 +1,200 @@
+"""Users' own activations, attention, objectives, optimizers, metrics and callbacks."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpt
+from jaxpt import UserError
+from jaxpt.config import plugins
+from tests import commands, toy
+from tests.toy import train
+
+LAB = """\
+import jax.numpy as jnp
+import optax
+
+import jaxpt
+
+
+@jaxpt.register("activation", "own_silu")
+def silu(x):
+    return x / (1 + jnp.exp(-x))
+
+
+@jaxpt.register("attention", "in_halves")
+def in_halves(q, k, v, attend):
+    return 2 * attend(q, k, v / 2)
+
+
+@jaxpt.register("optimizer", "own_adam")
+def adam(b2):
+    return optax.chain(optax.scale_by_adam(0.9, b2), optax.scale_by_schedule(lambda n: 1.0))
+
+
+@jaxpt.register("objective", "doubled")
+def doubled(row, rng):
+    return row._replace(weights=2 * row.weights)
+
+
+@jaxpt.register("metric", "moved")
+def moved(params, grads, updates):
+    return optax.tree.norm(updates)
+"""
+KEYS = [
+    "model.activation=own_silu",
+    "model.attention=in_halves",
+    "data.objective=doubled",
+    "optimizer.name=own_adam",
+    "optimizer.options.b2=0.95",
+    "log.metrics=[moved]",
+    "log.norms=true",
+]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_registered(monkeypatch):
+    monkeypatch.setattr(plugins, "_registered", {})
+    monkeypatch.setattr(plugins, "_imported", {})
+    monkeypatch.setattr(plugins, "_replaced", plugins._replaced + np.random.randint(2**30))
+
+
+@pytest.fixture(scope="module")
+def _lab_run(tmp_path_factory):
+    config = toy.write_config(tmp_path_factory.mktemp("lab"))
+    config.with_name("lab.py").write_text(LAB)
+    commands.jaxpt("train", config, "plugins=[lab.py]", *KEYS, cwd=config.parent)
+    return config.with_name("run")
+
+
+@pytest.fixture
+def lab_run(_lab_run, tmp_path):
+    return shutil.copytree(_lab_run, tmp_path / "lab-run")
+
+
+def test_plugins_that_restate_the_built_in_parts_train_the_same_model(lab_run, finished):
+    np.testing.assert_allclose(toy.losses(lab_run), toy.losses(finished), rtol=1e-4)
+    assert set(json.loads((lab_run / "run.json").read_text())["plugins"]) == {
+        "activation own_silu",
+        "attention in_halves",
+        "objective doubled",
+        "optimizer own_adam",
+        "metric moved",
+    }
+
+
+def test_the_norms_are_those_of_each_layers_weights(lab_run):
+    line, before = toy.metrics(lab_run)[8], toy.arrays(lab_run, 8)
+    name = "blocks.mlp.up.weight"
+    expected = [np.linalg.norm(layer) for layer in before[f"params/{name}"]]
+    assert line["norms"]["weight"][name] == pytest.approx(expected, rel=1e-5)
+    for kind, total in {"grad": line["grad_norm"], "update": line["moved"]}.items():
+        parts = np.concatenate([np.ravel(each) for each in line["norms"][kind].values()])
+        assert np.linalg.norm(parts) == pytest.approx(total, rel=1e-5)
+
+
+def test_an_optimizers_own_state_resumes_bit_for_bit_and_not_without_it(lab_run, _lab_run):
+    shutil.rmtree(lab_run / "checkpoints/12")
+    with pytest.raises(UserError, match=r"optimizer\.name: 'own_adam' is not a choice"):
+        train(lab_run, "plugins=[]")
+    train(lab_run)
+    toy.assert_identical(lab_run, _lab_run)
+    assert toy.arrays(lab_run, 12)["optimizer/1_count/embed.weight"] == 12
+
+
+def test_opening_a_model_runs_no_code_that_its_folder_names(lab_run, _lab_run, config, tmp_path):
+    out = ["--format", "hf", "--out", tmp_path / "hf"]
+    commands.invoke("status", lab_run)
+    commands.invoke("report", lab_run, "--out", tmp_path / "report.html")
+    for opening in (
+        lambda: jaxpt.load(lab_run),
+        lambda: commands.invoke("export", lab_run, *out),
+        lambda: commands.invoke("eval", lab_run, config.with_name("corpus.jsonl")),
+        lambda: jaxpt.load_config(config, [f"init_from={lab_run}"]),
+    ):
+        with pytest.raises(UserError, match="own_silu, is a plug-in, and opening a model runs no"):
+            opening()
+    assert not plugins._registered
+
+    given = ["--plugin", _lab_run.with_name("lab.py")]
+    text = commands.invoke("sample", lab_run, *given, "--prompt", "arma", "--tokens", 3)
+    assert text.startswith("arma")
+    with pytest.raises(UserError, match="cannot be exported as hf: its activation, own_silu"):
+        commands.invoke("export", lab_run, *given, *out)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("import optax", "import optaxx", "2: ModuleNotFoundError"),
+        ("def silu(x):", "def silu(x)", "8: SyntaxError"),
+        ("jnp.exp(-x)", "jnp.expo(-x)", "9: the activation own_silu raised AttributeError"),
+        ("return 2 * attend(q, k, v / 2)", "return v", "12: the attention in_halves must return"),
+        ("def adam(b2)", "def adam(beta2)", "17: the optimizer own_adam raised TypeError"),
+        ("lambda n: 1.0", "lambda n: 1 / 0", "19: the optimizer own_adam raised ZeroDivision"),
+        ("weights=2 * row.weights", "targets=row.targets + 999", "22: .* gives ids outside"),
+        ("optax.tree.norm(updates)", "updates", "27: the metric moved must return a scalar"),
+        ('"own_silu"', '"silu"', "7: UserError: 'silu' cannot name a new activation"),
+    ],
+)
+def test_a_faulty_plugin_stops_before_step_1_with_its_line(config, tmp_path, old, new, message):
+    (tmp_path / "lab.py").write_text(LAB.replace(old, new))
+    with pytest.raises(UserError, match=rf"lab\.py:{message}"):
+        train(config, f"plugins=[{tmp_path}/lab.py]", *KEYS)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_name_that_is_registered_again_gets_a_new_program(config, tmp_path):
+    def first_loss(function, name):
+        jaxpt.register("activation", "mine")(function)
+        keys = ["model.activation=mine", "model.layers=1", "train.steps=1", "eval.holdout=0"]
+        return train(config, *keys, f"run_dir={tmp_path / name}")["loss"]
+
+    assert first_loss(jax.nn.relu, "a") != first_loss(jax.nn.sigmoid, "b")
+
+
+def test_groups_scale_the_rate_set_the_decay_and_freeze(config, finished, tmp_path):
+    groups = "{'*': {lr_scale: 0}, 'embed.*': {lr_scale: 4, weight_decay: 0}}"
+    keys = [f"branch_from={finished}/checkpoints/8", "train.steps=9", "optimizer.clip=null"]
+    keys += ["schedule.decay=constant"]
+    train(config, *keys, f"optimizer.groups={groups}")
+    train(config, *keys, "optimizer.weight_decay=0", f"run_dir={tmp_path}/plain")
+    before, name = toy.arrays(finished, 8), "params/embed.weight"
+    after, plain = (toy.arrays(tmp_path / run, 9) for run in ("run", "plain"))
+
+    moved = {key for key in before if "blocks" in key and (before[key] != after[key]).any()}
+    assert not moved
+    np.testing.assert_allclose(
+        after[name] - before[name], 4 * (plain[name] - before[name]), atol=1e-6
+    )
+    with pytest.raises(UserError, match=r"embedding\* matches no weight.*embed\.weight"):
+        train(config, "optimizer.groups={embedding*: {lr_scale: 2}}", f"run_dir={tmp_path}/x")
+
+
+def test_a_callback_sees_each_logged_step_and_what_it_returns_is_logged(config, tmp_path):
+    def callback(step, metrics, model):
+        return {"twice": 2 * metrics["loss"], "size": abs(model.params["embed.weight"]).sum()}
+
+    train(config, "log.every=4", callbacks=[callback])
+    lines = [line for line in jaxpt.metrics(tmp_path / "run") if "twice" in line]
+    assert [(line["step"], line["twice"]) for line in lines] == [
+        (line["step"], 2 * line["loss"]) for line in lines if line["step"] in (4, 8, 12)
+    ]
+    size = abs(toy.arrays(tmp_path / "run", 12)["params/embed.weight"]).sum()
+    assert len(lines) == 3 and lines[-1]["size"] == pytest.approx(size, rel=1e-5)
+
+
+def test_a_dictionary_and_an_iterator_give_the_run_that_files_do(config, finished, tmp_path):
+    tokens = tmp_path / "tokens"
+    counts = jaxpt.prepare(iter(toy.documents()), tokenizer=finished, out=tokens)
+    assert counts["documents"] == 40 and not list(tmp_path.glob(".jaxpt-*"))
+    keys = {"extends": config, "tokenizer": {"path": tokens}, "data.sources": tokens}
+    with toy.on_devices(1):
+        jaxpt.train(keys)
+    toy.assert_identical(tmp_path / "run", finished)
+    with pytest.raises(UserError, match="<texts>:2: is a dict"):
+        jaxpt.prepare(["a", {"text": "b"}], tokenizer=finished, out=tmp_path / "other")
+    assert commands.invoke("--version") == f"jaxpt {jaxpt.__version__}\n"
