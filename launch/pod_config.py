@@ -29,6 +29,12 @@ def paths_in(config: dict) -> dict[str, str]:
     # These two may be Hub names, which look like relative paths.
     names = {"init_from": config["init_from"], "tokenizer.path": config["tokenizer"]["path"]}
     paths |= {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
+    files = {"plugins": config["plugins"], "eval.tasks": config["eval"]["tasks"]}
+    for key, listed in files.items():  # Each is a file, or the name of a module or of a task.
+        paths |= {
+            f"{key}.{n}": name for n, name in enumerate(listed) if Path(name).expanduser().is_file()
+        }
+    paths |= {f"eval.sets.{name}": each["path"] for name, each in config["eval"]["sets"].items()}
     return {key: path for key, path in paths.items() if path}
 
 

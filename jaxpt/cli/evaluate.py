@@ -11,9 +11,11 @@ from jaxpt.cli.options import (
     Format,
     MaxBad,
     ModelName,
+    Plugins,
     Split,
     Step,
     TextKey,
+    import_plugins,
     print_json,
     read_options,
 )
@@ -57,6 +59,7 @@ def evaluate(
     format: Format = "auto",
     max_bad: MaxBad = 0,
     step: Step = None,
+    plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Give the loss and bits per byte of each file of text, and scores on benchmarks."""
@@ -74,6 +77,7 @@ def evaluate(
     from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
     from jaxpt.evaluate.texts import check_window, score_files
 
+    import_plugins(plugins)
     tasks = open_tasks(specs or [], limit)
     model = api.load(name, step=step)
     causal = model.network.config.causal

@@ -12,7 +12,7 @@ from jaxpt.data.rows import Row, Rows, read_rows
 
 class SetRows:
     def __init__(self, store: TokenStore, objective: Objective, max_tokens: int):
-        all_held_out = Rows(store, 0, 1.0, objective.window, objective.stride)
+        all_held_out = Rows(store, 0, 1.0, {0: objective.cut})
         self._addresses, self._objective = all_held_out.held_out_rows(max_tokens), objective
         self._read: dict[int, Row] = {}
 

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from jaxpt.tokenizer import load_tokenizer
-from tests import commands
+from tests import commands, toy
 from tests.commands import public_data
 
 pytestmark = pytest.mark.release
@@ -65,9 +65,26 @@ def bert(folder):
     return f"{SMALL} model.width=32 eval.max_tokens=64"
 
 
+def ablation(folder):
+    (folder / "latin").symlink_to(public_data("latin/vergil"))
+    shutil.copy(public_data("latin/caesar/gall1.txt"), folder / "test.txt")
+    return "model.layers=1 model.width=16 model.heads=1 eval.max_tokens=2048"
+
+
+def new_tokens(folder):
+    sums = [f"What is {a} + {a}? <think>Double it.</think> {2 * a}" for a in range(300)]
+    toy.write_corpus(folder / "thoughts.jsonl", sums)
+    shutil.copy(public_data("latin/caesar/gall1.txt"), folder / "prose.txt")
+    return "train.steps=1 train.batch_size=2 data.seq_len=32 eval.max_tokens=64"
+
+
+def own_idea(folder):
+    return f"{SMALL} data.sources={public_data('latin/vergil')} eval.max_tokens=64"
+
+
 PAGES = {
     each.__name__.replace("_", "-"): each
-    for each in (nanotron, megatron, llama_cpp, gpt2_latin, bert)
+    for each in (nanotron, megatron, llama_cpp, gpt2_latin, bert, ablation, new_tokens, own_idea)
 }
 
 
@@ -76,11 +93,11 @@ PAGES = {
 )
 def test_a_how_to_works_as_written(page, tmp_path):
     text, smaller = page.read_text(), PAGES[page.stem](tmp_path)
-    for name, content in re.findall(r"Save this as `(.+?)`:\s+```yaml\n(.*?)```", text, re.DOTALL):
+    for name, content in re.findall(r"Save this as `(.+?)`:\s+```\w+\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(content)
     setup = f"""
         jaxpt() {{
-            {shlex.quote(sys.executable)} -m jaxpt "$@" $([ $1 = train ] && echo {smaller})
+            {shlex.quote(sys.executable)} -m jaxpt "$@" $([[ $1 =~ train|sweep ]] && echo {smaller})
         }}
         python() {{ {shlex.quote(str(commands.PEERS / "torch/bin/python"))} "$@"; }}
     """
