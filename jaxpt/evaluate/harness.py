@@ -3,57 +3,65 @@
 import difflib
 import functools
 import io
+import logging
 import os
 import random
-import traceback
+import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import tqdm
-import yaml
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks.manager import TaskIndex, load_yaml
 
 from jaxpt.errors import Stop, TransientError, UserError
 from jaxpt.evaluate.likelihood import Likelihood, Request
+from jaxpt.evaluate.task_file import TaskFile
+from jaxpt.system.console import log
 from jaxpt.system.library_errors import gist, is_transient
 
 _SUPPORTED = ("multiple_choice", "loglikelihood", "loglikelihood_rolling")
 _SEED = 1234  # lm-eval's own, so that few-shot examples are the ones that it would draw.
 _RESAMPLES = 1000  # For the standard error of a metric that is no mean, such as perplexity.
+_MOST_WARNINGS = 5
 
 
 class HarnessTask:
     """A task, group or tag by its name, or a YAML file with a task or a group."""
 
-    def __init__(self, name: str, file: Path | None, limit: int | None):
-        self._place, self._file, self._limit = str(file or name), file, limit
+    def __init__(self, name: str, path: Path | None, limit: int | None):
+        self._name, self._file, self._limit = name, TaskFile(path) if path else None, limit
         self.requests: list[Request] = []
 
         def record(request: Request) -> Likelihood:
             self.requests.append(request)
             return Likelihood(-1.0, False)
 
-        with self._explained():
-            self._loaded = _load_file(file) if file else _load_named(name)
+        with self._explained() as warnings:
+            self._loaded = _load_file(self._file) if self._file else _load_named(name)
             for member, task in self._loaded["tasks"].items():
                 if task.OUTPUT_TYPE not in _SUPPORTED:
                     raise UserError(
-                        f"{self._place}: the task {member} has output_type {task.OUTPUT_TYPE}, and "
-                        f"jaxpt scores only {', '.join(_SUPPORTED)}. Run lm-eval on an export."
+                        f"{self._place('output_type')}: the task {member} has output_type "
+                        f"{task.OUTPUT_TYPE}, and jaxpt scores only {', '.join(_SUPPORTED)}. "
+                        "Run lm-eval on an export."
                     )
                 task.set_fewshot_seed(_SEED)
             # A rehearsal gathers the requests, and meets any mistake in the metrics.
             found = self._evaluate(record, resamples=0)
+        self._report([record.getMessage() for record in warnings])
         for task in self._loaded["tasks"].values():
             task.build_all_requests = lambda **_: None  # Every evaluation asks the same.
         own = next(iter(self._loaded["groups"] or self._loaded["tasks"]))
-        self._renamed = {own: name} if file else {}
+        self._renamed = {own: name} if path else {}
         self.names = [self._renamed.get(each, each) for each in found]
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, dict[str, Any]]:
@@ -70,21 +78,30 @@ class HarnessTask:
         results = evaluate(_Answering(answer), self._loaded, **options)["results"]
         return {name: own for name, each in results.items() if (own := _plain_metrics(each))}
 
+    def _place(self, key: str = "") -> str:
+        return self._file.place(key) if self._file else self._name
+
+    def _report(self, warnings: list[str]) -> None:
+        """lm-eval counts an item with no right answer as wrong. In a user's file, it is refused."""
+        for warning in warnings if self._file else ():
+            if warning.startswith("Label index was not"):
+                item = textwrap.shorten(warning.partition("Sample:")[2], 200)
+                raise UserError(f"{self._place('doc_to_target')}: gives no choice of {item}")
+        telling = (gist(each) for each in warnings if "using default" not in each)
+        for warning in list(dict.fromkeys(telling))[:_MOST_WARNINGS]:
+            log.warning("%s: lm-eval says: %s", self._place(), warning)
+
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self) -> Iterator[list[logging.LogRecord]]:
         """lm-eval runs the user's templates and functions, so it may raise anything."""
         try:
-            with _contained():
-                yield
+            with _contained() as warnings:
+                yield warnings
         except Stop:
             raise
-        except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark
-            place = f"{mark.name}:{mark.line + 1}" if mark else self._place
-            raise UserError(f"{place}: {error.problem}. Fix the YAML.") from None
         except Exception as error:
             kind = TransientError if is_transient(error) else UserError
-            place = _place_in(self._file, error) if self._file else self._place
+            place = self._file.place_of(error) if self._file else self._name
             cause = f"{type(error).__name__}: {gist(str(error))}"
             raise kind(f"{place}: lm-eval cannot run this task. {cause}") from None
 
@@ -107,48 +124,31 @@ class _Answering(LM):
 
 
 @functools.cache
-def _index(folder: Path | None = None) -> Any:
-    """Of lm-eval's thousands of task files, which takes seconds; and of those in `folder`."""
-    return TaskManager(include_path=folder)
+def _own_tasks() -> Any:
+    """The index of lm-eval's thousands of task files, which takes seconds to make."""
+    return TaskManager()
 
 
 def _load_named(name: str) -> Any:
-    if name not in (known := _index().all_tasks):
+    if name not in (known := _own_tasks().all_tasks):
         close = difflib.get_close_matches(name.lower(), known, n=1)
         fix = f"Did you mean {close[0]}?" if close else "`lm-eval ls tasks` lists them."
         raise UserError(f"{name}: there is no such file, and no such task in lm-eval. {fix}")
-    return _index().load([name])
+    return _own_tasks().load([name])
 
 
-def _load_file(file: Path) -> Any:
+def _load_file(file: TaskFile) -> Any:
     """A group's members are lm-eval's tasks, or those in the files beside it."""
-    keys = _lines(file)
-    if not keys.keys() & {"task", "group"}:
-        raise UserError(f"{file}:1: an lm-eval task file needs the key `task` or `group`.")
-    manager = _index(file.parent) if "group" in keys else TaskManager(include_defaults=False)
-    return manager.load([str(file)])
-
-
-def _lines(file: Path) -> dict[str, tuple[int, Any]]:
-    """The line and the text of each top-level key. Nothing in the file is run."""
-    with file.open("rb") as stream:
-        root = yaml.compose(stream, yaml.SafeLoader)
-    pairs = root.value if isinstance(root, yaml.MappingNode) else []
-    return {str(key.value): (key.start_mark.line + 1, value.value) for key, value in pairs}
-
-
-def _place_in(file: Path, error: Exception) -> str:
-    """The line at fault: in the task's own functions, or that of the key that was being used."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
-    for place in reversed(traceback.extract_tb(error.__traceback__)):
-        if Path(place.filename).parent == file.resolve().parent:
-            return f"{place.filename}:{place.lineno}"
-    keys, used = _lines(file), [frame.f_code.co_name for frame in frames]
-    used += ["dataset_path"] * ("load_dataset" in used)
-    named = [key for key, (_, text) in keys.items() if f"'{key}'" in str(error)]
-    named += [key for key, (_, text) in keys.items() if f"'{text}'" in str(error)]
-    key = next((each for each in used + named if each in keys), None)
-    return f"{file}:{keys[key][0]}" if key else str(file)
+    manager = TaskManager(include_defaults=False)
+    if "group" not in file.keys:
+        return manager.load([str(file.path)])
+    beside: dict[str, Any] = {}
+    TaskIndex.process_cfg(load_yaml(file.path, resolve_func=False), file.path, beside)
+    for other in sorted(file.path.parent.glob("*.y*ml")):
+        with suppress(Exception):  # It is some other YAML. Indexing runs nothing in it.
+            TaskIndex.process_cfg(load_yaml(other, resolve_func=False), other, beside)
+    manager.task_index.update(_own_tasks().task_index | beside)
+    return manager.load([next(iter(beside))])
 
 
 def _plain_metrics(results: dict[str, Any]) -> dict[str, Any]:
@@ -162,19 +162,24 @@ def _plain_metrics(results: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
-    """lm-eval prints, draws bars, forks and uses the global seeds. None of it may reach a run."""
-    states = random.getstate(), np.random.get_state()
+def _contained() -> Iterator[list[logging.LogRecord]]:
+    """lm-eval prints, logs, draws bars, forks and uses the global seeds. None of it reaches a run.
+
+    Gives the list that its warnings go to.
+    """
+    states, logged = (random.getstate(), np.random.get_state()), BufferingHandler(sys.maxsize)
     random.seed(0)
     np.random.seed(_SEED)
+    logged.setLevel(logging.WARNING)
     hidden = functools.partialmethod(tqdm.tqdm.__init__, disable=True)
     try:
         with (
             mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
             mock.patch.object(tqdm.tqdm, "__init__", hidden),
+            mock.patch.multiple(logging.getLogger("lm_eval"), handlers=[logged], propagate=False),
             redirect_stdout(io.StringIO()),
         ):
-            yield
+            yield logged.buffer
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
