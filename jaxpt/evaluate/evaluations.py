@@ -10,7 +10,7 @@ from jaxpt.data.batch import Batch
 from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import own_rows
 from jaxpt.devices import hosts
-from jaxpt.evaluate.pieces import Shape
+from jaxpt.evaluate.pieces import BatchShape
 from jaxpt.evaluate.scoring import Score, score_rows
 from jaxpt.infer.model import Model
 
@@ -40,7 +40,7 @@ def set_losses(
 
 
 def _scores(
-    model: Model, readers: Mapping[str, Reader], shape: Shape, scored: int
+    model: Model, readers: Mapping[str, Reader], shape: BatchShape, scored: int
 ) -> dict[str, Score]:
     scores, own = {}, set(own_rows(shape[0], model.mesh))
     for name, read in readers.items():

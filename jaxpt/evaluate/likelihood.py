@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpt.errors import UserError
-from jaxpt.evaluate.pieces import Piece, Shape, scored, tight_order
+from jaxpt.evaluate.pieces import BatchShape, Piece, scored, tight_order
 from jaxpt.infer.model import Model, latest
 from jaxpt.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ def encode(requests: Sequence[Request], tokenizer: Tokenizer, window: int) -> En
     return Encoded(pieces, [group[3] for group in groups], len(requests), cut)
 
 
-def likelihoods(model: Model, encoded: Encoded, shape: Shape) -> list[Likelihood]:
+def likelihoods(model: Model, encoded: Encoded, shape: BatchShape) -> list[Likelihood]:
     order = tight_order(encoded.pieces, shape[1])
     sums, is_greedy = np.zeros(encoded.requests), np.ones(encoded.requests, bool)
     results = scored(model, (encoded.pieces[number] for number in order), shape)

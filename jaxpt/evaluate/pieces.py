@@ -22,7 +22,7 @@ from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 
-Shape = tuple[int, int]
+BatchShape = tuple[int, int]
 """The rows in a batch, and the tokens in a row."""
 
 
@@ -45,7 +45,7 @@ class Scored(NamedTuple):
     is_likeliest: np.ndarray
 
 
-def scored(model: Model, pieces: Iterable[Piece], shape: Shape) -> Iterator[Scored]:
+def scored(model: Model, pieces: Iterable[Piece], shape: BatchShape) -> Iterator[Scored]:
     """In the order given. Every host must give the same pieces, and gets all the results."""
     run = _compiled(model.network, model.mesh, model.compute)
     rows, (size, seq_len) = _in_rows(pieces, shape[1]), shape
@@ -97,7 +97,7 @@ def _laid_out(row: list[Piece], seq_len: int) -> Batch[np.ndarray]:
     )
 
 
-def _places(rows: list[list[Piece]], shape: Shape) -> np.ndarray:
+def _places(rows: list[list[Piece]], shape: BatchShape) -> np.ndarray:
     places_BT = np.zeros(shape, np.int32)
     for places_T, row in zip(places_BT, rows, strict=False):
         starts = np.cumsum([0] + [len(piece.inputs) for piece in row])

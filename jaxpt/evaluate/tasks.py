@@ -11,7 +11,7 @@ from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.evaluate.choices import ChoicesTask
 from jaxpt.evaluate.likelihood import Encoded, Likelihood, Request, encode, likelihoods
-from jaxpt.evaluate.pieces import Shape
+from jaxpt.evaluate.pieces import BatchShape
 from jaxpt.infer.model import Model
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, locate
@@ -101,7 +101,7 @@ class Benchmarks:
                 left = left[len(task.requests) :]
         return hosts.broadcast(results)
 
-    def _least_shape(self) -> Shape:
+    def _least_shape(self) -> BatchShape:
         longest = max((piece.size for piece in self._encoded.pieces), default=1)
         length = min(self._window, -(-longest // _SHORTEST_ROW) * _SHORTEST_ROW)
         return max(1, _TOKENS_AT_ONCE // length), length
