@@ -49,10 +49,13 @@ def workspace(kernel: Kernel, rows: int, heads: int) -> int:
 
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
-    fused = functools.partial(dot_product_attention, scale=q.shape[-1] ** -0.5)
+    # A dense mask holds the window too, but only this lets cuDNN pass over what lies outside it.
+    fused = functools.partial(
+        dot_product_attention, scale=q.shape[-1] ** -0.5, sliding_window_length=mask.window
+    )
     kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
     if mask.segments is None:
-        return fused(q, k, v, mask_type=kind, sliding_window_length=mask.window)
+        return fused(q, k, v, mask_type=kind)
     if kernel.capacity is None:
         return fused(q, k, v, mask_type=kind, mask=mask.dense(q.shape[1])[:, None])
 
@@ -68,7 +71,6 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
         q_offsets=offsets,
         kv_offsets=offsets,
         mask_type=MaskType.PADDING_CAUSAL if mask.causal else MaskType.PADDING,
-        sliding_window_length=mask.window,
     )
 
 

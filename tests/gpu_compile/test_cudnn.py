@@ -58,6 +58,14 @@ def test_the_widest_head_compiles_on_an_h100_packed_and_with_a_window():
     assert re.search(r'"sliding_window_length": ?100', compile_attention(kernel, window=100))
 
 
+@pytest.mark.parametrize("chip", ["a100", "b200"])
+@pytest.mark.parametrize("masks", [True, False])
+def test_a_window_reaches_cudnn_with_a_dense_mask_and_with_none(chip, masks):
+    kernel = choose_kernel("auto", work(chip, masks_documents=masks))
+    found = re.findall(r'"sliding_window_length": ?(\d+)', compile_attention(kernel, window=100))
+    assert found == ["100", "100"]
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("chip", offline.DESCRIBED_AS)
 @pytest.mark.parametrize(

@@ -60,11 +60,13 @@ def test_each_variant_is_cudnns_and_only_full_remat_reruns_it(arguments, capacit
 
 @pytest.mark.parametrize(
     ("target", "capacity", "key"),
-    [("h100-8", 8, "compute.unroll=false"), ("a100-1", None, "data.mask_documents=false")],
+    [("h100-8", 8, "compute.unroll=false"), ("a100-1", None, "compute.unroll=true")],
+    ids=["packed, in a loop", "dense, unrolled"],
 )
 def test_a_pattern_gives_cudnn_each_layers_own_window(target, capacity, key):
     pattern = "model.pattern=[{window: 512, rope_theta: 10000}, {}]"
-    keys = ["model.family=gemma3", "model.layers=2", "train.batch_size=8", pattern, *ADAMW, key]
+    layers = f"model.layers={4 if capacity else 2}"
+    keys = ["model.family=gemma3", layers, "train.batch_size=8", pattern, *ADAMW, key]
     step = compiled(target, "llama-1b", *keys, capacity=capacity)
 
     for kind in ("attention", "attention backward"):
