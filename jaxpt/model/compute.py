@@ -37,11 +37,11 @@ class Compute:
     """The most logits that a device holds at a time in the loss."""
     compiler_options: tuple[tuple[str, bool | int | float | str], ...] = ()
 
-    def checkpointed(self, block: Callable[..., Any]) -> Any:
+    def checkpointed(self, block: Callable[..., Any], in_a_loop: bool) -> Any:
         """`block`, recomputing in the backward pass what the remat policy does not keep."""
         policy = REMAT_POLICIES[self.remat]
         # Outside a loop, the compiler would see that it has done this work, and keep the results.
-        return jax.checkpoint(block, policy=policy, prevent_cse=self.unroll) if policy else block
+        return jax.checkpoint(block, policy=policy, prevent_cse=not in_a_loop) if policy else block
 
     def jit(self, mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with these settings, and with `mesh` as the current one while tracing."""

@@ -95,9 +95,12 @@ class Transformer(nnx.Module):
         x_BTD = self._embed(ids_BT, positions_BT, compute)
         x_BTD = dropout(x_BTD, config.dropout, dropout_keys_B, 0)
         stacked = (self.blocks, jnp.arange(config.layers), caches)
-        layer = jax.jit(compute.checkpointed(layer))  # Traced once for each kind of layer.
-        through = unrolled if compute.unroll else scanned
-        x_BTD, extras = through(layer, x_BTD, contexts, stacked, config.layers // len(contexts))
+        periods = config.layers // len(contexts)
+        in_a_loop = periods > 1 and not compute.unroll
+        layer = jax.jit(compute.checkpointed(layer, in_a_loop))  # Traced once for each kind.
+        x_BTD, extras = (scanned if in_a_loop else unrolled)(
+            layer, x_BTD, contexts, stacked, periods
+        )
         caches = {name: extras.pop(name) for name in caches}
         return x_BTD if config.post_norm else self.final_norm(x_BTD), Extras(caches, extras)
 
