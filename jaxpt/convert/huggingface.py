@@ -53,7 +53,8 @@ def read_model(name: str) -> Pretrained:
     config, settings = read_config(name)
     family, tokenizer = FAMILIES[config.family].huggingface, load_tokenizer(name)
     rows, size = settings.get("vocab_size", tokenizer.vocab_size), tokenizer.vocab_size
-    if not isinstance(rows, int) or rows < size:
+    # Gemma 3's text models have no row for the image token that their tokenizer adds.
+    if not isinstance(rows, int) or rows < 1 or set(range(rows, size)) - tokenizer.special_ids:
         raise UserError(f"{name}: vocab_size is {rows}, but its tokenizer has {size} tokens.")
     network = Network(config, rows)
     tensors = list(tensors_of(network, conv1d=family.conv1d))
@@ -62,6 +63,8 @@ def read_model(name: str) -> Pretrained:
     def stored() -> dict[str, Stored]:
         if rows > size:
             log.info("%s: left out %d embedding rows that have no token.", name, rows - size)
+        if rows < size:
+            log.info("%s: %d special tokens have no row, and get the mean.", name, size - rows)
         if rate := settings.get(family.attention_dropout):
             log.info("%s: its dropout of %s on attention weights is not applied here.", name, rate)
         return _match(name, family, tensors, config.tie_embeddings)
@@ -73,7 +76,11 @@ def read_model(name: str) -> Pretrained:
         for index, layer in enumerate(layers):
             stack[index] = tensor.part_of(layer.read(), ours)
         whole = stack.reshape(network.real_shape(ours))
-        return whole[:size] if network.weights[ours].axes.startswith("V") else whole
+        if not network.weights[ours].axes.startswith("V"):
+            return whole
+        if rows >= size:
+            return whole[:size]
+        return np.concatenate([whole, whole.mean(0, keepdims=True).repeat(size - rows, 0)])
 
     return Pretrained(name, config, tokenizer, weight)
 

@@ -12,6 +12,7 @@ from jaxpt.convert.huggingface_config import config_obstacles
 from jaxpt.errors import UserError
 from jaxpt.model.network import Network
 from jaxpt.system.files import locate
+from tests.convert import folders
 from tests.convert.models import VARIANTS, random_model
 
 
@@ -188,6 +189,16 @@ def test_embedding_rows_beyond_the_tokenizer_are_padding(tmp_path):
     change_tensors(tmp_path, lambda tensors: {name: pad(a) for name, a in tensors.items()})
 
     assert_same_weights(tmp_path, model)
+
+
+def test_a_special_token_beyond_the_table_gets_the_mean_row(tmp_path):
+    folder, name = folders.chat(tmp_path / "chat"), "model.embed_tokens.weight"
+    table = load_file(folder / "model.safetensors")[name][:263]
+    change_tensors(folder, lambda tensors: tensors | {name: table})
+    change_settings(folder, vocab_size=263)
+
+    found = read_model(str(folder)).weight("embed.weight")
+    np.testing.assert_array_equal(found, [*table, table.mean(0)])
 
 
 def test_a_stored_head_must_equal_the_table_that_it_is_tied_to(tmp_path):
