@@ -160,6 +160,14 @@ def test_llama_cpp_gives_the_same_logits(root, name, messages):
     )
 
 
+@pytest.mark.parametrize("name", OWN[1:])
+def test_llama_cpp_runs_the_quantised_file(root, name):
+    path = root / name / "q8_0.gguf"
+    export(read_model(str(root / name / "model")), "gguf", locate(path), "q8_0")
+    expected = opened(root / name).logits(PROMPT)[-1]
+    assert_logits_agree(llama_cpp_logits(path, PROMPT), expected, 5e-2)
+
+
 @pytest.mark.parametrize("name", ["mistral without a window", *OWN[1:]])
 def test_llama_cpp_writes_the_same_greedy_text(root, name):
     path = root / name / "greedy.gguf"

@@ -53,6 +53,9 @@ def run(job, logits_file):
     if "texts" in job:
         result["ids"] = [tokenizer(text).input_ids for text in job["texts"]]
         result["texts"] = tokenizer.batch_decode(result["ids"], skip_special_tokens=True)
+    if "greedy" in job:
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=job["greedy"])
+        result["greedy"] = tokenizer.decode(ids[0], clean_up_tokenization_spaces=False)
     if "fill" in job:
         result["fills"] = transformers.pipeline("fill-mask", job["model"])(job["fill"])
     return result
