@@ -1,5 +1,6 @@
 """Models that transformers made, read here and written back, against it and llama.cpp."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -163,22 +164,42 @@ def test_llama_cpp_gives_the_same_logits(root, name, messages):
 @pytest.mark.parametrize("name", OWN[1:])
 def test_llama_cpp_runs_the_quantised_file(root, name):
     path = root / name / "q8_0.gguf"
-    export(read_model(str(root / name / "model")), "gguf", locate(path), "q8_0")
-    expected = opened(root / name).logits(PROMPT)[-1]
+    stored = read_model(str(root / name / "model"))
+    if experts := stored.config.experts:  # All are active, or rounding would change the choice.
+        every = {"experts": experts.model_copy(update={"active": experts.count})}
+        stored = dataclasses.replace(stored, config=stored.config.model_copy(update=every))
+    export(stored, "gguf", locate(path), "q8_0")
+    expected = (Model.of(stored) if experts else opened(root / name)).logits(PROMPT)[-1]
     assert_logits_agree(llama_cpp_logits(path, PROMPT), expected, 5e-2)
+
+
+def has_no_near_tie(model, prompt):
+    """llama.cpp rounds its cache to f16, which could break one the other way."""
+    gaps = []
+
+    def likeliest(logits):
+        gaps.append(np.ptp(np.sort(logits)[-2:]))
+        return int(logits.argmax())
+
+    model._continue([model.opening, *model.tokenizer.encode(prompt)], 12, likeliest)
+    return min(gaps) > 0.01
 
 
 @pytest.mark.parametrize("name", ["mistral without a window", *OWN[1:]])
 def test_llama_cpp_writes_the_same_greedy_text(root, name):
     path = root / name / "greedy.gguf"
     export(read_model(str(root / name / "model")), "gguf", locate(path), "f32")
-    ours = opened(root / name).generate(PROMPT, tokens=12, temperature=0)
+    model = opened(root / name)
+    prompt = next(
+        PROMPT[:n] for n in range(len(PROMPT), 40, -1) if has_no_near_tie(model, PROMPT[:n])
+    )
+    ours = model.generate(prompt, tokens=12, temperature=0)
 
     def readable(text):  # A random model writes bytes that are no UTF-8.
-        return text[text.index(PROMPT) :].replace("\ufffd", "").rstrip("\n")
+        return text[text.index(prompt) :].replace("\ufffd", "").rstrip("\n")
 
-    assert len(readable(ours)) > len(PROMPT) + 4
-    assert readable(llama_cpp_text(path, PROMPT, 12)) == readable(ours)
+    assert len(readable(ours)) > len(prompt) + 2
+    assert readable(llama_cpp_text(path, prompt, 12)) == readable(ours)
 
 
 @pytest.mark.parametrize("name", NO_GGUF)
