@@ -28,7 +28,7 @@ sys.path.insert(0, str(ROOT))
 from tests import toy  # noqa: E402
 from tests.launch.bucket import Bucket, write_run  # noqa: E402
 
-HOSTS, STEPS_BETWEEN_FAULTS, SAVE_EVERY = 4, 100, 40
+HOSTS, STEPS_BETWEEN_FAULTS, SAVE_EVERY = 4, 40, 15
 WAITS = {
     "JAXPT_HEARTBEAT_SECONDS": "20",
     "JAXPT_LEASE_SECONDS": "12",
@@ -75,7 +75,9 @@ class Job:
                 self.said.append(line)
                 if found := re.match(r"step (\d+)/", line):
                     self.step = int(found[1])
-                elif not re.match(r"\s|[IEF]\d{4} ", line):
+                elif re.match(
+                    r"slurm|Contin|Lost|Cloud|Could|Step|Unexp|Waiting|host|The run", line
+                ):
                     print(f"    {line[:170].rstrip()}", file=sys.stderr)
             if self.script.wait() != 143:
                 break
@@ -153,7 +155,7 @@ def compare(bucket: Bucket, work: Path, steps: int, faults: list, rng: random.Ra
         (work / "bin" / name).chmod(0o755)
     config, text = write_run(work)
     bucket.call("put_file", text, "bucket/text/sums.txt")
-    keys = [config, f"train.steps={steps}", f"checkpoint.every={SAVE_EVERY}", "eval.every=150"]
+    keys = [config, f"train.steps={steps}", f"checkpoint.every={SAVE_EVERY}", "eval.every=100"]
     keys += ["watchdog.step_minutes=1", "model.dropout=0.1"]
 
     started = time.perf_counter()

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from jaxpt.config.amounts import Steps, StepsOrAuto, Tokens, steps_in
 from jaxpt.config.plugins import only_registered, or_registered
@@ -83,7 +83,7 @@ class OptimizerConfig(Section):
 
     name: Annotated[Literal["adamw", "muon"], or_registered("optimizer")] = "adamw"
     """AdamW, Muon for the blocks' matrices with AdamW for the rest, or a plug-in."""
-    options: Annotated[dict[str, JsonValue], MayChange.IN_A_BRANCH] = Field(default={})
+    options: Annotated[dict[str, Any], MayChange.IN_A_BRANCH] = Field(default={})
     """The arguments of a plug-in optimizer."""
     lr: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-3
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""

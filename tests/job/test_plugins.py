@@ -100,7 +100,7 @@ def test_an_optimizers_own_state_resumes_bit_for_bit_and_not_without_it(lab_run,
     shutil.rmtree(lab_run / "checkpoints/12")
     with pytest.raises(UserError, match=r"optimizer\.name: 'own_adam' is not a choice"):
         train(lab_run, "plugins=[]")
-    train(lab_run)
+    commands.jaxpt("train", lab_run)
     toy.assert_identical(lab_run, _lab_run)
     assert toy.arrays(lab_run, 12)["optimizer/1_count/embed.weight"] == 12
 

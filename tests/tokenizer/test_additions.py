@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import tokenizers
 
 import jaxpt
 from jaxpt import UserError
@@ -76,6 +75,4 @@ def test_a_models_table_grows_and_its_export_knows_the_tokens(config, finished, 
     )
     assert new.generate("<think>", tokens=0, special_tokens="parse") == "<think>"
     invoke("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "after")
-    exported = tokenizers.Tokenizer.from_file(str(tmp_path / "after/tokenizer.json"))
-    assert exported.get_vocab()["</think>"] == size + 1
-    assert load_tokenizer(tmp_path / "after").decode([size]) == "<think>"
+    assert load_tokenizer(tmp_path / "after").parse_batch(NEW) == [[size], [size + 1]]

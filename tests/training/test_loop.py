@@ -29,12 +29,15 @@ def applied(**metrics):
 
 def test_a_line_has_whatever_the_step_and_the_observers_give():
     def train_step(state, batch):
-        return state + 2, applied(balance=np.float32(batch.step / 4))
+        return state + 2, applied(balance=np.float32(batch.step / 4), loss=np.int32(batch.step))
 
     lines, observer = [], Observer({7, 10}, lambda state, _: {"seen": state})
     assert run(train_step, lines, observers=[observer]) == 24
 
     assert [line.pop("tokens_per_second", 1) > 0 for line in lines] == [True] * 4
+    assert [line.pop("time", 1) > 0 for line in lines] == [True] * 4
+    assert [line.pop("mean_loss", None) for line in lines] == [3, None, 8, 11.5]
+    assert [(line.pop("loss", None), line.pop("flops", None)) for line in lines][-1] == (12, 720)
     assert lines == [
         {"step": 5, "balance": 1.25, "lr": 0.5, "tokens": 50, "mfu": None},
         {"step": 7, "seen": 14},
