@@ -12,6 +12,7 @@ from jaxpt.cli.options import (
     MaxBad,
     ModelName,
     Plugins,
+    SpecialTokens,
     Split,
     Step,
     TextKey,
@@ -23,6 +24,7 @@ from jaxpt.errors import UserError
 from jaxpt.system.console import log, printable
 
 if TYPE_CHECKING:
+    from jaxpt.config.data import ReadOptions
     from jaxpt.evaluate.scoring import Score
 
 app = typer.Typer()
@@ -58,19 +60,15 @@ def evaluate(
     split: Split = "file",
     format: Format = "auto",
     max_bad: MaxBad = 0,
+    special_tokens: SpecialTokens = "text",
     step: Step = None,
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Give the loss and bits per byte of each file of text, and scores on benchmarks."""
     options = read_options(format, text_key, split, max_bad)
-    if not (paths or specs):
-        raise UserError("There is nothing to score. Name a file of text, or add --task.")
-    if limit and not specs:
-        raise UserError("--limit counts a benchmark's items. Add --task, or leave it out.")
-    if not paths and (given := list(options.model_dump(exclude_defaults=True))):
-        flag = given[0].replace("_", "-")
-        raise UserError(f"--{flag} says how text is read. Name a file of text, or leave it out.")
+    options = options.model_copy(update={"special_tokens": special_tokens})
+    _refuse_idle_options(paths, specs, limit, options)
 
     from jaxpt.corpus.documents import read_named_texts
     from jaxpt.evaluate.scoring import Score
@@ -89,7 +87,8 @@ def evaluate(
         log.info("Scoring step %d of %s.", model.step, name)
     result: dict[str, Any] = {"step": model.step}
     if paths:
-        files = score_files(model, read_named_texts(paths, options), seq_len)
+        texts = read_named_texts(paths, options)
+        files = score_files(model, texts, seq_len, parses=special_tokens == "parse")
         result |= _figures(sum(files.values(), Score())) | ({} if causal else {"masked": True})
         result["files"] = {file: _figures(score) for file, score in files.items()}
     if tasks:
@@ -99,6 +98,16 @@ def evaluate(
         print_json(result)
     else:
         print(printable("\n".join(_lines(result))))
+
+
+def _refuse_idle_options(paths: Texts, specs: Tasks, limit: Limit, options: "ReadOptions") -> None:
+    if not (paths or specs):
+        raise UserError("There is nothing to score. Name a file of text, or add --task.")
+    if limit and not specs:
+        raise UserError("--limit counts a benchmark's items. Add --task, or leave it out.")
+    if not paths and (given := list(options.model_dump(exclude_defaults=True))):
+        flag = given[0].replace("_", "-")
+        raise UserError(f"--{flag} says how text is read. Name a file of text, or leave it out.")
 
 
 def _figures(score: "Score") -> dict[str, Any]:

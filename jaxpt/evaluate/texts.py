@@ -24,18 +24,22 @@ def check_window(model: Model, seq_len: int) -> None:
 
 
 def score_files(
-    model: Model, texts: Iterable[tuple[str, str]], seq_len: int | None = None
+    model: Model, texts: Iterable[tuple[str, str]], seq_len: int | None = None, parses: bool = False
 ) -> dict[str, Score]:
-    """Each text follows its file's name. A long one is cut into windows that share no context."""
+    """Each text follows its file's name. A long one is cut into windows that share no context.
+
+    If it `parses`, text that spells a special token is that token.
+    """
     seq_len = min(model.network.context, 2048) if seq_len is None else seq_len
     tokenizer, causal, unknown, lost = model.tokenizer, model.network.config.causal, 0, 0
+    encode = tokenizer.parse_batch if parses else tokenizer.encode_batch
     owners: deque[str] = deque()
 
     def pieces() -> Iterator[Piece]:
         nonlocal unknown, lost
         for file, text in texts:
             lost += tokenizer.count_lost(text)
-            ids = np.asarray(tokenizer.encode_batch([text])[0], np.int32)
+            ids = np.asarray(encode([text])[0], np.int32)
             unknown += int(np.count_nonzero(ids == tokenizer.vocabulary.unknown))
             for piece in (_next_token_pieces if causal else _masked_pieces)(ids, model, seq_len):
                 owners.append(file)

@@ -120,6 +120,16 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
     assert found == figures | {"step": 12, "files": {str(corpus): figures}}
 
 
+def test_eval_parses_special_tokens_only_if_asked(model, _finished, tmp_path):
+    tokenizer = model.tokenizer
+    (text := tmp_path / "text.txt").write_text("arma" + tokenizer.decode([tokenizer.mask]))
+    plain, parsed = (
+        json.loads(commands.invoke("eval", _finished, text, "--special-tokens", how, "--json"))
+        for how in ("text", "parse")
+    )
+    assert plain["tokens"] > parsed["tokens"] == len(tokenizer.encode("arma")) + 1
+
+
 def test_eval_gives_each_file_the_figures_that_it_has_alone(_finished, tmp_path, messages):
     for seed in (1, 2):
         toy.write_corpus(tmp_path / f"{seed}.jsonl", toy.documents(count=3 * seed, seed=seed))
