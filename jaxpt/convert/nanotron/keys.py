@@ -45,7 +45,7 @@ _LEFT_OUT = {
     "nanotron holds no data out; to do so here, set eval.holdout": (
         "tokens.val_check_interval tokens.limit_*_batches"
     ),
-    "benchmarks are run by lm-eval, on an export": "lighteval",
+    "to run benchmarks here, set eval.tasks": "lighteval",
 }
 
 # What jaxpt lacks, by the key that asks for it, with the values that ask for nothing.
