@@ -38,10 +38,7 @@ def sweep(
     with hosts.exiting_on_failure():
         if not (runs := run_sweep(configs)):
             return  # The first host reports.
-    entries = [
-        Entry(dict(each.split("=", 1) for each in run["overrides"]), run, run["state"])
-        for run in runs
-    ]
+    entries = [Entry(dict(each.split("=", 1) for each in run["overrides"]), run) for run in runs]
     print_json({"runs": runs}) if as_json else print(printable(as_text(ranking(entries))))
     if not any(run["state"] == "finished" for run in runs):
         raise RunError("Every run of the sweep has diverged. Try lower learning rates.")

@@ -48,7 +48,7 @@ class History:
     """Rows of (step, value), by metric and by source. The whole mixture's source is None."""
     events: list[Event] = field(default_factory=list)
     samples: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # By prompt.
-    state: str = ""
+    status: dict[str, Any] = field(default_factory=dict)
     progress: np.ndarray = field(default_factory=lambda: np.zeros((1, len(AXES))))
     """A row for step 0 and for each logged one, with a column for each of `AXES`."""
 
@@ -64,8 +64,9 @@ class History:
 
 def read_history(run: RunDir, name: str, config: dict[str, Any]) -> History:
     """Everything up to the last complete line, so the run may still be going."""
-    history = History(name, config, state=status_of(run)["state"])
+    history = History(name, config)
     _read_metrics(run, history)
+    history.status = status_of(run)
     for start in run.record().get("starts", []):
         if start["step"]:
             history.events.append(Event(start["step"], "resumed", str(start.get("time", ""))))

@@ -54,7 +54,7 @@ def render(runs: Sequence[History], axis: str = "step") -> str:
     }
     differences = _differences(runs)
     entries = [
-        Entry({key: row[n] for key, row in differences.items()}, run.latest, run.state)
+        Entry({key: row[n] for key, row in differences.items()}, run.status)
         for n, run in enumerate(runs)
     ]
     page = templates.get_template("page.html").render(

@@ -5,26 +5,36 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_SCORES = {"eval_bits_per_byte": "Bits per byte", "eval_loss": "Held-out loss", "loss": "Loss"}
-
 
 class Entry(NamedTuple):
     settings: Mapping[str, str]
     """The keys in which the runs differ."""
-    scores: Mapping[str, Any]
-    state: str
+    status: Mapping[str, Any]
+
+    @property
+    def scores(self) -> dict[str, float | None]:
+        """By heading. The first that any run has decides, so those that compare best lead: sets do
+        not move with the mixture, nor bits per byte with the tokenizer."""
+        status = self.status if self.status["state"] == "finished" else {}
+        sets = [each["bits_per_byte"] for each in (status.get("eval_sets") or {}).values()]
+        tasks = (status.get("eval_tasks") or {}).items()
+        return {
+            "Sets' bits per byte": statistics.fmean(sets) if sets and None not in sets else None,
+            "Bits per byte": status.get("eval_bits_per_byte"),
+            "Held-out loss": status.get("eval_loss"),
+            "Loss": None if status.get("eval_loss") else status.get("loss"),
+            **{f"{name} acc": scores.get("acc") for name, scores in tasks},
+        }
 
 
 def ranking(entries: Sequence[Entry]) -> list[list[str]]:
-    """A heading, then the rows. Only finished runs are scored, and rows that have others come last.
-
-    Bits per byte decides where there is any, since it compares across tokenizers.
-    """
+    """A heading, then the rows. Only finished runs are scored, and rows with others come last."""
     keys = [key for key in entries[0].settings if key != "seed"]
     groups: dict[tuple[str, ...], list[Entry]] = {}
     for entry in entries:
         groups.setdefault(tuple(entry.settings[key] for key in keys), []).append(entry)
-    scores = [score for score in _SCORES if _values(entries, score)][:2]
+    headings = dict.fromkeys(score for entry in entries for score in entry.scores)
+    scores = [score for score in headings if _values(entries, score)]
 
     def rank(settings: tuple[str, ...]) -> tuple[bool, float]:
         values = _values(groups[settings], scores[0]) if scores else []
@@ -34,7 +44,7 @@ def ranking(entries: Sequence[Entry]) -> list[list[str]]:
         [*each, *(_spread(_values(groups[each], s)) for s in scores), _states(groups[each])]
         for each in sorted(groups, key=rank)
     ]
-    return [[*keys, *(_SCORES[score] for score in scores), "Runs"], *rows]
+    return [[*keys, *scores, "Runs"], *rows]
 
 
 def as_text(table: list[list[str]]) -> str:
@@ -43,7 +53,7 @@ def as_text(table: list[list[str]]) -> str:
 
 
 def _values(entries: Iterable[Entry], score: str) -> list[float]:
-    values = (entry.scores.get(score) for entry in entries if entry.state == "finished")
+    values = (entry.scores.get(score) for entry in entries)
     return [value for value in values if value is not None]
 
 
@@ -54,5 +64,5 @@ def _spread(values: list[float]) -> str:
 
 
 def _states(entries: list[Entry]) -> str:
-    states = [entry.state for entry in entries]
+    states = [entry.status["state"] for entry in entries]
     return ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))

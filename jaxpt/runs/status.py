@@ -8,6 +8,7 @@ from jaxpt.runs.log import KILLED, starts_of
 from jaxpt.system.console import duration
 
 _CLEAN_STOPS = (0, 129, 130, 143)
+_SCORES = ("loss", "eval_loss", "eval_bits_per_byte", "eval_sets", "eval_tasks")
 
 
 def status_of(run: RunDir) -> dict[str, Any]:
@@ -38,9 +39,7 @@ def status_of(run: RunDir) -> dict[str, Any]:
         "state": state,
         "step": step,
         "steps": config.train.steps,
-        "loss": latest.get("loss"),
-        "eval_loss": latest.get("eval_loss"),
-        "eval_bits_per_byte": latest.get("eval_bits_per_byte"),
+        **{key: latest.get(key) for key in _SCORES},
         "seconds_left": tokens_left / rate if rate else None,
         "checkpoint_step": checkpoint,
         "failed_starts": len(list(fruitless)),

@@ -9,6 +9,7 @@ import pytest
 from jaxpt import UserError
 from jaxpt.config.grid import folder_name, grid
 from jaxpt.fit import workload
+from jaxpt.runs.ranking import Entry, ranking
 from jaxpt.training.step import TrainStep
 from tests import commands, toy
 
@@ -67,3 +68,15 @@ def test_a_sweep_compiles_once_outlives_divergence_continues_and_ranks(config, f
     commands.invoke("report", *run.iterdir(), "--axis", "flops", "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert spread in page and "By FLOPs" in page
+
+
+def test_validation_sets_decide_a_ranking_before_the_held_out_text_does():
+    def entry(mix, own, *sets):
+        scores = {"eval_sets": {n: {"bits_per_byte": each} for n, each in enumerate(sets)}}
+        return Entry({"mix": mix}, {"state": "finished", "eval_bits_per_byte": own, **scores})
+
+    assert ranking([entry("easy", 1, 3, 5), entry("hard", 2, 3, 4)]) == [
+        ["mix", "Sets' bits per byte", "Bits per byte", "Runs"],
+        ["hard", "3.5000", "2.0000", "1 finished"],
+        ["easy", "4.0000", "1.0000", "1 finished"],
+    ]
