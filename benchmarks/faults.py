@@ -28,7 +28,7 @@ sys.path.insert(0, str(ROOT))
 from tests import toy  # noqa: E402
 from tests.launch.bucket import Bucket, write_run  # noqa: E402
 
-HOSTS, STEPS_BETWEEN_FAULTS, SAVE_EVERY = 4, 40, 15
+HOSTS, STEPS_BETWEEN_FAULTS, SAVE_EVERY = 4, 24, 12
 WAITS = {
     "JAXPT_HEARTBEAT_SECONDS": "20",
     "JAXPT_LEASE_SECONDS": "12",
@@ -137,7 +137,7 @@ def main() -> None:
     rng, kinds = random.Random(options.seed), [errors, slow_replies, kill, freeze]
     faults = ([*kinds, pre_emption_in_a_save] * options.faults)[: options.faults]
     rng.shuffle(faults)
-    steps = STEPS_BETWEEN_FAULTS * (options.faults + 2)
+    steps = STEPS_BETWEEN_FAULTS * (options.faults + 3)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         bucket = Bucket(work)
@@ -164,7 +164,7 @@ def compare(bucket: Bucket, work: Path, steps: int, faults: list, rng: random.Ra
     job = Job(bucket, work, *keys, "run_dir=gs://bucket/broken")
     for number, fault in enumerate(faults):
         due = max(
-            job.step + 10, STEPS_BETWEEN_FAULTS * number + rng.randrange(STEPS_BETWEEN_FAULTS)
+            job.step + 5, STEPS_BETWEEN_FAULTS * number + rng.randrange(STEPS_BETWEEN_FAULTS)
         )
         job.wait_until(lambda due=due: job.step >= due)
         print(f"step {job.step}: {fault.__name__}", file=sys.stderr)
@@ -179,13 +179,13 @@ def compare(bucket: Bucket, work: Path, steps: int, faults: list, rng: random.Ra
     assert not list(work.glob("broken/checkpoints/damaged-*")) and "damaged" not in "".join(
         job.said
     )
-    lines = map(json.loads, (work / "unbroken/metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, (work / "broken/metrics.jsonl").read_text().splitlines())
     useful = steps * median(4 * 32 / line["tokens_per_second"] for line in lines)
     starts = (work / "broken/log.txt").read_text().count("host 0: start at step")
     print(", ".join(f"{n} × {fault.__name__}" for fault, n in Counter(faults).items()))
     print(f"{steps:,} steps in {starts} starts: the same metrics and bits, and nothing set aside.")
     print(f"{broken:.0f} s, against {unbroken:.0f} s unbroken.")
-    print(f"Useful steps took {useful / broken:.0%} of that, and {useful / unbroken:.0%} unbroken.")
+    print(f"Useful steps took {useful:.0f} s, or {useful / broken:.0%}.")
 
 
 if __name__ == "__main__":
