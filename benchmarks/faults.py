@@ -163,9 +163,7 @@ def compare(bucket: Bucket, work: Path, steps: int, faults: list, rng: random.Ra
     unbroken, started = time.perf_counter() - started, time.perf_counter()
     job = Job(bucket, work, *keys, "run_dir=gs://bucket/broken")
     for number, fault in enumerate(faults):
-        due = max(
-            job.step + 5, STEPS_BETWEEN_FAULTS * number + rng.randrange(STEPS_BETWEEN_FAULTS)
-        )
+        due = max(job.step + 5, STEPS_BETWEEN_FAULTS * number + rng.randrange(STEPS_BETWEEN_FAULTS))
         job.wait_until(lambda due=due: job.step >= due)
         print(f"step {job.step}: {fault.__name__}", file=sys.stderr)
         fault(job, rng)

@@ -29,9 +29,13 @@ def sweep(
     configs = {}
     for point in grid(over):
         keys = [*(overrides or ()), *point]
-        folder = f"{api.load_config(name, keys).run_dir.rstrip('/')}/{folder_name(point)}"
-        quoted = json.dumps(folder, ensure_ascii=False)
-        configs[point] = api.load_config(name, [*keys, f"run_dir={quoted}"])
+        config = api.load_config(name, keys)
+        folder = config.run_dir.rstrip("/")
+        own = {"run_dir": f"{folder}/{folder_name(point)}"}
+        if "://" in folder and not config.data.cache_dir:  # Or each run would have its own.
+            own["data.cache_dir"] = f"{folder}/cache"
+        keys += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
+        configs[point] = api.load_config(name, keys)
     from jaxpt.devices import hosts
     from jaxpt.job.sweep import run_sweep
 

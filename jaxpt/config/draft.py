@@ -20,7 +20,10 @@ _DISPLACES: dict[Key, list[Key]] = {
     ("train", "steps"): [("train", "tokens"), ("train", "epochs")],
     ("train", "tokens"): [("train", "steps"), ("train", "epochs")],
     ("train", "epochs"): [("train", "steps"), ("train", "tokens")],
-    ("init_from",): [("model",), ("tokenizer",)],
+    ("init_from",): [
+        ("model",),
+        *(("tokenizer", key) for key in ("path", "vocab_size", "end_token")),
+    ],
 }
 
 

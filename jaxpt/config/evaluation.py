@@ -21,7 +21,8 @@ class EvalConfig(Section):
     every: Annotated[Count, MayChange.ON_RESUME] = 1000
     """Steps between evaluations."""
     at_start: Annotated[bool, MayChange.ON_RESUME] = False
-    """Also evaluate before step 1, as step 0: the baseline of a run that continues a model."""
+    """Also evaluate before step 1, as step 0: the baseline of a run that continues a model. A
+    branch has no step 1 of its own, and keeps its parent's figures."""
     holdout: Share = 0.01
     """The share at the end of each source that is never trained on. 0 turns the loss off."""
     sets: Annotated[dict[str, SetConfig], MayChange.ON_RESUME] = Field(default={})

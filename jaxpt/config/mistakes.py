@@ -87,6 +87,8 @@ def _unknown(key: Key, draft: Draft) -> str:
         tokenizer = draft.keys.get("tokenizer")
         size = tokenizer.get("vocab_size") if isinstance(tokenizer, dict) else None
         return f"remove this key; the size comes from the tokenizer{f' ({size})' if size else ''}."
+    if key[:2] == ("optimizer", "groups") and "*" in key[-1]:
+        return "a pattern with a dot needs a block: optimizer.groups={'embed.*': {lr_scale: 4}}."
     if "." in key[-1]:
         whole = key[-1] if fields_at((key[-1].partition(".")[0],)) else ".".join(key)
         return f"a dotted key starts at the top level, unindented: {whole}."

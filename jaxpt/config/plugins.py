@@ -32,9 +32,12 @@ KEYS = {
 """The kinds of plug-in, and the key that names each."""
 HOW_TO_REGISTER = "For a plug-in, add plugins=[FILE.py], or import it first."
 
-_registered: dict[tuple[str, str], Callable[..., Any]] = {}
-_replaced = 0
-_imported: dict[Path, bytes] = {}
+Registry = dict[tuple[str, str], Callable[..., Any]]
+
+_registered: Registry = {}
+_imported: dict[tuple[str, bytes], Registry] = {}
+"""What each file or module has registered, by its name and its source."""
+_versions: list[Registry] = []
 _is_unchecked = ContextVar("is_unchecked", default=False)
 
 
@@ -45,8 +48,6 @@ def register(kind: str, name: str, taken: Iterable[str] = ()) -> Callable[[F], F
         raise UserError(f"{name!r} cannot name a new {kind}. Choose another name.")
 
     def add(function: F) -> F:
-        global _replaced
-        _replaced += (kind, name) in _registered
         _registered[kind, name] = function
         return function
 
@@ -54,8 +55,10 @@ def register(kind: str, name: str, taken: Iterable[str] = ()) -> Callable[[F], F
 
 
 def version() -> int:
-    """It changes when a name is registered again, as in a notebook, so old programs are unfit."""
-    return _replaced
+    """Stands for the functions now registered. Programs that were traced with others are unfit."""
+    if _registered not in _versions:
+        _versions.append(dict(_registered))
+    return _versions.index(_registered)
 
 
 def is_registered(kind: str, name: object) -> bool:
@@ -97,11 +100,13 @@ def fingerprint(kind: str, name: str) -> dict[str, str]:
 
 
 def import_all(names: Iterable[str]) -> None:
-    """Each is a .py file or a module's name. A file runs again only once it has changed."""
+    """Each is a .py file or a module's name. A file runs again only once it has changed.
+
+    What they register takes the place of what other files have registered meanwhile.
+    """
     for name in names:
-        path = Path(name).expanduser().absolute()
         try:
-            _run_file(path) if is_file(name) else importlib.import_module(name)
+            _import(name)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             own = [each.filename for each in frames if each.name == "<module>"]
@@ -117,13 +122,21 @@ def is_file(name: str) -> bool:
     return name.lower().endswith(".py")
 
 
-def _run_file(path: Path) -> None:
-    if _imported.get(path) != (source := path.read_bytes()):
-        name = f"jaxpt_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-        sys.modules[name] = module = types.ModuleType(name)
-        module.__file__ = str(path)
-        exec(compile(source, path, "exec"), vars(module))
-        _imported[path] = source
+def _import(name: str) -> None:
+    path = Path(name).expanduser().absolute()
+    key = (str(path), path.read_bytes()) if is_file(name) else (name, b"")
+    if key not in _imported:
+        before = dict(_registered)
+        _run(path, key[1]) if is_file(name) else importlib.import_module(name)
+        _imported[key] = {k: f for k, f in _registered.items() if before.get(k) is not f}
+    _registered.update(_imported[key])
+
+
+def _run(path: Path, source: bytes) -> None:
+    name = f"jaxpt_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    sys.modules[name] = module = types.ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), vars(module))
 
 
 @contextmanager

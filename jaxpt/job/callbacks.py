@@ -10,6 +10,8 @@ from jaxpt.runs.metrics import Line
 from jaxpt.training.loop import Observer
 from jaxpt.training.step import State
 
+IN_A_CALLBACK = "It was raised in a callback of jaxpt.train."
+
 Callback = Callable[[int, Line, Model], Line | None]
 
 
@@ -17,7 +19,12 @@ def as_observer(
     callback: Callback, steps: Container[int], model_at: Callable[[State], Model]
 ) -> Observer:
     def run(state: State, line: Line) -> Line:
-        if not isinstance(result := callback(line["step"], dict(line), model_at(state)), dict):
+        try:
+            result = callback(line["step"], dict(line), model_at(state))
+        except Exception as error:
+            error.add_note(IN_A_CALLBACK)
+            raise
+        if not isinstance(result, dict):
             return {}
         name = getattr(callback, "__name__", callback)
         logged = {str(key): _plain(value) for key, value in result.items()}

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxpt.config import plugins
 from jaxpt.config.resume import rewrites, typed
 from jaxpt.config.run import Config
+from jaxpt.config.yaml_file import to_yaml
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
@@ -119,6 +121,20 @@ class Branch(Origin):
         self._old_point = BranchPoint(**stored) if stored else None
         self.branch_point = self._join_schedules(config)
 
+    def require_compatible(self, config: Config, inputs: Inputs) -> None:
+        size = inputs.batches.timeline.at(self.step + 1).batch_size
+        is_staged = any(
+            each.start_step == self.step + 1 and each.batch_size for each in config.data.stages
+        )
+        if not (self.keeps_folder or is_staged) and size != config.train.batch_size:
+            stage = {"start_step": self.step + 1, "batch_size": config.train.batch_size}
+            place = sum(each.start_step <= self.step for each in config.data.stages)
+            log.warning(
+                "the branch keeps the batch size of %d that a stage gave its parent. For "
+                "train.batch_size to count again, put %s in data.stages, as item %d.",
+                *(size, to_yaml(stage, one_line=True).strip(), place),
+            )
+
     def _join_schedules(self, config: Config) -> BranchPoint | None:
         """A branch's rate goes on from its parent's, and rises only by a warm-up."""
         old, inherited, step = self._old, self._old_point, self.step
@@ -146,9 +162,16 @@ class Branch(Origin):
         return point
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
-        step, tree = self._restore(
-            Checkpoints(self.run.checkpoints), train_step.state_like._asdict()
-        )
+        checkpoints, like = Checkpoints(self.run.checkpoints), train_step.state_like
+        if plugins.is_registered("optimizer", name := train_step.optimizer.config.name):
+            saved = checkpoints.fields(self.step, "optimizer")
+            if saved is not None and saved != like.optimizer.keys():  # That is no damage.
+                was, now = (
+                    ", ".join(sorted(each)) or "nothing" for each in (saved, like.optimizer)
+                )
+                fault = f"keeps {now}, but step {self.step} has {was}. Undo the change to it."
+                raise plugins.mistake("optimizer", name, fault)
+        step, tree = self._restore(checkpoints, like._asdict())
         log.info("Continuing from step %d of %s.", step, self.run.path)
         return step, State(**tree)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
+from jaxpt.config.plugins import import_all
 from jaxpt.config.run import Config
 from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.config.yaml_file import flatten
@@ -20,7 +21,7 @@ from jaxpt.job.doubts import doubts_about_data
 from jaxpt.job.evaluation import Evaluation, open_evaluations
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
-from jaxpt.job.stored_step import StoredStep, last_step_before
+from jaxpt.job.stored_step import StoredStep, last_step_before, timeline_of
 from jaxpt.job.summary import Summary, summarise
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
@@ -60,14 +61,15 @@ def plan(
     Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
     run, problems = storage.run_folder(config), list[UserError]()
-    hosts.require_agreement(flatten(config.model_dump(mode="json")))
+    hosts.require_agreement(flatten(as_given := config.model_dump(mode="json")))
+    import_all(config.plugins)  # Another config, of the same sweep, may have been loaded since.
     with hosts.together():
         if here and hosts.is_first():
-            storage.check_folder(run, unused=strict)
+            storage.check_folder(run, unused=strict)  # It may wait for an earlier job to end.
+    with hosts.together():
         folder_state = here and storage.state_of(run)
         stored = last_step_before(config) if here else None
-        shapes = stored.shapes(config) if stored else []
-    timeline = Timeline.of(config.data, config.train.batch_size, shapes)
+        shapes, timeline = timeline_of(config, stored)
 
     @functools.cache
     def data() -> Inputs | None:
@@ -81,6 +83,8 @@ def plan(
             problems.append(missing)
             return None
 
+    if config.branch_from and not (here or config.train.steps):
+        log.warning("the steps are counted as if the parent run had this batch size and context.")
     config = budget.with_steps(config, timeline, data)
     with hosts.together():
         origin = origin_of(config, stored)
@@ -101,6 +105,7 @@ def plan(
         log.info("The attention kernel passed its self-test, with an error of %.1e.", error)
     plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
     summary = summarise(config, work, machine, fit, inputs, timeline)
+    summary["config"] = as_given  # Launchers hand it on, and the hosts may know better.
     hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
     problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
     if here and fit.fits:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxpt.config.run import Config
-from jaxpt.config.timeline import Timeline
 from jaxpt.errors import UserError
 from jaxpt.job.budget import with_steps
 from jaxpt.job.inputs import open_inputs
-from jaxpt.job.stored_step import last_step_before
+from jaxpt.job.stored_step import last_step_before, timeline_of
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.files import locate
 
@@ -19,9 +18,7 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     run = RunDir(locate(config.run_dir))
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
-    stored = last_step_before(config)
-    shapes = stored.shapes(config) if stored else []
-    timeline = Timeline.of(config.data, config.train.batch_size, shapes)
+    _, timeline = timeline_of(config, last_step_before(config))
     # A run's text is shown only if it is still the text that the run saw.
     saved = run.config() if run.started else None
     same = saved and (saved.data.sources, saved.tokenizer) == (

@@ -96,7 +96,7 @@ def _claim_folder(plan: Plan, stack: ExitStack) -> None:
                     f"Another jaxpt process trained in {plan.run.path} while this one was getting "
                     "ready. Run the same command again, or change run_dir."
                 )
-    hosts.require_agreement({"whether they see the first host's run_dir": plan.run.path.exists()})
+    hosts.require_agreement({"whether they see the first host's run_dir": plan.run.shows_a_lock()})
 
 
 def _train(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback], stack: ExitStack) -> Line:
@@ -129,7 +129,9 @@ def _train(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback], stack: Ex
         evaluation.model_at, step=step, inputs=inputs, between_launches=lambda _: None
     )
     observers += [as_observer(each, logger.steps, model_at) for each in callbacks]
-    if unfinished := {"step": 0} if done == 0 and config.eval.at_start else unfinished:
+    if done == 0 and config.eval.at_start:
+        unfinished = {"step": 0}
+    if unfinished:
         with checkpointer.observing(state, unfinished, logger.unlogged, save=False):
             observe(state, unfinished, logger, observers)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxpt.config.run import Config
-from jaxpt.config.timeline import Shape
+from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.errors import UserError
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir, split_step
@@ -27,6 +27,12 @@ class StoredStep(NamedTuple):
         if shape == last and config.train.batch_size == old.train.batch_size:
             return self.run.inherited_shapes()
         return [*(each for each, _ in timeline.spans(self.step)), shape]
+
+
+def timeline_of(config: Config, stored: StoredStep | None) -> tuple[list[Shape], Timeline]:
+    """The shapes that the run inherits, and all of its shapes."""
+    shapes = stored.shapes(config) if stored else []
+    return shapes, Timeline.of(config.data, config.train.batch_size, shapes)
 
 
 def last_step_before(config: Config) -> StoredStep | None:

@@ -9,6 +9,7 @@ import jax
 from jaxpt.config.training import WatchdogConfig
 from jaxpt.devices import hosts
 from jaxpt.errors import RunError, Stop, TransientError, UserError
+from jaxpt.job.callbacks import IN_A_CALLBACK
 from jaxpt.runs.folder import RunDir
 from jaxpt.runs.log import RunLog
 from jaxpt.system.exits import is_restarted_on_failure
@@ -58,6 +59,8 @@ def statuses_for_launchers() -> Iterator[None]:
 
 
 def _as_stop(error: Exception) -> Stop | None:
+    if IN_A_CALLBACK in getattr(error, "__notes__", ()):
+        return None
     if is_lost_host(error) and jax.distributed.is_initialized():
         return TransientError(f"Lost contact with another host: {gist(error)}")
     if is_transient(error):

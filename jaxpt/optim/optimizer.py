@@ -85,11 +85,21 @@ class Optimizer:
         for name, state in states.items():
             for path, leaf in jax.tree.leaves_with_path(state):
                 if field := self._field(name, path):
-                    named.setdefault(field, {})[name] = leaf
+                    named.setdefault(field, {})[name] = (
+                        jax.random.key_data(leaf) if _is_key(leaf) else leaf
+                    )
         return named
 
     def _unnamed(self, like: Any, named: OptimizerState, name: str, count: Array) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, _: named[field][name] if (field := self._field(name, path)) else count,
-            like,
-        )
+        def leaf(path: Any, own: Any) -> Any:
+            saved = named[field][name] if (field := self._field(name, path)) else count
+            if _is_key(own):
+                return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(own))
+            return saved
+
+        return jax.tree.map_with_path(leaf, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    """A random key is saved as its bits."""
+    return isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -99,6 +99,13 @@ class Checkpoints:
         metadata = self.path(step) / "_CHECKPOINT_METADATA"
         return orjson.loads(metadata.read_bytes())["custom_metadata"]
 
+    def fields(self, step: int, part: str) -> set[str] | None:
+        """The names right below a part, such as `optimizer`. None if they cannot be read."""
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            paths = (name.split("/") for name in self.notes(step)["checksums"])
+            return {path[1] for path in paths if path[0] == part}
+        return None
+
     def _saved_as(self, number: int) -> int | None:
         """The step that jaxpt saved in a folder. None if it is damaged, or somebody else's."""
         path = self.path(number)

@@ -177,6 +177,10 @@ class RunDir:
             return isinstance(error, BlockingIOError)
         return False
 
+    def shows_a_lock(self) -> bool:
+        """The folder itself proves nothing: JAX makes one on each host, for its cache."""
+        return not is_local(self.path) or (self.path / ".lock").exists()
+
     def require_unused(self) -> None:
         if in_cloud_storage(self.path):
             if holder := Lease(self.path).living_holder():

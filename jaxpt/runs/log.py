@@ -1,4 +1,4 @@
-"""log.txt: each start of a run, how it ended, and every host's warnings and errors."""
+"""log.txt: each start of a run, how it ended, its warnings, and every host's errors."""
 
 import logging
 import re

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
@@ -32,7 +31,7 @@ def in_halves(q, k, v, attend):
 
 @jaxpt.register("optimizer", "own_adam")
 def adam(b2):
-    return optax.chain(optax.scale_by_adam(0.9, b2), optax.scale_by_schedule(lambda n: 1.0))
+    return optax.chain(optax.scale_by_adam(0.9, b2), optax.add_noise(0.0, 0.5, key=0))
 
 
 @jaxpt.register("objective", "doubled")
@@ -59,7 +58,6 @@ KEYS = [
 def _nothing_registered(monkeypatch):
     monkeypatch.setattr(plugins, "_registered", {})
     monkeypatch.setattr(plugins, "_imported", {})
-    monkeypatch.setattr(plugins, "_replaced", plugins._replaced + np.random.randint(2**30))
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +98,9 @@ def test_an_optimizers_own_state_resumes_bit_for_bit_and_not_without_it(lab_run,
     shutil.rmtree(lab_run / "checkpoints/12")
     with pytest.raises(UserError, match=r"optimizer\.name: 'own_adam' is not a choice"):
         train(lab_run, "plugins=[]")
+    (lab_run / "other.py").write_text(LAB.replace("scale_by_adam(0.9, b2)", "trace(b2)"))
+    with pytest.raises(UserError, match=r"other\.py:17: .* 0_trace.* step 8 has 0_count, 0_mean"):
+        train(lab_run, f"plugins=[{lab_run}/other.py]")
     commands.jaxpt("train", lab_run)
     toy.assert_identical(lab_run, _lab_run)
     assert toy.arrays(lab_run, 12)["optimizer/1_count/embed.weight"] == 12
@@ -134,7 +135,7 @@ def test_opening_a_model_runs_no_code_that_its_folder_names(lab_run, _lab_run, c
         ("jnp.exp(-x)", "jnp.expo(-x)", "9: the activation own_silu raised AttributeError"),
         ("return 2 * attend(q, k, v / 2)", "return v", "12: the attention in_halves must return"),
         ("def adam(b2)", "def adam(beta2)", "17: the optimizer own_adam raised TypeError"),
-        ("lambda n: 1.0", "lambda n: 1 / 0", "19: the optimizer own_adam raised ZeroDivision"),
+        ("adam(0.9, b2)", "adam('a', b2)", "17: the optimizer own_adam raised TypeError"),
         ("weights=2 * row.weights", "targets=row.targets + 999", "22: .* gives ids outside"),
         ("optax.tree.norm(updates)", "updates", "27: the metric moved must return a scalar"),
         ('"own_silu"', '"silu"', "7: UserError: 'silu' cannot name a new activation"),
@@ -147,13 +148,20 @@ def test_a_faulty_plugin_stops_before_step_1_with_its_line(config, tmp_path, old
     assert not (tmp_path / "run").exists()
 
 
-def test_a_name_that_is_registered_again_gets_a_new_program(config, tmp_path):
-    def first_loss(function, name):
-        jaxpt.register("activation", "mine")(function)
-        keys = ["model.activation=mine", "model.layers=1", "train.steps=1", "eval.holdout=0"]
-        return train(config, *keys, f"run_dir={tmp_path / name}")["loss"]
-
-    assert first_loss(jax.nn.relu, "a") != first_loss(jax.nn.sigmoid, "b")
+def test_each_run_of_a_sweep_gets_the_function_that_its_own_file_gives_a_name(config, tmp_path):
+    for name in ("relu", "silu"):
+        source = f"import jax, jaxpt\njaxpt.register('activation', 'mine')(jax.nn.{name})\n"
+        (tmp_path / f"{name}.py").write_text(source)
+    keys = ["model.activation=mine", "train.steps=1", "eval.holdout=0", "--json", "--over"]
+    with toy.on_devices(1):
+        said = commands.invoke(
+            "sweep", config, *keys, f"plugins=[{tmp_path}/silu.py],[{tmp_path}/relu.py]"
+        )
+    silu, relu = (run["loss"] for run in json.loads(said)["runs"])
+    built_in = train(config, "train.steps=1", "eval.holdout=0", f"run_dir={tmp_path}/built-in")
+    assert silu == pytest.approx(built_in["loss"], rel=1e-6) and silu != pytest.approx(
+        relu, rel=1e-5
+    )
 
 
 def test_groups_scale_the_rate_set_the_decay_and_freeze(config, finished, tmp_path):
@@ -185,6 +193,11 @@ def test_a_callback_sees_each_logged_step_and_what_it_returns_is_logged(config, 
     ]
     size = abs(toy.arrays(tmp_path / "run", 12)["params/embed.weight"]).sum()
     assert len(lines) == 3 and lines[-1]["size"] == pytest.approx(size, rel=1e-5)
+
+
+def test_a_callbacks_error_is_passed_on_as_it_is(config):
+    with pytest.raises(FileNotFoundError):
+        train(config, callbacks=[lambda *_: config.with_name("none").read_text()])
 
 
 def test_a_dictionary_and_an_iterator_give_the_run_that_files_do(config, finished, tmp_path):

@@ -98,3 +98,17 @@ def test_hosts_with_other_data_at_one_path_stop_before_step_1(
 
     said = finish(cluster(2, config, own=in_its_own_folder), 2)
     assert all("The hosts disagree on the" in each for each in said)
+
+
+def test_hosts_that_do_not_share_the_run_folder_stop_though_each_has_a_cache_there(
+    cluster, config, tmp_path, monkeypatch
+):
+    def in_its_own_folder(index):
+        (tmp_path / str(index)).mkdir()
+        monkeypatch.chdir(tmp_path / str(index))
+        return ["run_dir=own"]
+
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    said = finish(cluster(2, config, own=in_its_own_folder), 2)
+    assert all("whether they see the first host's run_dir" in each for each in said)
+    assert (tmp_path / "0/own/cache/compiled").is_dir()

@@ -69,6 +69,15 @@ def test_check_counts_a_budget_through_the_stages_and_epochs_from_a_declared_siz
     assert found["steps"] == 2 * 1_280_000 // 256
 
 
+def test_the_config_that_launchers_hand_on_keeps_its_budget_and_init_from_its_tokens(
+    config, finished
+):
+    handed = check(config, "--no-data", "train.tokens=1M")["config"]["train"]
+    assert (handed["tokens"], handed["steps"]) == (10**6, None)
+    config.write_text(config.read_text().replace("300}", "300, add_tokens: [<a>]}"))
+    assert load_config(config, [f"init_from={finished}"]).tokenizer.add_tokens == ("<a>",)
+
+
 def test_a_run_by_epochs_and_per_cent_is_the_run_by_steps_and_resumes(config, finished, tmp_path):
     size = check(config)["sources"]["main"]
     epochs = 12.5 * 256 / (size["tokens"] - size["held_out_tokens"] - size["tokens_left_over"])
@@ -90,7 +99,9 @@ def test_the_mean_loss_covers_the_steps_since_the_line_before_even_across_a_resu
     assert means == pytest.approx(np.reshape(toy.losses(finished), (2, 6)).mean(1), rel=1e-12)
 
 
-def test_a_batch_stage_and_a_branch_to_a_longer_context_resume_to_the_same_bits(config, tmp_path):
+def test_a_batch_stage_and_a_branch_to_a_longer_context_resume_to_the_same_bits(
+    config, tmp_path, messages
+):
     words = [f"{a}{b}{c}" for a in toy.WORDS for b in toy.WORDS for c in toy.WORDS]
     toy.write_corpus(tmp_path / "corpus.jsonl", [" ".join(words[n::9][:60]) for n in range(9)])
     train(config, STAGE, "train.steps=4")
@@ -111,6 +122,7 @@ def test_a_batch_stage_and_a_branch_to_a_longer_context_resume_to_the_same_bits(
     train(parent, *keys, f"run_dir={broken}")
     toy.assert_identical(broken, whole)
 
+    assert "keeps the batch size of 4 that a stage gave its parent" in messages.text
     tokens = [line["tokens"] for line in toy.metrics(whole)]
     assert np.diff([0, *tokens]).tolist() == [256] * 2 + [128] * 2 + [256] * 6
     assert toy.arrays(whole, 10)["progress/updates"] == 10
