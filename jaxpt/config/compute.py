@@ -22,7 +22,7 @@ Flag = Annotated[bool | int | float | str, BeforeValidator(_typed)]
 
 
 class MeshConfig(Section):
-    """How the devices are arranged. The three sizes multiply to the number of devices."""
+    """How the devices are arranged. The sizes multiply to the number of devices."""
 
     data: CountOrAuto = "auto"
     """Data parallelism: copies of the model. `auto` takes the devices that are left."""
@@ -31,6 +31,12 @@ class MeshConfig(Section):
     takes as many as divide `model.width`, within one slice."""
     tensor: Count = 1
     """Tensor parallelism: devices over which heads, feed-forward width and vocabulary are split."""
+    expert: CountOrAuto = "auto"
+    """Expert parallelism: devices over which the experts are spread. Tokens travel to them. `auto`
+    takes up to 8 neighbouring accelerators, and is 1 for a dense model."""
+    context: CountOrAuto = "auto"
+    """Context parallelism: devices over which each row is spread. It must divide the heads. `auto`
+    is 1, unless a row does not fit on one device."""
 
 
 class ComputeConfig(Section):
@@ -38,12 +44,17 @@ class ComputeConfig(Section):
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the activations; weights stay float32. `auto` is bfloat16 on accelerators."""
+    matmul: Literal["auto", "fp8"] = "auto"
+    """Precision of the blocks' matrix products. `auto` is `dtype`. `fp8` rounds both factors to 8
+    bits, forward and backward. It needs Ada, Hopper or later, or a TPU7x; a CPU emulates it."""
     attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     """The attention kernel. `auto` takes the fastest that can run, and says why."""
     attention_block: CountOrAuto = "auto"
     """Tokens in a block of the `splash` or `xla` kernel. `auto` suits the chip and the length."""
     fused_backward: SwitchOrAuto = "auto"
     """Whether Splash's backward pass is one kernel. `auto` says so with blocks of 2,048."""
+    experts: Literal["auto", "loop", "batched", "megablox"] = "auto"
+    """The experts' grouped product. `auto` suits the chip, and says why."""
     embedding: Literal["auto", "gather", "one_hot"] = "auto"
     """How a token's vector is looked up. `auto` is a one-hot product on TPUs only."""
     remat: Literal["auto", "none", "selective", "full"] = "auto"

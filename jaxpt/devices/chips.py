@@ -22,6 +22,10 @@ class Chip(NamedTuple):
     capability: float = 0.0
     """NVIDIA's compute capability."""
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 8.9 or self.name == "tpu7x"
+
 
 CPU = Chip("cpu", "cpu", 0)
 

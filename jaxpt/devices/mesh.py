@@ -11,14 +11,15 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 MESH_AXES_OF = {
-    "B": ("data", "fsdp"),  # batch
-    "T": (),  # position in the sequence
-    "D": ("fsdp",),  # model width
+    "B": ("data", "fsdp", "expert"),  # batch
+    "T": ("context",),  # position in the sequence
+    "Z": ("data", "fsdp", "expert", "context"),  # the devices that each have some of the tokens
+    "D": ("fsdp", "expert", "context"),  # model width
     "E": (),  # model width, where it is the second of two
     "F": ("tensor",),  # feed-forward width
     "U": ("tensor",),  # feed-forward width of one expert
     "W": ("tensor",),  # feed-forward width of the shared expert
-    "N": (),  # experts
+    "N": ("expert",),  # experts
     "R": (),  # the router's logits, one for each expert
     "H": ("tensor",),  # query heads
     "G": ("tensor",),  # key/value heads
@@ -35,23 +36,29 @@ class MeshShape(NamedTuple):
     data: int = 1
     fsdp: int = 1
     tensor: int = 1
+    expert: int = 1
+    context: int = 1
 
     @property
     def batch_shards(self) -> int:
-        return self.data * self.fsdp
+        return self.data * self.fsdp * self.expert
+
+
+# From the lightest traffic to the heaviest. Devices that differ in the last are nearest each other.
+_BY_TRAFFIC = ("data", "fsdp", "expert", "context", "tensor")
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
     """Arrange devices so that only `data` crosses the slow links between slices."""
-    slices = count_slices(devices)
+    slices, sizes = count_slices(devices), [getattr(shape, name) for name in _BY_TRAFFIC]
     if slices > 1:
-        within = shape._replace(data=shape.data // slices)
+        within = (shape.data // slices, *sizes[1:])
         grid = mesh_utils.create_hybrid_device_mesh(
-            within, (slices, 1, 1), devices, allow_split_physical_axes=True
+            within, (slices, 1, 1, 1, 1), devices, allow_split_physical_axes=True
         )
     else:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, MeshShape._fields, axis_types=(AxisType.Auto,) * 3)
+        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(grid, _BY_TRAFFIC, axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -90,41 +97,75 @@ def constrain(x: Array, axes: str) -> Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
 
 
+def token_shards(rows: int, length: int) -> int:
+    """How many devices share out a batch's tokens. One too small to split stays whole."""
+    return shards("Z") if rows % shards("B") == 0 and length % shards("T") == 0 else 1
+
+
+def as_tokens(x_BT: Array) -> Array:
+    """With its first two axes as one, in which each device's tokens lie together: none moves."""
+    rows, length, *rest = x_BT.shape
+    if shards("T") > 1 and token_shards(rows, length) > 1:
+        x_BT = x_BT.reshape(shards("B"), -1, shards("T"), length // shards("T"), *rest)
+        x_BT = x_BT.swapaxes(1, 2)
+    return x_BT.reshape(-1, *rest)
+
+
+def as_rows(x: Array, rows: int) -> Array:
+    """The inverse of `as_tokens`."""
+    length, rest = len(x) // rows, x.shape[1:]
+    if shards("T") > 1 and token_shards(rows, length) > 1:
+        x = x.reshape(shards("B"), shards("T"), -1, length // shards("T"), *rest).swapaxes(1, 2)
+    return x.reshape(rows, length, *rest)
+
+
+def _splitting(axes: str, letter: str) -> tuple[str, ...]:
+    """The axes of the current mesh that split this one of an array's, into more than one part."""
+    sizes, names = jax.sharding.get_abstract_mesh().shape, partition(axes)[axes.index(letter)]
+    names = (names,) if isinstance(names, str) else names or ()
+    return tuple(name for name in names if sizes.get(name, 1) > 1)
+
+
 def gathered(shard: Array, axes: str, letter: str) -> Array:
     """Inside a `shard_map`, an array with one of its axes made whole."""
-    if shards(letter) == 1:
+    if not (names := _splitting(axes, letter)):
         return shard
-    return jax.lax.all_gather(shard, MESH_AXES_OF[letter], axis=axes.index(letter), tiled=True)
+    return jax.lax.all_gather(shard, names, axis=axes.index(letter), tiled=True)
 
 
 def scattered_sum(whole: Array, axes: str, letter: str) -> Array:
     """The gradient of `gathered`: this device's shard of the sum over the devices."""
-    if shards(letter) == 1:
+    if not (names := _splitting(axes, letter)):
         return whole
-    names, axis = MESH_AXES_OF[letter], axes.index(letter)
-    return jax.lax.psum_scatter(whole, names, scatter_dimension=axis, tiled=True)
+    return jax.lax.psum_scatter(whole, names, scatter_dimension=axes.index(letter), tiled=True)
 
 
-def by_layer(function: Callable[[Array], Array], stacked: Array, axes: str) -> Array:
+def by_layer(function: Callable[[Array], Array], stacked: Array, stack: str, own: str) -> Array:
     """Apply a function that needs whole weights to a stack of sharded ones, gathering none.
 
-    The devices trade their shards of every layer for all of a few layers, and trade back.
+    The devices trade their shards of every layer for all of a few layers, and trade back. An expert
+    counts as a layer, and stays among the devices that hold it.
     """
-    mesh, spec = jax.sharding.get_abstract_mesh(), partition(axes)
+    mesh, shape = jax.sharding.get_abstract_mesh(), stacked.shape[len(stack) :]
     if mesh.size <= 1:
-        return function(stacked)
-    trades = [(name, axis) for axis, letter in enumerate(axes) for name in MESH_AXES_OF[letter]]
-    copies = tuple(name for name in mesh.axis_names if name not in dict(trades))
+        return function(stacked.reshape(-1, *shape)).reshape(stacked.shape)
+    axes, holders = (f"NL{own}", shards("N")) if "N" in stack else (f"AL{own}", 1)
+    trades = [(names, 1 + n) for n, letter in enumerate(own) if (names := _splitting(axes, letter))]
+    used = {name for letter in axes for name in MESH_AXES_OF[letter]}
+    copies = tuple(name for name in mesh.axis_names if name not in used)
 
     def on_whole_layers(x: Array) -> Array:
-        for name, axis in trades:
-            x = jax.lax.all_to_all(x, name, 0, axis, tiled=True)
+        x = x[0]
+        for names, axis in trades:
+            x = jax.lax.all_to_all(x, names, 0, axis, tiled=True)
         x = function(x)
-        for name, axis in reversed(trades):
-            x = jax.lax.all_to_all(x, name, axis, 0, tiled=True)
-        return x
+        for names, axis in reversed(trades):
+            x = jax.lax.all_to_all(x, names, axis, 0, tiled=True)
+        return x[None]
 
-    layers, split = len(stacked), PartitionSpec(copies, *spec[1:])
-    padded = jnp.pad(stacked, [(0, -layers % mesh.size)] + [(0, 0)] * (stacked.ndim - 1))
-    done = jax.shard_map(on_whole_layers, in_specs=split, out_specs=split)(padded)
-    return constrain(done, axes)[:layers]
+    by_holder = stacked.reshape(len(stacked), holders, -1, *shape).swapaxes(0, 1)
+    x, spec = by_holder.reshape(holders, -1, *shape), partition(axes)
+    layers, split = x.shape[1], PartitionSpec(spec[0], copies, *spec[2:])
+    padded = jnp.pad(x, [(0, 0), (0, -layers % (mesh.size // holders))] + [(0, 0)] * len(shape))
+    done = constrain(jax.shard_map(on_whole_layers, in_specs=split, out_specs=split)(padded), axes)
+    return done[:, :layers].reshape(by_holder.shape).swapaxes(0, 1).reshape(stacked.shape)

@@ -18,6 +18,7 @@ def keys_of(layout: Layout) -> Keys:
         "compute.attention": compute.kernel.name,
         "compute.attention_block": compute.kernel.block or "auto",
         "compute.unroll": compute.unroll,
+        **({"compute.experts": compute.grouped.name} if compute.grouped.reason else {}),
         **{f"mesh.{axis}": size for axis, size in layout.mesh._asdict().items()},
     }
 
@@ -27,6 +28,18 @@ def _meshes(best: Layout) -> list[Keys]:
     free = {"mesh.data": "auto", "train.micro_batch_size": "auto"}
     shapes = [(1, 1), (8, 1), ("auto", 1), ("auto", 2)]
     return [free | {"mesh.fsdp": fsdp, "mesh.tensor": tensor} for fsdp, tensor in shapes]
+
+
+def _experts_and_rows(best: Layout) -> list[Keys]:
+    """Experts on fewer or more devices, and then rows."""
+    free = {"mesh.data": "auto", "mesh.fsdp": "auto", "train.micro_batch_size": "auto"}
+    experts = [{"mesh.expert": n} for n in (1, 2, 4, 8, 16) if n != best.mesh.expert]
+    contexts = [{"mesh.context": n} for n in (best.mesh.context // 2, best.mesh.context * 2) if n]
+    return [free | keys for keys in experts + contexts]
+
+
+def _grouped_products(best: Layout) -> list[Keys]:
+    return [{"compute.experts": name} for name in ("loop", "batched", "megablox")]
 
 
 def _remats(best: Layout) -> list[Keys]:
@@ -53,8 +66,10 @@ def _unrolling(best: Layout) -> list[Keys]:
 # Each gives changes to the best layout so far. Some may be impossible, or change nothing.
 ROUNDS: list[Callable[[Layout], list[Keys]]] = [
     _meshes,
+    _experts_and_rows,
     _remats,
     _micro_batches,
     _kernels,
+    _grouped_products,
     _unrolling,
 ]

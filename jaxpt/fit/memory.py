@@ -4,6 +4,7 @@ import math
 
 from jaxpt.devices.mesh import MeshShape, partition
 from jaxpt.fit.workload import Layout, Workload
+from jaxpt.model.dispatch import room
 from jaxpt.model.loss import chunk_size
 
 _OVERHEAD = 1.05  # For the compiler's copies, padding and fragmentation.
@@ -46,29 +47,62 @@ def _weights_in_a_pass(work: Workload, layout: Layout, narrow: int) -> int:
 
 def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     """What the blocks keep, and on top of that the loss's logits or one block's backward pass."""
-    network, compute, rows = work.network, layout.compute, layout.micro_batch_size
-
-    def kept_by_block(remat: str) -> list[int]:
-        def values(axes: str) -> int:
-            return math.prod(network.sizes[letter] for letter in axes) // _shards(axes, layout.mesh)
-
-        tokens = rows * work.data.seq_len
-        return [tokens * narrow * sum(map(values, b)) for b in network.saved_activations(remat)]
-
-    heads, vocabulary = (network.sizes[letter] // layout.mesh.tensor for letter in "HV")
-    backward = max(kept_by_block("none")) * (1 if compute.remat == "none" else 2)
-    backward += _gathered_experts(work, layout.mesh, narrow)
-    backward += compute.kernel.module.workspace(compute.kernel, rows, heads)
-    logits = (
-        2 * narrow * vocabulary * chunk_size(rows * work.scored, vocabulary, compute.logits_at_once)
-    )
-    return sum(kept_by_block(compute.remat)) + max(backward, logits)
+    network, compute, mesh = work.network, layout.compute, layout.mesh
+    rows, remat = layout.micro_batch_size, compute.remat
+    heads, vocabulary = (network.sizes[letter] // mesh.tensor for letter in "HV")
+    backward = max(_kept_by_block(work, layout, "none", narrow)) * (1 if remat == "none" else 2)
+    backward += _experts_workspace(work, layout, narrow)
+    backward += compute.kernel.module.workspace(compute.kernel, rows, heads // mesh.context)
+    scored = max(1, rows * work.scored // mesh.context)
+    logits = 2 * narrow * vocabulary * chunk_size(scored, vocabulary, compute.logits_at_once)
+    return sum(_kept_by_block(work, layout, remat, narrow)) + max(backward, logits)
 
 
-def _gathered_experts(work: Workload, mesh: MeshShape, narrow: int) -> int:
-    """Under FSDP, one layer's experts are whole on each device, and so are their gradients."""
-    layer = sum(math.prod(w.shape[1:]) for w in work.network.weights.values() if "N" in w.stack)
-    return (mesh.fsdp > 1) * layer // mesh.tensor * (narrow + 4)
+def _kept_by_block(work: Workload, layout: Layout, remat: str, narrow: int) -> list[int]:
+    network, mesh, kernel = work.network, layout.mesh, layout.compute.kernel
+    tokens = layout.micro_batch_size * work.data.seq_len // mesh.context
+    choices, received, rows = _expert_rows(work, layout)
+
+    def values(axes: str) -> float:
+        count = math.prod(network.sizes[letter] for letter in axes) // _shards(axes, mesh)
+        if axes == "GK":  # Each device attends with at least one key/value head.
+            groups = network.sizes["G"] // mesh.tensor
+            return count * mesh.context // math.gcd(mesh.context, groups)
+        return count * rows / choices if axes == "U" else count
+
+    def block(saved: list[str]) -> int:
+        by_head = ["HK"] * (mesh.context > 1 and remat == "none")  # Attention's output, again.
+        travelled = ("U" in saved and mesh.expert > 1) * received * network.config.width
+        # A float32 statistic for each head and each document that a packed row has room for.
+        documents = max(kernel.capacities, default=0) * (not kernel.dense_mask and remat != "full")
+        statistics = 4 * documents * tokens * values("H")
+        return int(narrow * (tokens * sum(map(values, saved + by_head)) + travelled) + statistics)
+
+    return [block(saved) for saved in network.saved_activations(remat)]
+
+
+def _expert_rows(work: Workload, layout: Layout) -> tuple[int, int, int]:
+    """A device's choices, the rows that it receives at once, and those when padded to tiles."""
+    if not (experts := work.network.config.experts):
+        return 0, 0, 0
+    mesh = layout.mesh
+    choices = layout.micro_batch_size * work.data.seq_len // mesh.context * experts.active
+    received = mesh.expert * room(choices, mesh.expert)[0] if mesh.expert > 1 else choices
+    tiling = layout.compute.grouped.module.tiling
+    return choices, received, tiling(received, experts.count // mesh.expert, mesh.expert > 1)[1]
+
+
+def _experts_workspace(work: Workload, layout: Layout, narrow: int) -> int:
+    """One layer's rows and their gradients. Under FSDP, its own experts are whole on a device."""
+    network, mesh, (_, received, rows) = work.network, layout.mesh, _expert_rows(work, layout)
+    if not (experts := network.config.experts):
+        return 0
+    layer = sum(math.prod(w.shape[1:]) for w in network.weights.values() if "N" in w.stack)
+    gathered = (mesh.fsdp * mesh.context > 1) * layer // mesh.tensor // mesh.expert * (narrow + 4)
+    kernel, width = layout.compute.grouped.module, network.config.width
+    tile, _ = kernel.tiling(received, experts.count // mesh.expert, mesh.expert > 1)
+    copies = kernel.WHOLE_TILES * rows // tile * width * network.sizes["U"] // mesh.tensor
+    return gathered + 2 * rows * width * narrow + copies * 4
 
 
 def _shards(axes: str, mesh: MeshShape) -> int:

@@ -11,7 +11,7 @@ import jax
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.xla_flags import require_known
 from jaxpt.errors import UserError
-from jaxpt.fit.layouts import layouts
+from jaxpt.fit.long_rows import all_layouts
 from jaxpt.fit.memory import estimate
 from jaxpt.fit.workload import Layout, Workload
 from jaxpt.system.console import log, size
@@ -36,10 +36,12 @@ class Fit:
 def find_fit(work: Workload, machine: Machine) -> Fit:
     """The first layout that fits, or else the leanest."""
     require_known(work.compute.xla_flags, machine)
-    for layout in layouts(work, machine):
+    tried = []
+    for layout in all_layouts(work, machine):
         if (fit := _try(work, machine, layout)).fits:
-            break
-    return fit
+            return fit
+        tried.append(fit)
+    return min(reversed(tried), key=lambda fit: estimate(work, fit.layout))
 
 
 def _try(work: Workload, machine: Machine, layout: Layout) -> Fit:
@@ -76,10 +78,10 @@ def does_not_fit(work: Workload, machine: Machine, fit: Fit) -> UserError:
     fix = "Use a smaller model"
     for words, changed, other in _remedies(work, machine):
         try:
-            leanest = layouts(changed, other)[-1]
+            least = min(estimate(changed, layout) for layout in all_layouts(changed, other))
         except UserError:
             continue
-        if estimate(changed, leanest) <= 0.95 * room:
+        if least <= 0.95 * room:
             fix = f"By estimate it fits with {words}"
             break
     return UserError(
@@ -97,6 +99,8 @@ def _remedies(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload,
         "compute.dtype",
         "mesh.data",
         "mesh.fsdp",
+        "mesh.expert",
+        "mesh.context",
     ):
         if (freed := work.but({key: "auto"})) != work:
             work = freed

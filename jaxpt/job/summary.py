@@ -47,6 +47,9 @@ def summarise(
         "devices": machine.count,
         "mesh": layout.mesh._asdict(),
         "dtype": layout.compute.dtype,
+        "matmul": "fp8" if layout.compute.fp8 else layout.compute.dtype,
+        "experts": layout.compute.grouped.name if network.config.experts else None,
+        "experts_reason": layout.compute.grouped.reason if network.config.experts else None,
         "attention": layout.compute.kernel.name,
         "attention_reason": layout.compute.kernel.reason,
         "remat": layout.compute.remat,
@@ -98,8 +101,8 @@ def at_mfu(found: Summary, mfu: float) -> Summary:
 
 
 _LAYOUT = """\
-devices   {devices} × {chip}: data {mesh[data]}, fsdp {mesh[fsdp]}, tensor {mesh[tensor]}{traffic}
-compute   {dtype}, {passes} × {micro_batch_size} sequences a device, remat {remat}
+devices   {devices} × {chip}: {axes}{traffic}
+compute   {dtype}{fp8}, {passes} × {micro_batch_size} sequences a device, remat {remat}
 attention {attention} ({attention_reason})"""
 _RUN = """\
 {data}
@@ -135,7 +138,14 @@ def _describe_model(found: Summary) -> str:
 
 def _describe_layout(found: Summary) -> str:
     traffic = "".join(f"; {n} {kind}" for kind, n in (found["collectives"] or {}).items())
-    return _LAYOUT.format(**found, traffic=traffic)
+    mesh = found["mesh"].items()
+    axes = ", ".join(
+        f"{axis} {n}" for axis, n in mesh if n > 1 or axis not in ("expert", "context")
+    )
+    emulated = " (emulated, so no faster)" * (found["chip"] == "cpu")
+    fp8 = f" with fp8 products{emulated}" * (found["matmul"] == "fp8")
+    layout = _LAYOUT + "\nexperts   {experts} ({experts_reason})" * bool(found["experts"])
+    return layout.format(**found, axes=axes, traffic=traffic, fp8=fp8)
 
 
 _BENCH = """\

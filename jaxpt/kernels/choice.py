@@ -34,6 +34,7 @@ def _cudnn_variants(kernel: Kernel) -> Kernel:
         return replace(kernel, reason=f"{dense}, for the same bits every run")
     if kernel.chip.capability < 9:
         return replace(kernel, reason=f"{dense}, as packing needs Hopper or later")
-    capacities = kernel.module.CAPACITIES
-    why = f"fused, packed for up to {capacities[-1]} documents a row and with a dense mask above"
+    capacities = kernel.module.capacities(kernel)
+    above = "a dense mask" if kernel.dense_mask else "the xla kernel"
+    why = f"fused, packed for up to {capacities[-1]} documents a row and with {above} above"
     return replace(kernel, capacities=capacities, reason=why)

@@ -1,26 +1,37 @@
 """cuDNN's fused attention. This is the one file that imports a private part of JAX."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
+from jaxpt.kernels import xla
 from jaxpt.kernels.kernel import Kernel, Mask, unmet
 
 # The packed kernel's time grows with the documents that it has room for, used or not. So a batch
 # takes the smallest capacity that holds it, and the dense mask when none does.
 CAPACITIES = (8, 16, 32)
+# For rows too long for a dense mask. Before this release, the workspace grew with the capacity too.
+_LONG_CAPACITIES = (8, 32, 256) if jax.__version_info__ >= (0, 12, 1) else CAPACITIES
+_LONG_BLOCK = 2048
 
 # Older releases step through packed keys with the queries' stride, so they need as many heads.
 _PACKS_GROUPED_KEYS = jax.__version_info__ >= (0, 11, 2)
+
+
+def capacities(kernel: Kernel) -> tuple[int, ...]:
+    is_lean = kernel.chip.capability < 12  # There the workspace still grows with the capacity.
+    return _LONG_CAPACITIES if is_lean and not kernel.dense_mask else CAPACITIES
 
 
 def obstacle(kernel: Kernel) -> str | None:
     chip, size = kernel.chip, kernel.head_size
     widest = 256 if chip.capability == 9 else 128
     is_dense = kernel.deterministic and kernel.masks_documents
+    packs = chip.capability >= 9 and not kernel.deterministic
     return unmet(
         {
             f"an NVIDIA GPU from Ampere on, not a {chip.name}": chip.capability >= 8,
@@ -31,6 +42,9 @@ def obstacle(kernel: Kernel) -> str | None:
             ),
             f"data.mask_documents false to be deterministic on a {chip.name}": (
                 not is_dense or chip.capability < 10
+            ),
+            "data.mask_documents false, as rows this long leave no room for a dense mask": (
+                kernel.dense_mask or packs or not kernel.masks_documents
             ),
             "compute.attention_block and compute.fused_backward left as auto": (
                 kernel.block is None and kernel.fused_backward is None
@@ -43,7 +57,7 @@ def workspace(kernel: Kernel, rows: int, heads: int) -> int:
     """Gradients in float32, and then what the masks take."""
     queries = rows * heads * kernel.seq_len
     gradients = 13 * queries * kernel.head_size
-    dense_mask = 2 * rows * kernel.seq_len**2 * kernel.masks_documents
+    dense_mask = 2 * rows * kernel.seq_len**2 * (kernel.masks_documents and kernel.dense_mask)
     scores = 2 * queries * kernel.seq_len * kernel.deterministic
     return gradients + dense_mask + scores
 
@@ -56,6 +70,8 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
     kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
     if mask.segments is None:
         return fused(q, k, v, mask_type=kind)
+    if kernel.capacity is None and not kernel.dense_mask:
+        return xla.attend(q, k, v, mask, replace(kernel, block=_LONG_BLOCK))
     if kernel.capacity is None:
         return fused(q, k, v, mask_type=kind, mask=mask.dense(q.shape[1])[:, None])
 

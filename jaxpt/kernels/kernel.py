@@ -1,15 +1,17 @@
 """What the model and the attention kernels tell each other."""
 
 import importlib
+import math
 from dataclasses import dataclass, field
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.devices.chips import CPU, Chip
-from jaxpt.devices.mesh import partition
+from jaxpt.devices.mesh import MESH_AXES_OF, partition, shards
 
 RESIDUALS = "attention"  # The checkpoint name of all that a kernel's backward pass reads.
 
@@ -55,6 +57,8 @@ class Kernel:
     deterministic: bool = False
     block: int | None = None
     fused_backward: bool | None = None
+    dense_mask: bool = True
+    """Whether a device has room for a mask over every pair of a row's tokens."""
     capacities: tuple[int, ...] = ()
     """It has a faster variant for rows of up to each of these numbers of documents."""
     capacity: int | None = None
@@ -71,7 +75,11 @@ class Kernel:
 
     def __call__(self, q: Array, k: Array, v: Array, mask: Mask) -> Array:
         def attend(q: Array, k: Array, v: Array, mask: Mask) -> Array:
-            return self.module.attend(q, k, v, mask, self)
+            if shards("T") == 1:
+                return self.module.attend(q, k, v, mask, self)
+            q, k, v = (checkpoint_name(_by_head(each), RESIDUALS) for each in (q, k, v))
+            y = self.module.attend(q, k, v, mask, self)
+            return jax.lax.all_to_all(y, MESH_AXES_OF["T"], 1, 2, tiled=True)
 
         window = mask.window if mask.window and mask.window < q.shape[1] else None
         mask = Mask(mask.causal, window, mask.segments if self.masks_documents else None)
@@ -79,10 +87,20 @@ class Kernel:
             return attend(q, k, v, mask)
         # The compiler cannot split a kernel, so each device runs it on its own rows and heads.
         heads = partition("BTHK")
-        specs = (heads, heads, heads, partition("BT"))
+        specs = (heads, heads, heads, partition("B"))
         return jax.shard_map(attend, in_specs=specs, out_specs=heads, check_vma=False)(
             q, k, v, mask
         )
+
+
+def _by_head(x_BTHK: Array) -> Array:
+    """Devices trade all heads of a part of each row for some heads of the whole row.
+
+    Where there are too few key/value heads to go round, several devices get the same one.
+    """
+    if (copies := shards("T") // math.gcd(shards("T"), x_BTHK.shape[2])) > 1:
+        x_BTHK = jnp.repeat(x_BTHK, copies, axis=2)
+    return jax.lax.all_to_all(x_BTHK, MESH_AXES_OF["T"], 2, 1, tiled=True)
 
 
 def unmet(needs: dict[str, bool]) -> str | None:

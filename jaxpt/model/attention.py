@@ -15,9 +15,10 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.pattern import LayerSpec
 from jaxpt.devices.mesh import constrain
 from jaxpt.kernels import plain
-from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask
+from jaxpt.kernels.kernel import RESIDUALS, Mask
+from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes
-from jaxpt.model.layers import Linear, Norm, matmul, scaled
+from jaxpt.model.layers import Linear, Norm, project, scaled
 from jaxpt.model.plugins import shape_preserving
 from jaxpt.model.rotary import Rotation, rotate
 
@@ -59,11 +60,11 @@ class Attention(nnx.Module):
             self.key_norm = Norm("GK" if together else "K", sizes, config)
 
     def __call__(
-        self, x_BTD: Array, context: Context, kernel: Kernel, cache: Cache | None
+        self, x_BTD: Array, context: Context, compute: Compute, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
         # An accelerator fuses a reshaping into the work beside it. A CPU makes a copy.
-        fused = kernel.chip.platform != "cpu"
-        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused)
+        fused = compute.kernel.chip.platform != "cpu"
+        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused, compute.fp8)
         if self.config.qk_norm:
             q_BTHK, k_BTGK = self.query_norm(q_BTHK), self.key_norm(k_BTGK)
         if scalar := self.config.query_scalar:  # The kernels divide by the head size's root.
@@ -72,23 +73,23 @@ class Attention(nnx.Module):
             q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
         if cache is None:
             q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
-            attend: Attend = functools.partial(kernel, mask=context.mask)
+            attend: Attend = functools.partial(compute.kernel, mask=context.mask)
         else:
             q, ((k, v), attend, cache) = q_BTHK, _with_cache(Cache(k_BTGK, v_BTGK), cache, context)
         variant = self.config.attention
         y_BTHK = (
             shape_preserving("attention", variant)(q, k, v, attend) if variant else attend(q, k, v)
         )
-        return checkpoint_name(self.output(y_BTHK), RESIDUALS), cache
+        return checkpoint_name(self.output(y_BTHK, compute.fp8), RESIDUALS), cache
 
-    def _project(self, x_BTD: Array, fused: bool) -> list[Array]:
+    def _project(self, x_BTD: Array, fused: bool, in_fp8: bool) -> list[Array]:
         """Queries, keys and values. One fused product is laid out by group, to shard by G."""
         parts, (rows, length, width) = (self.query, self.key, self.value), x_BTD.shape
         if not fused:
-            return [part(x_BTD) for part in parts]
+            return [part(x_BTD, in_fp8) for part in parts]
         groups, size = self.config.kv_heads, self.config.head_size
         weight = jnp.concatenate([p.weight[...].reshape(width, groups, -1, size) for p in parts], 2)
-        qkv = matmul(x_BTD.reshape(-1, width), weight.reshape(width, -1))
+        qkv = project(x_BTD, weight.reshape(width, -1), in_fp8)
         qkv = constrain(qkv.reshape(rows, length, *weight.shape[1:]), "BTG")
         heads = self.config.heads // groups
         split = zip(parts, jnp.split(qkv, [heads, heads + 1], axis=3), strict=True)

@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.pattern import LayerSpec
-from jaxpt.kernels.kernel import Kernel
+from jaxpt.devices.mesh import as_rows, as_tokens
 from jaxpt.model.attention import Attention, Cache, Context
+from jaxpt.model.compute import Compute
 from jaxpt.model.experts import Experts
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import Norm
@@ -37,7 +38,7 @@ class Block(nnx.Module):
         self,
         x: Array,
         context: Context,
-        kernel: Kernel,
+        compute: Compute,
         drop: Callable[[Array, int], Array],
         cache: Cache | None,
     ) -> tuple[Array, Cache | None, dict[str, Array]]:
@@ -49,10 +50,12 @@ class Block(nnx.Module):
             return norm(x) if self.config.post_norm else x, extra
 
         def attend(x: Array) -> Any:
-            return self.attention(x, context, kernel, cache)
+            return self.attention(x, context, compute, cache)
 
         def feed_forward(x: Array) -> Any:
-            return self.experts(x, context.is_real_BT) if context.spec.experts else self.mlp(x)
+            if context.spec.experts:
+                return self.experts(x, context.is_real_BT, compute)
+            return self.mlp(x, compute.fp8)
 
         x, new_cache = residual(x, 1, self.attention_norm, self.attention_output_norm, attend)
         x, metrics = residual(x, 2, self.mlp_norm, self.mlp_output_norm, feed_forward)
@@ -73,4 +76,4 @@ class Block(nnx.Module):
 
 def _add(x: Array, y: Array) -> Array:
     # On a list of tokens, like the product that gave y, which can then add x as it writes.
-    return (x.reshape(-1, x.shape[-1]) + y.reshape(-1, y.shape[-1])).reshape(x.shape)
+    return as_rows(as_tokens(x) + as_tokens(y), len(x))

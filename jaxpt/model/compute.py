@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxpt.kernels.grouped.product import Grouped
 from jaxpt.kernels.kernel import RESIDUALS, Kernel
 
 
@@ -36,6 +37,9 @@ class Compute:
     logits_at_once: int = 2**23
     """The most logits that a device holds at a time in the loss."""
     compiler_options: tuple[tuple[str, bool | int | float | str], ...] = ()
+    fp8: bool = False
+    """For the blocks' projections. The experts' products have their own say."""
+    grouped: Grouped = field(default_factory=Grouped)
 
     def checkpointed(self, block: Callable[..., Any], in_a_loop: bool) -> Any:
         """`block`, recomputing in the backward pass what the remat policy does not keep."""

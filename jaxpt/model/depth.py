@@ -28,7 +28,7 @@ def unrolled(
     owns = _unstacked(stacked, contexts)
     extras: dict[str, list[Any]] = {}
     for n, context in enumerate(contexts):
-        if n + 1 < len(owns) and shards("B") > 1:
+        if n + 1 < len(owns) and shards("Z") > 1:
             x, owns[n + 1] = _gradients_together((x, owns[n + 1]))
         x, extra = layer(x, context, owns[n])
         for name, value in extra.items():

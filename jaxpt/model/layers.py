@@ -9,7 +9,8 @@ from flax import nnx
 from jax import Array
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.devices.mesh import constrain, shards
+from jaxpt.devices.mesh import as_rows, as_tokens, constrain, token_shards
+from jaxpt.kernels import fp8
 from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes
 
@@ -48,6 +49,12 @@ def _matmul_backward(factors: tuple[Array, Array], dy: Array) -> Any:
 matmul.defvjp(lambda x, w: (matmul(x, w), (x, w.astype(x.dtype))), _matmul_backward)
 
 
+def project(x_BTI: Array, weight_IO: Array, in_fp8: bool) -> Array:
+    # As one matrix by another: with more axes, a CPU copies to transpose for the gradient.
+    x = as_tokens(x_BTI).reshape(-1, len(weight_IO))
+    return as_rows((fp8.matmul if in_fp8 else matmul)(x, weight_IO), len(x_BTI))
+
+
 class Linear(nnx.Module):
     """A projection named by its axes: "D->HK" maps the model width to heads."""
 
@@ -61,11 +68,9 @@ class Linear(nnx.Module):
         self.bias = filled(self.outputs, sizes, 0) if is_biased else None
         self.flops = 6 * math.prod(shape_of(axes, sizes))  # For a token, forward and backward.
 
-    def __call__(self, x: Array) -> Array:
-        # As one matrix by another: with more axes, a CPU copies to transpose for the gradient.
+    def __call__(self, x: Array, in_fp8: bool = False) -> Array:
         weight, split = self.weight[...], len(self.inputs)
-        fan_in = math.prod(weight.shape[:split])
-        y = matmul(x.reshape(-1, fan_in), weight.reshape(fan_in, -1))
+        y = project(x, weight.reshape(math.prod(weight.shape[:split]), -1), in_fp8)
         return self.add_bias(y.reshape(*x.shape[:2], *weight.shape[split:]))
 
     def add_bias(self, y: Array) -> Array:
@@ -84,7 +89,7 @@ class Norm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         # On a list of tokens, as the products around it are, so that it compiles to one kernel.
-        return self._normalise(x.reshape(-1, *x.shape[2:])).reshape(x.shape)
+        return as_rows(self._normalise(as_tokens(x)), len(x))
 
     @recomputed
     def _normalise(self, x: Array) -> Array:
@@ -101,13 +106,13 @@ def scaled(x: Array, factor: float) -> Array:
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
-def per_device(table: Array, rows: int) -> Array:
-    """A table [V, D] as [B, V, D], with a copy for each device that has some of a batch's rows.
+def per_device(table: Array, rows: int, length: int) -> Array:
+    """A table [V, D] as [Z, V, D], with a copy for each device that has some of a batch's tokens.
 
     Each device then sums its own gradient. A table that has its copies is left as it is.
     """
-    copies = shards("B") if rows % shards("B") == 0 else 1
-    return constrain(jnp.broadcast_to(table, (copies, *table.shape[-2:])), "BV")
+    copies = token_shards(rows, length)
+    return constrain(jnp.broadcast_to(table, (copies, *table.shape[-2:])), "ZV")
 
 
 class Embedding(nnx.Module):
@@ -122,9 +127,9 @@ class Embedding(nnx.Module):
                 return matmul(jax.nn.one_hot(ids, len(table_VD), dtype=compute.dtype), table_VD)
             return table_VD[ids].astype(compute.dtype)
 
-        table_BVD = per_device(self.weight[...], len(ids_BT))
-        x = jax.vmap(look_up)(table_BVD, ids_BT.reshape(len(table_BVD), -1))
-        return constrain(x.reshape(*ids_BT.shape, -1), "BTD")
+        table_ZVD = per_device(self.weight[...], *ids_BT.shape)
+        x = jax.vmap(look_up)(table_ZVD, as_tokens(ids_BT).reshape(len(table_ZVD), -1))
+        return constrain(as_rows(x.reshape(ids_BT.size, -1), len(ids_BT)), "BTD")
 
 
 def dropout(x_BTD: Array, rate: float, keys_B: Array | None, site: int | Array) -> Array:

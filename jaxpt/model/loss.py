@@ -1,6 +1,7 @@
 """Weighted cross-entropy, a chunk of tokens at a time, so that no device holds all logits.
 
-Inside, B has one entry for each device, and T runs over all of that device's tokens.
+Inside, B has one entry for each device, as the mesh's Z does, and T runs over all of that device's
+tokens.
 """
 
 import functools
@@ -10,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpt.devices.mesh import constrain, shards
+from jaxpt.devices.mesh import as_rows, as_tokens, constrain, shards
 
 IMPOSSIBLE = -1e30  # The bias, and so the logit, of a row that only pads the vocabulary.
 
 
 def logits_of(x_BTD: Array, table_BVD: Array, bias_V: Array | None, cap: float | None) -> Array:
     logits_BTV = jnp.einsum("BTD,BVD->BTV", x_BTD, table_BVD.astype(x_BTD.dtype))
-    logits_BTV = constrain(logits_BTV, "BTV").astype(jnp.float32)
+    logits_BTV = constrain(logits_BTV, "ZTV").astype(jnp.float32)
     logits_BTV = logits_BTV if bias_V is None else logits_BTV + bias_V
     if not cap:
         return logits_BTV
@@ -68,18 +69,19 @@ def _forward(
     table_BVD = table_BVD.astype(x_BTD.dtype)
 
     def in_chunks(array: Array) -> Array:
-        array = array.reshape(devices, tokens, *array.shape[2:])
+        array = as_tokens(array).reshape(devices, tokens, *array.shape[2:])
         array = jnp.pad(array, [(0, 0), (0, -tokens % size), (0, 0)][: array.ndim])
-        return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AB")
+        return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AZ")
 
     def add_chunk(sums: Any, chunk: tuple[Array, ...]) -> tuple[Any, Array]:
         *terms, dx = _chunk(table_BVD, bias_V, z_loss, cap, *chunk)
         return [total + term for total, term in zip(sums, terms, strict=True)], dx
 
-    zeros = [constrain(jnp.zeros(table_BVD.shape[:n]), "BVE"[:n]) for n in (1, 3, 2)]
+    zeros = [constrain(jnp.zeros(table_BVD.shape[:n]), "ZVE"[:n]) for n in (1, 3, 2)]
     chunks = tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
     (loss_B, d_table, d_bias_BV), dx = jax.lax.scan(add_chunk, zeros, chunks)
-    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens].reshape(x_BTD.shape)
+    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
+    dx = as_rows(dx.reshape(-1, width), len(x_BTD))
     return loss_B.sum(), (dx, d_table, None if bias_V is None else d_bias_BV.sum(0))
 
 
@@ -109,7 +111,7 @@ def _chunk(
     d_table = jnp.einsum("BTV,BTD->BVD", d_logits_BTV, x_BTD, preferred_element_type=jnp.float32)
     return (
         (losses_BT * weights_BT).sum(-1),
-        constrain(d_table, "BVD"),
+        constrain(d_table, "ZVD"),
         d_logits_BTV.sum(1, dtype=jnp.float32),
         jnp.einsum("BTV,BVD->BTD", d_logits_BTV, table_BVD),
     )
@@ -129,16 +131,19 @@ def log_probabilities(
     """
     (rows, length, width), (devices, vocabulary, _) = x_BTD.shape, table_BVD.shape
     tokens = chunk_size(targets_BT.size // devices, vocabulary // shards("V"), logits_at_once)
-    size, table_BVD = max(1, tokens * devices // rows), table_BVD.astype(x_BTD.dtype)
+    size = max(1, tokens * devices // rows // shards("T")) * shards("T")
+    table_BVD = table_BVD.astype(x_BTD.dtype)
+    x_BTD, targets_BT = constrain(x_BTD, "B"), constrain(targets_BT, "B")  # Each chunk is split.
 
     def add_chunk(number: Array, results: Any) -> Any:
         at = jnp.minimum(number * size, length - size)
         x, targets = (jax.lax.dynamic_slice_in_dim(a, at, size, 1) for a in (x_BTD, targets_BT))
+        x, targets = as_tokens(x), as_tokens(targets)
         logits_BTV = logits_of(x.reshape(devices, -1, width), table_BVD, bias_V, cap)
         own_BT = jnp.take_along_axis(logits_BTV, targets.reshape(devices, -1, 1), -1)[..., 0]
         chunk = own_BT - jax.nn.logsumexp(logits_BTV, -1), own_BT == logits_BTV.max(-1)
         return tuple(
-            jax.lax.dynamic_update_slice_in_dim(all_BT, new.reshape(rows, size), at, 1)
+            jax.lax.dynamic_update_slice_in_dim(all_BT, as_rows(new.ravel(), rows), at, 1)
             for all_BT, new in zip(results, chunk, strict=True)
         )
 

@@ -33,10 +33,11 @@ class Mlp(nnx.Module):
         self.up = Linear(f"D->{axis}", sizes, config, rngs)
         self.down = Linear(f"{axis}->D", sizes, config, rngs)
 
-    def __call__(self, x_BTD: Array) -> tuple[Array, dict[str, Array]]:
+    def __call__(self, x_BTD: Array, in_fp8: bool) -> tuple[Array, dict[str, Array]]:
         """The output, and any metrics to log."""
         hidden = recomputed(functools.partial(activate, self.activation))
-        return self.down(hidden(self.up(x_BTD), self.gate(x_BTD) if self.gate else None)), {}
+        up, gate = self.up(x_BTD, in_fp8), self.gate(x_BTD, in_fp8) if self.gate else None
+        return self.down(hidden(up, gate), in_fp8), {}
 
     def flops(self) -> int:
         return sum(each.flops for each in (self.gate, self.up, self.down) if each)

@@ -17,7 +17,7 @@ from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.data.batch import Batch
-from jaxpt.devices.mesh import placed
+from jaxpt.devices.mesh import placed, shards
 from jaxpt.model import router
 from jaxpt.model.attention import Cache
 from jaxpt.model.compute import Compute
@@ -164,12 +164,13 @@ class Network:
         inputs = (batch.inputs, batch.positions, batch.segments)
         x_BTD, extras = model(*inputs, compute, dropout_keys_B, None, batch.segments <= last_B1)
         targets_BT, weights_BT = batch.targets, batch.weights
+        scored += -scored % shards("T")
         if scored < targets_BT.shape[1]:
             chosen_BT = jnp.argsort(-weights_BT, axis=1)[:, :scored]
             take = jax.vmap(lambda row, chosen: row[chosen])
             x_BTD, targets_BT, weights_BT = (take(a, chosen_BT) for a in (x_BTD, *batch[1:3]))
         table, bias_V = model.output_layer(self.vocab_size)
-        output = (model.head(x_BTD), per_device(table, len(x_BTD)), bias_V)
+        output = (model.head(x_BTD), per_device(table, *targets_BT.shape), bias_V)
         options = (z_loss, compute.logits_at_once, config.logit_cap)
         loss = cross_entropy(*output, targets_BT, weights_BT, *options)
         sums = {
@@ -194,7 +195,8 @@ class Network:
         table, bias_V = model.output_layer(self.vocab_size)
         targets_BT = jnp.where(batch.weights > 0, batch.targets, -1)
         options = (compute.logits_at_once, self.config.logit_cap)
-        return log_probabilities(x_BTD, per_device(table, len(x_BTD)), bias_V, targets_BT, *options)
+        table = per_device(table, *targets_BT.shape)
+        return log_probabilities(x_BTD, table, bias_V, targets_BT, *options)
 
     def metrics(self, sums: dict[str, Array]) -> dict[str, Array]:
         """Scalars to log, from the sums of `loss` over a batch whose weights add up to 1."""

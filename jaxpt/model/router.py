@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from jaxpt.config.experts import ExpertsConfig
-from jaxpt.devices.mesh import constrain
+from jaxpt.devices.mesh import as_rows, as_tokens, constrain
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import normal, recomputed
 
@@ -21,9 +21,9 @@ class Router(nnx.Module):
     @recomputed
     def __call__(self, x_BTD: Array) -> Array:
         """A logit for each expert. In bfloat16, close ones would tie."""
-        x = x_BTD.reshape(-1, x_BTD.shape[-1]).astype(jnp.float32)
+        x = as_tokens(x_BTD).astype(jnp.float32)
         logits = jnp.matmul(x, self.weight[...], precision="highest")
-        return constrain(logits.reshape(*x_BTD.shape[:2], -1), "BTR")
+        return constrain(as_rows(logits, len(x_BTD)), "BTR")
 
 
 def choose(logits_TN: Array, config: ExpertsConfig) -> tuple[Array, Array]:

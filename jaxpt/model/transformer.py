@@ -89,7 +89,7 @@ class Transformer(nnx.Module):
             def drop(y: Array, branch: int) -> Array:
                 return dropout(y, config.dropout, dropout_keys_B, 2 * index + branch)
 
-            x_BTD, cache, metrics = block(x_BTD, context, compute.kernel, drop, caches.get(name))
+            x_BTD, cache, metrics = block(x_BTD, context, compute, drop, caches.get(name))
             return x_BTD, metrics | ({name: cache} if cache else {})
 
         x_BTD = self._embed(ids_BT, positions_BT, compute)

@@ -28,8 +28,9 @@ def accumulate(
     A table is gathered once a step, each device sums its own gradient for it, and those meet once.
     Unrolled layers have a gradient each, which is reduced as soon as the backward pass has it.
     """
+    split_in = shards("B"), shards("T")
     tables = {
-        name: per_device(constrain(params[name].astype(compute.dtype), weight.axes), shards("B"))
+        name: per_device(constrain(params[name].astype(compute.dtype), weight.axes), *split_in)
         for name, weight in weights.items()
         if weight.is_table
     }
@@ -40,7 +41,7 @@ def accumulate(
         return list(params[name]) if weight.stack and compute.unroll else params[name]
 
     def pinned(name: str, grad: Any) -> Any:
-        axes = "BV" if name in tables else weights[name].axes
+        axes = "ZV" if name in tables else weights[name].axes
         if type(grad) is list:
             return [constrain(each, axes[1:]) for each in grad]
         return constrain(grad, axes)
@@ -57,7 +58,7 @@ def accumulate(
 
     def by_pass(array: Array) -> Array:
         # Every device's rows are dealt out to the passes, so that none has to move.
-        return constrain(array.reshape(-1, passes, *array.shape[1:]).swapaxes(0, 1), "AB")
+        return constrain(array.reshape(-1, passes, *array.shape[1:]).swapaxes(0, 1), "ABT")
 
     if passes == 1:
         value, grads = one_pass(rows)

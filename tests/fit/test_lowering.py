@@ -57,13 +57,25 @@ def test_the_step_lowers_for_a_tpu_with_splash(chip, overrides, kernels):
     assert sorted(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == kernels
 
 
-def test_a_pattern_of_windows_and_experts_lowers_for_a_tpu_with_splash():
+SPREAD = ["model.family=qwen3_moe", "mesh.expert=2", "mesh.context=2", "data.seq_len=1024"]
+
+
+def test_a_pattern_with_spread_experts_and_rows_lowers_for_a_tpu_with_splash_and_megablox():
     pattern = "model.pattern=[{window: 256, experts: null}, {rope_theta: null}]"
-    keys = ["model.family=qwen3_moe", "model.layers=4", pattern, "data.seq_len=1024"]
-    text = lowered("TPU v6 lite", *keys, "mesh.tensor=2")
+    text = lowered("TPU v6 lite", *SPREAD, "model.layers=4", pattern)
 
     found = re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)
     assert sorted(found) == ["dkv", "dkv", "dq", "dq", "fwd", "fwd"]  # One period, in a loop.
+    assert set(re.findall(r"func.func private @(t?gmm)", text)) == {"gmm", "tgmm"}
+    assert "stablehlo.all_to_all" in text
+
+
+def test_spread_experts_and_rows_lower_in_fp8_for_a_tpu_that_has_it():
+    products = re.findall(r"dot_general.*", lowered("TPU7x", *SPREAD, "compute.matmul=fp8"))
+    backward = [each for each in products if "f8E5M2" in each]
+
+    # Two for attention's 2 products, and for the experts' 3 in the first round and in the others.
+    assert len(backward) == 2 * (2 + 3 + 3) and all("f8E4M3FN" in each for each in backward)
 
 
 def test_on_a_tpu_the_embeddings_gradient_is_no_scatter_unless_that_is_asked_for():

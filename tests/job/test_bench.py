@@ -58,7 +58,7 @@ def test_tuning_on_eight_devices_tries_other_meshes(config):
     machine = Machine(CPU._replace(memory=2**30), 8, devices=jax.devices())
     with bench.open_bench(load_config(config), machine, None, 10, seconds=1) as benchmark:
         fits = benchmark._fits({}, candidates.ROUNDS[0](None))
-        assert {fit.layout.mesh for fit in fits} == {(8, 1, 1), (1, 8, 1), (1, 4, 2)}
+        assert {fit.layout.mesh[:3] for fit in fits} == {(8, 1, 1), (1, 8, 1), (1, 4, 2)}
 
 
 def test_an_unknown_tokenizer_is_not_fetched(config):

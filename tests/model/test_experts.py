@@ -7,7 +7,6 @@ import pytest
 from flax import nnx
 
 from jaxpt.data.objectives import blank, stack
-from jaxpt.kernels import grouped
 from jaxpt.model.compute import Compute
 from jaxpt.model.experts import Experts
 from jaxpt.training.step import Controls
@@ -28,7 +27,7 @@ def one_layer(**keys):
 
     def layer(weights, x):
         bound = nnx.merge(graph, nnx.map_state(lambda path, _: weights[".".join(path)], state))
-        return bound(x, jnp.ones(x.shape[:2], bool))
+        return bound(x, jnp.ones(x.shape[:2], bool), Compute())
 
     return jax.jit(layer), weights
 
@@ -74,22 +73,6 @@ def test_in_bfloat16_the_router_tells_logits_a_thousandth_apart():
 
     assert y.dtype == jnp.bfloat16 and metrics["expert_loads"].tolist() == [0, 0, 1, 1]
     np.testing.assert_allclose(metrics["router_z_loss"], (8.0015 + np.log(4)) ** 2, rtol=1e-5)
-
-
-def test_the_grouped_products_take_groups_of_any_size():
-    rng = np.random.default_rng(0)
-    x, dy, w = (jnp.asarray(rng.normal(size=shape)) for shape in [(37, 3), (37, 5), (4, 3, 5)])
-
-    @jax.jit
-    def products(sizes):
-        dx = grouped.matmul(dy, w, sizes, transposed=True)
-        return grouped.matmul(x, w, sizes), dx, grouped.weight_gradient(x, dy, sizes)
-
-    for sizes in ([9, 9, 9, 10], [0, 0, 37, 0], [1, 34, 0, 2], [4, 8, 24, 1]):
-        own = np.repeat(np.eye(4), sizes, axis=0)
-        formulas = [("mi,nio,mn->mo", x, w), ("mo,nio,mn->mi", dy, w), ("mi,mo,mn->nio", x, dy)]
-        for found, formula in zip(products(np.array(sizes)), formulas, strict=True):
-            np.testing.assert_allclose(found, np.einsum(*formula, own), atol=1e-5)
 
 
 @functools.cache

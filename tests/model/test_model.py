@@ -144,8 +144,8 @@ def test_each_layer_of_a_pattern_gets_its_own_window(unroll):
 def test_a_sub_layers_metrics_come_out_as_their_mean_over_the_layers(monkeypatch):
     usual = mlp.Mlp.__call__
 
-    def with_a_metric(self, x):
-        return usual(self, x)[0], {"corner": self.up.weight[0, 0]}
+    def with_a_metric(self, *arguments):
+        return usual(self, *arguments)[0], {"corner": self.up.weight[0, 0]}
 
     monkeypatch.setattr(mlp.Mlp, "__call__", with_a_metric)
     step = train_step(network(), passes=2, compute=Compute(unroll=True))

@@ -65,7 +65,7 @@ def newton_schulz(matrix):
     return u * values @ v
 
 
-@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2), (1, 1, 1, 3, 2)])
 def test_muon_takes_each_expert_as_a_matrix_of_its_own(mesh):
     net, name = network(experts={"count": 3, "active": 2}), "blocks.experts.routed.down.weight"
     optimizer = Optimizer(OptimizerConfig(name="muon", clip=None), {name: net.weights[name]})

@@ -1,5 +1,6 @@
 """Several real processes on loopback."""
 
+import shutil
 import signal
 
 import numpy as np
@@ -79,6 +80,32 @@ def test_a_run_passes_from_four_hosts_to_one_to_two_through_a_signal_and_a_kill(
     ours, theirs = (toy.metrics(each)[-1] for each in (run, alone))
     assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], rel=1e-4)
     assert ours["samples"] == theirs["samples"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "axes",
+    ["data fsdp expert", "fsdp context tensor", "expert context tensor", "context context tensor"],
+)
+def test_two_hosts_with_spread_experts_and_rows_learn_as_one_device_which_then_goes_on(
+    cluster, config, tmp_path, axes
+):
+    """The first axis crosses the hosts."""
+    keys = ["model.experts={count: 4, active: 2}", "model.window=9", "optimizer.name=muon"]
+    keys += ["eval.prompts=[arma]", "eval.sample_tokens=4"]
+    names = ("data", "fsdp", "expert", "context", "tensor")
+    mesh = [f"mesh.{name}={2 ** axes.split().count(name)}" for name in names]
+    run, one = tmp_path / "run", tmp_path / "one"
+    hosts = cluster(2, config, *keys, *mesh, devices=4)
+    toy.train(config, *keys, f"run_dir={one}")
+    finish(hosts, 0)
+    shutil.rmtree(run / "checkpoints/12")
+    toy.train(run, *(f"mesh.{name}=auto" for name in names[:-1]), "mesh.tensor=1")
+
+    for ours, theirs in zip(toy.metrics(run), toy.metrics(one), strict=True):
+        for key in ("loss", "grad_norm", "balance_loss", "eval_loss"):
+            assert ours.get(key) == pytest.approx(theirs.get(key), rel=1e-4), key
+        assert ours.get("samples") == theirs.get("samples")
 
 
 def test_hosts_that_disagree_stop_before_step_1(cluster, config, tmp_path):

@@ -36,10 +36,9 @@ def group(weight: Weight, config: OptimizerConfig, dtype: str) -> Group:
         count, mu = state.count + 1, _MOMENTUM * state.mu + (1 - _MOMENTUM) * grad
         nesterov = _MOMENTUM * optax.tree.bias_correction(mu, _MOMENTUM, count + 1)
         nesterov += (1 - _MOMENTUM) * optax.tree.bias_correction(grad, _MOMENTUM, count)
-        # Each expert is a matrix of its own, as each layer is.
-        matrices = nesterov.astype(dtype).reshape(-1, *own)
-        direction = by_layer(orthogonalise_each, matrices, "L" + weight.own.replace("->", ""))
-        return direction.reshape(grad.shape).astype(grad.dtype), Momentum(count, mu)
+        axes = (weight.stack, weight.own.replace("->", ""))
+        direction = by_layer(orthogonalise_each, nesterov.astype(dtype), *axes)
+        return direction.astype(grad.dtype), Momentum(count, mu)
 
     def init(values: Any) -> Momentum:
         return Momentum(jnp.zeros((), jnp.int32), jnp.zeros_like(values))

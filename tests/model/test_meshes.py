@@ -1,0 +1,112 @@
+"""Every mesh computes what one device does."""
+
+import functools
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxpt.devices.chips import CHIPS
+from jaxpt.devices.mesh import MeshShape, placed
+from jaxpt.kernels.grouped.product import Grouped
+from jaxpt.kernels.kernel import Kernel
+from jaxpt.model.compute import Compute
+from jaxpt.training.step import Controls
+from tests.model.networks import large_weights, network, random_batch, train_step
+
+ROWS = 16
+EXPERTS = {"count": 8, "active": 2, "mlp_width": 16, "balance": 0.1}
+# Documents and the window cross the shards of a row, and the late shards have few targets.
+MODELS = {
+    "experts": network(layers=1, heads=8, kv_heads=8, window=5, dropout=0.1, experts=EXPERTS),
+    "grouped keys": network(layers=1, heads=8, window=5, experts=EXPERTS | {"shared_width": 8}),
+    "one expert": network(
+        layers=1, tie_embeddings=False, experts=EXPERTS | {"active": 1, "renormalize": False}
+    ),
+    "bert": network(family="bert", kv_heads=4),
+}
+AS_ON_A_GPU = Compute(kernel=Kernel(chip=CHIPS["H100"]), grouped=Grouped("batched"), remat="full")
+EIGHT_DEVICES = [
+    MeshShape(*sizes)
+    for sizes in itertools.product([1, 2, 4, 8], repeat=5)
+    if math.prod(sizes) == 8
+]
+
+
+def weights_of(model):
+    weights = large_weights(MODELS[model])
+    if model == "one expert":  # One large entry in every token, which the router reads.
+        weights["embed.weight"][:, 0], weights["blocks.mlp_norm.scale"][:, 0] = 30, 1
+        weights["blocks.experts.router.weight"][:, 0] = np.eye(8)[5]
+    return weights
+
+
+@functools.cache
+def outcome(model, mesh=(1, 1, 1), **layout):
+    """A step's metrics and gradients, and each token's loss."""
+    net, batch = MODELS[model], random_batch(0, ROWS)
+    if model == "bert":
+        batch = batch._replace(weights=batch.weights * (np.arange(16) % 6 == 0))
+    scored = 3 if model == "bert" else 16
+    step = train_step(net, mesh, optimizer={"clip": None}, rows=ROWS, scored=scored, **layout)
+    params = net.place(weights_of(model).get, step.mesh)
+
+    def token_losses(params, batch):
+        places = np.tile(np.arange(16), (ROWS, 1))
+        every = batch._replace(weights=np.ones((ROWS, 16)))
+        return -net.log_probabilities(params, every, places, step.compute)[0]
+
+    placements = (net.shardings(step.mesh), placed(step.mesh, "BT"))
+    losses = np.array(
+        step.compute.jit(step.mesh, token_losses, in_shardings=placements)(params, batch)
+    )
+    state, metrics = step(step.start(0, params), batch, Controls())
+    return jax.device_get(metrics | state.optimizer["mean"] | {"token losses": losses})
+
+
+def assert_as_on_one_device(model, mesh, capfd, **layout):
+    found = outcome(model, mesh, **layout)
+    for name, expected in outcome(model).items():
+        margin = 2e-5 * abs(expected).max() + 1e-8
+        np.testing.assert_allclose(found[name], expected, atol=margin, rtol=0, err_msg=name)
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+@pytest.mark.end_to_end
+def test_experts_and_rows_spread_at_once_give_one_devices_losses_and_gradients(capfd):
+    mesh = MeshShape(expert=2, context=4)  # More devices than key/value heads.
+    assert_as_on_one_device("grouped keys", mesh, capfd, compute=AS_ON_A_GPU, passes=2)
+
+
+def test_no_token_is_dropped_when_all_go_to_one_expert_on_one_device(capfd):
+    assert outcome("one expert")["expert_load_max"] == 8
+    assert_as_on_one_device("one expert", MeshShape(fsdp=2, expert=4), capfd)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("mesh", EIGHT_DEVICES, ids=lambda mesh: "".join(map(str, mesh)))
+def test_each_mix_of_axes_gives_one_devices_losses_and_gradients(mesh, capfd):
+    assert_as_on_one_device("experts", mesh, capfd)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("model", "mesh"),
+    [
+        ("bert", MeshShape(fsdp=2, tensor=2, context=2)),
+        ("one expert", MeshShape(expert=8)),
+        ("one expert", MeshShape(tensor=2, expert=2, context=2)),
+    ],
+)
+def test_so_do_masked_targets_and_a_crowded_expert(model, mesh, capfd):
+    assert_as_on_one_device(model, mesh, capfd)
+
+
+def test_each_device_holds_only_its_own_experts_and_a_share_of_the_other_weights():
+    step = train_step(MODELS["experts"], MeshShape(expert=4, context=2))
+    shards = {n: x.sharding.shard_shape(x.shape) for n, x in step.state_like.params.items()}
+
+    assert shards["blocks.experts.routed.up.weight"] == (1, 2, 16, 16)
+    assert shards["blocks.attention.query.weight"] == (1, 4, 8, 4)
