@@ -102,11 +102,12 @@ def plan(
     fit = fits[timeline.at(min(origin.step + 1, config.train.steps)).batch_size]
     if here and machine.chip.platform != "cpu":
         error = wiring.kernel_error(work.network, fit.layout.compute)
-        log.info("The attention kernel passed its self-test, with an error of %.1e.", error)
+        log.info("The kernels passed their self-test, with an error of %.1e.", error)
     plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
     summary = summarise(config, work, machine, fit, inputs, timeline)
     summary["config"] = as_given  # Launchers hand it on, and the hosts may know better.
-    hosts.require_agreement({key: summary[key] for key in ("fits", "micro_batch_size", "remat")})
+    chosen = ("fits", "mesh", "micro_batch_size", "remat")
+    hosts.require_agreement({key: summary[key] for key in chosen})
     problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
     if here and fit.fits:
         with hosts.together():

@@ -14,6 +14,7 @@ from jaxpt.data.batches import Batches
 from jaxpt.data.pipeline import StepBatch, train_batches
 from jaxpt.devices.chips import Chip
 from jaxpt.fit.workload import Workload
+from jaxpt.kernels.grouped.self_test import self_test as grouped_self_test
 from jaxpt.kernels.kernel import Mask
 from jaxpt.kernels.self_test import self_test
 from jaxpt.model.compute import Compute
@@ -69,10 +70,14 @@ def compile_steps(step: TrainStep, batches: Batches, numbers: Sequence[int]) -> 
 
 
 def kernel_error(network: Network, compute: Compute) -> float:
-    """How far the attention kernel is from the definition. It raises if that is too far."""
+    """How far the kernels are from their definitions. It raises if that is too far."""
     model, windows = network.config, {spec.window for spec in network.config.layer_specs}
     grouped = model.kv_heads < model.heads
-    return max(self_test(compute.kernel, Mask(model.causal, w), grouped=grouped) for w in windows)
+    errors = [self_test(compute.kernel, Mask(model.causal, w), grouped=grouped) for w in windows]
+    if model.experts:
+        widths = (model.width, model.expert_width)
+        errors.append(grouped_self_test(compute.grouped, widths, compute.dtype))
+    return max(errors)
 
 
 def scheduled_rate(config: Config, step: int, branch: BranchPoint | None = None) -> float:
