@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _INSTRUCTION = re.compile(r"  (?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$")
 _NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
@@ -21,7 +21,7 @@ class Array:
 
     @property
     def bytes(self):
-        return self.size * int(re.sub(r"\D", "", self.dtype) or 8) // 8
+        return self.size * int([*re.findall(r"\d+", self.dtype), 8][0]) // 8
 
 
 @dataclass
@@ -45,6 +45,14 @@ class Launch:
     outputs: list
     bytes: float
     instruction: Instruction
+    is_optional: bool = False
+    """In a loop whose length depends on the data. It counts once."""
+
+    @property
+    def flops(self):
+        """Of a library's product. Each length but the batch's is in two of its three arrays."""
+        (a, b), y = self.inputs[:2], self.outputs[0]
+        return 2 * math.isqrt(a.size * b.size * y.size // math.prod(y.shape[:-2]))
 
 
 class Program:
@@ -75,7 +83,8 @@ class Program:
         for each in self._computations[computation].values():
             if each.opcode == "while":
                 trips = re.search(r'"known_trip_count":{"n":"(\d+)', each.attributes)
-                yield from self._run(each.callee("body"), times * int(trips[1] if trips else 1))
+                body = self._run(each.callee("body"), times * int(trips[1] if trips else 1))
+                yield from (x if trips else replace(x, is_optional=True) for x in body)
             elif each.opcode == "call":
                 yield from self._run(each.callee("to_apply"), times)
             elif each.opcode not in _NO_WORK and not each.opcode.endswith("-done"):

@@ -20,7 +20,7 @@ from pathlib import Path
 import jaxpt
 from jaxpt.devices.chips import CHIPS, GIB, GPU_MEMORY_SHARE
 from jaxpt.devices.machine import Machine
-from jaxpt.fit.layouts import layouts
+from jaxpt.fit.long_rows import all_layouts
 from jaxpt.fit.memory import estimate
 from jaxpt.fit.workload import Workload
 from jaxpt.model.network import Network
@@ -87,8 +87,11 @@ def machine(target):
 
     _load_a_driver_that_does_nothing()
     name, count = target.split("-")
+    hosts = max(1, int(count) // 8)
     devices = topologies.get_topology_desc(
-        platform="cuda", target_config=_description(name), topology=f"1x1x{count}"
+        platform="cuda",
+        target_config=_description(name),
+        topology=f"1x{hosts}x{int(count) // hosts}",
     ).devices
     capability = float(devices[0].compute_capability)
     cudnn.check_compute_capability = lambda least: capability >= float(least)  # JAX asks the CPU.
@@ -114,11 +117,15 @@ class Compiled:
     program: Program
 
 
+def first_that_fits(work, gpus):
+    options = all_layouts(work, gpus)
+    return next((x for x in options if estimate(work, x) <= gpus.chip.memory), options[-1])
+
+
 def compile_step(target, recipe, *overrides, capacity="largest"):
     """In the first layout that fits by estimate."""
     gpus, work = machine(target), workload(recipe, *overrides)
-    options = layouts(work, gpus)
-    layout = next((x for x in options if estimate(work, x) <= gpus.chip.memory), options[-1])
+    layout = first_that_fits(work, gpus)
     if capacity == "largest":
         capacity = max(layout.compute.kernel.capacities, default=None)
     compiled = work.step(layout, gpus).compiled(capacity)

@@ -74,9 +74,10 @@ def test_a_pattern_gives_cudnn_each_layers_own_window(target, capacity, key):
         assert sorted(re.findall(r'"sliding_window_length": ?(\d+)', calls)) == ["1024", "512"]
 
 
+@pytest.mark.release
 def test_experts_compile_for_eight_gpus_in_the_memory_that_is_estimated():
     experts = "model.experts={count: 32, active: 4, mlp_width: 1024}"
-    step = compiled("h100-8", *LLAMA_1B, "model.family=qwen3_moe", experts)
+    step = compiled("h100-8", *LLAMA_1B, "model.family=qwen3_moe", experts, "mesh.expert=1")
 
     assert_the_estimate_is_near(step)
     assert not step.program.of_kind("all-to-all")  # Each device keeps its own tokens.
@@ -169,8 +170,11 @@ def test_a_tied_table_is_reduced_once_too():
     assert [each.times for each in reductions for x in each.outputs if 64_128 in x.shape] == [1]
 
 
+FOR_A_CLUSTER = ("qwen3-30b-a3b", "llama-8b-128k")
+
+
 @pytest.mark.release
-@pytest.mark.parametrize("recipe", recipes())
+@pytest.mark.parametrize("recipe", [name for name in recipes() if name not in FOR_A_CLUSTER])
 def test_a_whole_recipe_fits_as_estimated_and_recomputes_nothing(recipe):
     step = offline.compile_step("h100-8" if re.search(r"\db$", recipe) else "h100-1", recipe)
 

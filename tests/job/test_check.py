@@ -26,6 +26,8 @@ PUBLISHED = {
     "smollm-135m": (49_152, 134_515_008),
     "llama-1b": (128_256, 1_235_814_400),
     "llama-8b": (128_256, 8_030_261_248),
+    "llama-8b-128k": (128_256, 8_030_261_248),
+    "qwen3-30b-a3b": (151_936, 30_532_122_624),
     "gpt2-124m": (50_257, 124_439_808),
     "bert-base": (28_996, 108_340_804),
 }
@@ -106,9 +108,10 @@ def test_a_model_that_does_not_fit_is_told_what_would(target, overrides, fix):
 
 
 def test_the_mesh_keeps_fsdp_within_a_slice_and_within_the_width():
-    assert sized("llama-8b", "2xv6e-256")[0]["mesh"] == {"data": 2, "fsdp": 256, "tensor": 1}
+    unused = {"tensor": 1, "expert": 1, "context": 1}
+    assert sized("llama-8b", "2xv6e-256")[0]["mesh"] == {"data": 2, "fsdp": 256} | unused
     narrow = sized("llama-1b", "v5e-256", "model.width=576", "model.head_size=64")[0]
-    assert narrow["mesh"] == {"data": 4, "fsdp": 64, "tensor": 1}
+    assert narrow["mesh"] == {"data": 4, "fsdp": 64} | unused
 
 
 @pytest.mark.parametrize(
