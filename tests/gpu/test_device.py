@@ -14,6 +14,8 @@ from safetensors.numpy import load_file
 from jaxpt.devices.chips import identify
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.kernels.choice import choose_kernel
+from jaxpt.kernels.grouped.product import Grouped
+from jaxpt.kernels.grouped.self_test import self_test
 from jaxpt.kernels.kernel import Kernel, Mask
 from jaxpt.model.compute import Compute
 from tests import commands, toy
@@ -98,3 +100,31 @@ def test_deterministic_runs_and_a_resumed_one_have_the_same_bits(tmp_path):
     shutil.rmtree(second / "checkpoints/10")
     commands.jaxpt("train", second)
     toy.assert_identical(second, first)
+
+
+def skip_without_fp8(chip):
+    if not (chip.has_fp8 or REHEARSAL):
+        pytest.skip(f"the {chip.name} has no fp8")
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
+@pytest.mark.parametrize("name", ["batched", "loop"])
+def test_a_grouped_product_matches_numpy(chip, name, fp8):
+    if fp8:
+        skip_without_fp8(chip)
+    error = self_test(Grouped(name, fp8), (64, 48) if REHEARSAL else (2048, 768), "bfloat16")
+    print(f"off by {error:.1e}", end=" ")
+    assert error < 1e-2
+
+
+def test_experts_in_fp8_follow_the_float32_loss_curve(chip, tmp_path):
+    skip_without_fp8(chip)
+    keys = ["tiny-moe", *TINY[1:], f"train.steps={STEPS}", "optimizer.lr=3e-3"]
+    fast, exact = tmp_path / "fast", tmp_path / "exact"
+    toy.train(*keys, f"run_dir={fast}", "compute.dtype=bfloat16", "compute.matmul=fp8")
+    toy.train(*keys, f"run_dir={exact}", "compute.dtype=float32", "compute.experts=loop")
+
+    ours, right = (np.array(toy.losses(run)) for run in (fast, exact))
+    print(f"last loss {ours[-1]:.3f}, and {right[-1]:.3f} in float32", end=" ")
+    np.testing.assert_allclose(*(x.reshape(-1, 20).mean(1) for x in (ours, right)), rtol=2e-2)
+    assert ours[-1] < ours[0] - 0.5
