@@ -77,6 +77,8 @@ class Saver:
     def _failure(self, error: Exception) -> RunError:
         folder = self._checkpoints.folder
         failed = f"Could not save step {self._step} in {folder}: {gist(error).rstrip('.')}."
+        if isinstance(error, TransientError):
+            return TransientError(failed)
         is_simple = is_local(folder) and hosts.is_alone()
         if is_transient(error) or not (is_simple or disk_fault(error)):
             return TransientError(f"{failed} Run the same command again.")

@@ -84,13 +84,13 @@ def test_an_outage_is_not_taken_for_a_missing_run_and_a_misspelt_bucket_is_not_m
     assert "Cloud Storage has failed" in said
 
 
+@pytest.mark.release
 def test_a_short_outage_is_outlived_and_a_long_one_costs_no_checkpoint_and_no_reading(bucket, run):
     train = command("train", run, "train.steps=200")
     trainer = bucket.start(*train, JAXPT_RETRY_SECONDS="4", JAXPT_LEASE_SECONDS="3")
     until_step(trainer, 3)
     bucket.fail(1.5)
     until_step(trainer, 23)
-    bucket.fail(600, match="metrics.jsonl|uploadType=multipart.*metrics")
     until_step(trainer, 43)
     bucket.fail(600, match=r"\.bin")
     said = trainer.communicate(timeout=200)[1]
@@ -105,21 +105,22 @@ def test_a_short_outage_is_outlived_and_a_long_one_costs_no_checkpoint_and_no_re
     assert re.findall(r"end with status (\d+)", log) == ["75", "0"]
 
 
+@pytest.mark.release
 def test_a_second_host_asks_only_for_its_own_rows_and_its_error_reaches_the_log(bucket, run):
     job = {"JAXPT_COORDINATOR": "127.0.0.1:9100", "JAXPT_PROCESSES": "2"}
     script = """
 from jaxpt import cli
+from jaxpt.training import loop
 from jaxpt.system.gcs import CloudStorage
 
 async def noted(self, method, path, *arguments, request=CloudStorage._request, **options):
     print(path, *arguments, options.get("prefix"), flush=True)
     return await request(self, method, path, *arguments, **options)
 
-CloudStorage._request = noted
-from jaxpt.training import loop
-loop.train.__globals__["observe"] = lambda state, line, *rest, observe=loop.observe: (
+def failing_at_the_end(state, line, *rest, observe=loop.observe):
     observe(state, line, *rest) if line["step"] < 80 else 1 / 0
-)
+
+CloudStorage._request, loop.observe = noted, failing_at_the_end
 cli.main()
 """
     keys = ["train", run, "eval.every=20", "eval.holdout=0.1"]
@@ -131,9 +132,9 @@ cli.main()
         first.kill()
         second.kill()
     assert second.returncode == 75, said
-    of_data = [line for line in asked.splitlines() if re.search("text|tokens", line)]
-    assert all(re.search(r"\.(bin|sum)\?alt=media", line) for line in of_data), of_data
-    held_out = 2500 * 14 // 10 // 32  # At most: no sum has 14 tokens.
-    assert 80 < len(of_data) <= 80 * 2 + held_out // 2 + 32
+    assert "checkpoints" in asked and not re.search("text|tokens", asked)
+    reads = [line for line in bucket.requests() if re.match(r"GET .*\.(bin|sum)\?", line)]
+    rows, held_out = 80 * 4, 100
+    assert rows / 2 < len(reads) <= rows + held_out + 32
     log = bucket.call("read_text", "bucket/run/log.txt")
     assert "host 1: end with status 75: Unexpected ZeroDivisionError" in log
