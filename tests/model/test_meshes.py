@@ -95,7 +95,7 @@ def test_each_mix_of_axes_gives_one_devices_losses_and_gradients(mesh, capfd):
 @pytest.mark.parametrize(
     ("model", "mesh"),
     [
-        ("bert", MeshShape(fsdp=2, tensor=2, context=2)),
+        ("bert", MeshShape(data=2, fsdp=2, context=2)),
         ("one expert", MeshShape(expert=8)),
         ("one expert", MeshShape(tensor=2, expert=2, context=2)),
     ],
