@@ -3,7 +3,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jaxpt.devices.chips import CPU
 from jaxpt.kernels import fp8
+from jaxpt.kernels.grouped.product import choose_grouped
 from tests import toy
 
 
@@ -11,6 +13,15 @@ from tests import toy
 def with_gradients(x, weight, dy):
     y, pull_back = jax.vjp(fp8.matmul, x, weight)
     return y, *pull_back(dy)
+
+
+@jax.jit
+def as_one_expert(x, weight, dy):
+    grouped = choose_grouped("auto", CPU, weight.size, fp8=True)
+    groups = grouped.groups(jax.numpy.array([len(x)]), len(x))
+    y = grouped.matmul(x, weight[None], groups, backward=False)
+    dx = grouped.matmul(dy, weight[None], groups, backward=True)
+    return y, dx, grouped.weight_gradient(x, dy, groups)[0]
 
 
 def factors(*sizes):
@@ -28,14 +39,15 @@ def nearest(x, dtype):
     return values[abs(x[..., None] - values).argmin(-1)]
 
 
+@pytest.mark.parametrize("products", [with_gradients, as_one_expert])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1e5, 1e-3, 1e-9)])
-def test_each_factor_is_rounded_on_a_scale_of_its_own_whatever_came_before(sizes):
+def test_each_factor_is_rounded_on_a_scale_of_its_own_whatever_came_before(sizes, products):
     x, weight, dy = factors(*sizes)
     x8, w8 = (nearest(each, ml_dtypes.float8_e4m3fn) for each in (x, weight))
     dy8 = nearest(dy, ml_dtypes.float8_e5m2)
 
     expected = x8 @ w8, dy8 @ w8.T, x8.T @ dy8
-    for found, right in zip(with_gradients(x, weight, dy), expected, strict=True):
+    for found, right in zip(products(x, weight, dy), expected, strict=True):
         np.testing.assert_allclose(found, right, atol=1e-5 * abs(right).max())
 
 

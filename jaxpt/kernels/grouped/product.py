@@ -3,8 +3,10 @@
 import importlib
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxpt.devices.chips import Chip
@@ -34,6 +36,8 @@ class Grouped:
     name: str = "loop"
     fp8: bool = False
     reason: str = field(default="", compare=False)
+    widens: bool = False
+    """A CPU multiplies in float32. Left to itself, it would widen whole arrays for every tile."""
 
     @property
     def module(self) -> ModuleType:
@@ -47,17 +51,19 @@ class Grouped:
 
     def matmul(self, x_MI: Array, weight: Array, groups: Groups, *, backward: bool) -> Array:
         """By each group's matrix or, for a gradient that goes `backward`, by its transpose."""
-        if not self.fp8:
-            return self.module.matmul(x_MI, weight, groups, backward, x_MI.dtype)
-        x, w = quantized(x_MI, GRADIENTS if backward else VALUES), quantized(weight, VALUES)
-        y_MO = self.module.matmul(x.values, w.values, groups, backward, x_MI.dtype)
-        return (y_MO * (x.scale * w.scale)).astype(x_MI.dtype)
+        x, x_scale = self._factor(x_MI, GRADIENTS if backward else VALUES)
+        w, w_scale = self._factor(weight, VALUES)
+        y_MO = self.module.matmul(x, w, groups, backward, x.dtype if self.widens else x_MI.dtype)
+        return (y_MO * (x_scale * w_scale)).astype(x_MI.dtype)
 
     def weight_gradient(self, x_MI: Array, dy_MO: Array, groups: Groups) -> Array:
-        if not self.fp8:
-            return self.module.weight_gradient(x_MI, dy_MO, groups)
-        x, dy = quantized(x_MI, VALUES), quantized(dy_MO, GRADIENTS)
-        return self.module.weight_gradient(x.values, dy.values, groups) * (x.scale * dy.scale)
+        (x, x_scale), (dy, dy_scale) = self._factor(x_MI, VALUES), self._factor(dy_MO, GRADIENTS)
+        return self.module.weight_gradient(x, dy, groups) * (x_scale * dy_scale)
+
+    def _factor(self, x: Array, fp8_type: Any) -> tuple[Array, Array | float]:
+        """As the kernel takes it, and its scale."""
+        values, scale = quantized(x, fp8_type) if self.fp8 else (x, 1.0)
+        return values.astype(jnp.float32) if self.widens else values, scale
 
 
 def choose_grouped(request: str, chip: Chip, matrix_size: int, *, fp8: bool) -> Grouped:
@@ -77,4 +83,4 @@ def choose_grouped(request: str, chip: Chip, matrix_size: int, *, fp8: bool) -> 
         name, why = "loop", ", as these experts are too large to copy for each tile"
     else:
         name = "batched" if chip.platform == "gpu" else "loop"
-    return Grouped(name, fp8, _HOW[name] + why)
+    return Grouped(name, fp8, _HOW[name] + why, widens=chip.platform == "cpu")
