@@ -37,9 +37,10 @@ def convert(
 @app.command()
 def recipes() -> None:
     """List the bundled configs."""
-    for name, path in bundled.recipes().items():
+    width = max(map(len, bundled.recipes())) + 2
+    for name, path in sorted(bundled.recipes().items()):
         comment = path.read_text(encoding="utf-8").splitlines()[0]  # It says what the recipe is.
-        print(f"{name:<13}{comment.removeprefix('# ')}")
+        print(f"{name:<{width}}{comment.removeprefix('# ')}")
 
 
 @app.command()

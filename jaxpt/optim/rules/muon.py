@@ -1,8 +1,10 @@
 """Muon for the blocks' matrices, and AdamW for the rest."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -30,7 +32,13 @@ def group(weight: Weight, config: OptimizerConfig, dtype: str) -> Group:
     fan_out = math.prod(own) // fan_in
 
     def orthogonalise_each(stacked: Array) -> Array:
-        return orthogonalise(stacked.reshape(-1, fan_in, fan_out)).reshape(stacked.shape)
+        matrices = stacked.reshape(-1, fan_in, fan_out)
+        if "N" not in weight.stack:
+            return orthogonalise(matrices).reshape(stacked.shape)
+        # All the experts at once overflow a CPU's cache, and one at a time they stay in it.
+        in_turn = functools.partial(jax.lax.map, orthogonalise)
+        done = jax.lax.platform_dependent(matrices, cpu=in_turn, default=orthogonalise)
+        return done.reshape(stacked.shape)
 
     def update(grad: Any, state: Any, params: Any = None) -> tuple[Array, Momentum]:
         count, mu = state.count + 1, _MOMENTUM * state.mu + (1 - _MOMENTUM) * grad
