@@ -3,10 +3,13 @@
 import functools
 import itertools
 import math
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.multihost_utils import process_allgather
 
 from jaxpt.devices.chips import CHIPS
 from jaxpt.devices.mesh import MeshShape, placed
@@ -14,6 +17,7 @@ from jaxpt.kernels.grouped.product import Grouped
 from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import Compute
 from jaxpt.training.step import Controls
+from tests import commands
 from tests.model.networks import large_weights, network, random_batch, train_step
 
 ROWS = 16
@@ -59,19 +63,27 @@ def outcome(model, mesh=(1, 1, 1), **layout):
         return -net.log_probabilities(params, every, places, step.compute)[0]
 
     placements = (net.shardings(step.mesh), placed(step.mesh, "BT"))
-    losses = np.array(
-        step.compute.jit(step.mesh, token_losses, in_shardings=placements)(params, batch)
-    )
+    batch = jax.device_put(batch, placements[1])
+    losses = step.compute.jit(step.mesh, token_losses, in_shardings=placements)(params, batch)
+    losses = whole(losses)
     state, metrics = step(step.start(0, params), batch, Controls())
-    return jax.device_get(metrics | state.optimizer["mean"] | {"token losses": losses})
+    return jax.tree.map(whole, metrics | state.optimizer["mean"]) | {"token losses": losses}
+
+
+def whole(array):
+    jax.block_until_ready(array)  # Or two programs' collectives might run into each other.
+    return np.array(array if array.is_fully_addressable else process_allgather(array, tiled=True))
 
 
 def assert_as_on_one_device(model, mesh, capfd, **layout):
-    found = outcome(model, mesh, **layout)
+    assert_close(outcome(model, mesh, **layout), model)
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+def assert_close(found, model):
     for name, expected in outcome(model).items():
         margin = 2e-5 * abs(expected).max() + 1e-8
         np.testing.assert_allclose(found[name], expected, atol=margin, rtol=0, err_msg=name)
-    assert "rematerialization" not in capfd.readouterr().err
 
 
 @pytest.mark.end_to_end
@@ -89,6 +101,16 @@ def test_no_token_is_dropped_when_all_go_to_one_expert_on_one_device(capfd):
 @pytest.mark.parametrize("mesh", EIGHT_DEVICES, ids=lambda mesh: "".join(map(str, mesh)))
 def test_each_mix_of_axes_gives_one_devices_losses_and_gradients(mesh, capfd):
     assert_as_on_one_device("experts", mesh, capfd)
+
+
+@pytest.mark.release
+def test_so_does_each_across_two_hosts(tmp_path):
+    script = [sys.executable, "-m", "tests.model.meshes_host", tmp_path]
+    environments = commands.cluster_environments(2, devices=4)
+    hosts = [subprocess.Popen(script, env=env, cwd=commands.ROOT) for env in environments]
+    assert [host.wait() for host in hosts] == [0, 0]
+    for number in range(len(EIGHT_DEVICES)):
+        assert_close(np.load(tmp_path / f"{number}.npz"), "experts")
 
 
 @pytest.mark.release
