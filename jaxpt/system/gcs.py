@@ -107,7 +107,7 @@ class CloudStorage(gcsfs.GCSFileSystem):
         return True
 
     def read_ranges(self, paths: list[str], starts: list[int], stops: list[int]) -> list[Any]:
-        """As `cat_ranges`, but by TensorStore, which takes a fifth of the time and not the GIL.
+        """As `cat_ranges`, but by TensorStore, which takes far less processor time.
 
         Whatever it fails to read is left to gcsfs, with its retries and its own credentials.
         """
