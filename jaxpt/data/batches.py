@@ -11,11 +11,11 @@ from jaxpt.config.timeline import Timeline
 from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batch import Batch
-from jaxpt.data.epochs import Span
+from jaxpt.data.held_out import HeldOutRows
 from jaxpt.data.mixture import Draw, Mixture
 from jaxpt.data.objectives import MaskedTokens, NextToken, Objective, PluginObjective, TokenIds
 from jaxpt.data.order import derive
-from jaxpt.data.rows import Cut, Row, Rows, read_rows
+from jaxpt.data.rows import Cut, Rows, read_rows
 from jaxpt.errors import UserError
 
 
@@ -48,7 +48,7 @@ class Batches:
             name: Rows(store, derive(seed, name), holdout, cuts[name])
             for name, store in stores.items()
         }
-        self._held_out: dict[str, dict[Span, Row]] = {name: {} for name in stores}
+        self._held_out: dict[tuple[str, int], HeldOutRows] = {}
         for name, rows in self.sources.items():
             if not rows.per_epoch:
                 raise UserError(
@@ -67,15 +67,9 @@ class Batches:
     def held_out(
         self, name: str, max_tokens: int, is_wanted: Callable[[int], bool] = lambda _: True
     ) -> Iterator[Batch[np.ndarray] | None]:
-        """None stands for each row whose number is not wanted. The others are read only once."""
-        addresses, read = self.sources[name].held_out_rows(max_tokens), self._held_out[name]
-        wanted = {n: each for n, each in enumerate(addresses) if is_wanted(n)}
-        unread = [each for each in wanted.values() if each.spans[0] not in read]
-        read |= zip((each.spans[0] for each in unread), read_rows(unread), strict=True)
-        return (
-            self.objective(read[each.spans[0]]) if n in wanted else None
-            for n, each in enumerate(addresses)
-        )
+        if (key := (name, max_tokens)) not in self._held_out:
+            self._held_out[key] = HeldOutRows(self.sources[name], self.objective, max_tokens)
+        return self._held_out[key](is_wanted)
 
 
 def _objective(

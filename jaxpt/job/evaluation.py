@@ -10,10 +10,11 @@ from jaxpt.config.run import Config
 from jaxpt.corpus.overlap import shared_files
 from jaxpt.corpus.sources import open_source
 from jaxpt.corpus.store import TokenStore
+from jaxpt.data.held_out import HeldOutRows
+from jaxpt.data.rows import Rows
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.evaluate.evaluations import held_out_loss, samples, set_losses
-from jaxpt.evaluate.sets import SetRows
 from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 from jaxpt.infer.model import Model
 from jaxpt.infer.stored import opening_token
@@ -57,7 +58,10 @@ def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
         stores = _open_sets(config, inputs, remote | stores)
     hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
     objective, most = inputs.batches.objective, config.eval.max_tokens
-    sets = {name: SetRows(store, objective, most) for name, store in stores.items()}
+    sets = {
+        name: HeldOutRows(Rows(store, 0, holdout=1, cuts={0: objective.cut}), objective, most)
+        for name, store in stores.items()
+    }
     return functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
 
 

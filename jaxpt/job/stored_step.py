@@ -19,14 +19,13 @@ class StoredStep(NamedTuple):
         """What a branch must remember, once it has changed the batch size or the context."""
         if self.is_own:
             return self.run.inherited_shapes()
-        old, timeline = self.run.config(), self.run.timeline()
-        shape = last = timeline.at(self.step)._replace(start_step=self.step + 1)
-        if config.train.batch_size != old.train.batch_size:
-            shape = shape._replace(batch_size=config.train.batch_size)
-        shape = shape._replace(seq_len=config.data.seq_len)
-        if shape == last and config.train.batch_size == old.train.batch_size:
+        old, size, seq_len = self.run.config(), config.train.batch_size, config.data.seq_len
+        is_same_size = size == old.train.batch_size
+        if is_same_size and seq_len == old.data.seq_len:
             return self.run.inherited_shapes()
-        return [*(each for each, _ in timeline.spans(self.step)), shape]
+        earlier = [shape for shape, _ in self.run.timeline().spans(self.step)]
+        size = earlier[-1].batch_size if is_same_size else size  # A stage may have changed it.
+        return [*earlier, Shape(self.step + 1, size, seq_len)]
 
 
 def timeline_of(config: Config, stored: StoredStep | None) -> tuple[list[Shape], Timeline]:

@@ -28,9 +28,13 @@ from jaxpt.training.step import Controls, State, TrainStep
 
 
 def workload(config: Config, vocab_size: int) -> Workload:
-    sections = (config.data, config.train, config.optimizer, config.mesh, config.compute)
     network = Network(config.whole_model, vocab_size)
     rates_of(config.optimizer, network.weights)  # It refuses a group that matches no weight.
+    return _workload_of(config, network)
+
+
+def _workload_of(config: Config, network: Network) -> Workload:
+    sections = (config.data, config.train, config.optimizer, config.mesh, config.compute)
     return Workload(network, *sections, config.log)
 
 
@@ -92,7 +96,7 @@ def metrics_logger(
     sinks: list[Sink],
     branch: BranchPoint | None = None,
 ) -> MetricsLogger:
-    work = workload(config, step.network.vocab_size)
+    work = _workload_of(config, step.network)
     return MetricsLogger(
         steps=Every((config.log.every,), config.train.steps),
         last_step=config.train.steps,

@@ -8,7 +8,8 @@ import pytest
 
 import jaxpt
 from jaxpt.corpus.store import TokenStore
-from jaxpt.evaluate.sets import SetRows
+from jaxpt.data.held_out import HeldOutRows
+from jaxpt.data.rows import Rows
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy
@@ -80,7 +81,8 @@ def test_a_wrong_set_stops_the_run_before_it_starts(config, monkeypatch, setting
 
 def test_a_host_reads_only_its_own_rows_of_a_set_and_only_once(config):
     batches = open_inputs(jaxpt.load_config(config)).batches
-    rows = SetRows(batches.sources["main"].store, batches.objective, max_tokens=6 * 32)
+    whole = Rows(batches.sources["main"].store, 0, holdout=1, cuts={0: batches.objective.cut})
+    rows = HeldOutRows(whole, batches.objective, max_tokens=6 * 32)
     with mock.patch.object(TokenStore, "read", autospec=True, side_effect=TokenStore.read) as read:
         for _ in range(2):
             assert [row is not None for row in rows(lambda n: n % 3 == 0)] == [1, 0, 0] * 2

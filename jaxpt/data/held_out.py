@@ -1,19 +1,17 @@
-"""A validation set's rows. They depend on its text and the row length, and on nothing else."""
+"""The rows that are scored and never trained on: a source's end, or a whole validation set."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxpt.corpus.store import TokenStore
 from jaxpt.data.batch import Batch
 from jaxpt.data.objectives import Objective
 from jaxpt.data.rows import Row, Rows, read_rows
 
 
-class SetRows:
-    def __init__(self, store: TokenStore, objective: Objective, max_tokens: int):
-        all_held_out = Rows(store, 0, 1.0, {0: objective.cut})
-        self._addresses, self._objective = all_held_out.held_out_rows(max_tokens), objective
+class HeldOutRows:
+    def __init__(self, rows: Rows, objective: Objective, max_tokens: int):
+        self._addresses, self._objective = rows.held_out_rows(max_tokens), objective
         self._read: dict[int, Row] = {}
 
     def __call__(self, is_wanted: Callable[[int], bool]) -> Iterator[Batch[np.ndarray] | None]:
