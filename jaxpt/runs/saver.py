@@ -22,7 +22,10 @@ class Saver:
 
     def __init__(self, checkpoints: Checkpoints, config: CheckpointConfig):
         self._checkpoints, self.config = checkpoints, config
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # Floats barely compress.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_compression=False,  # Floats barely compress.
+            enable_pinned_host_transfer=False,  # XLA caps a GPU host's pinned memory at 64 GiB.
+        )
         self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None

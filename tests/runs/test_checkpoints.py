@@ -1,5 +1,6 @@
 import shutil
 from contextlib import closing
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +64,20 @@ def test_one_changed_bit_is_found_in_any_dtype(checkpoints, name):
         DamagedCheckpoint, match=f"checksum of optimizer/group/rule/{name} is wrong"
     ):
         restored(checkpoints)
+
+
+def test_a_gpus_arrays_are_not_saved_through_pinned_memory(tmp_path):
+    def memories_used(saver, step):
+        with mock.patch.object(jax, "device_put", wraps=jax.device_put) as put, closing(saver):
+            saver.save(step, tree)
+        return {getattr(call.args[-1], "memory_kind", None) for call in put.call_args_list}
+
+    tree = state()
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        ours, by_default = (Saver(Checkpoints(locate(tmp_path)), CheckpointConfig()) for _ in "ab")
+        by_default._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+    assert "pinned_host" in memories_used(by_default, 1)
+    assert "pinned_host" not in memories_used(ours, 2)
 
 
 def test_a_save_cut_short_is_no_step_and_is_all_that_is_cleaned_away(checkpoints, tmp_path):
