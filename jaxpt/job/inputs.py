@@ -1,7 +1,7 @@
 """The tokenizer and the tokens of a run: made if need be, and checked against what it has seen."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from upath import UPath
 
@@ -14,7 +14,8 @@ from jaxpt.data.batches import Batches
 from jaxpt.data.objectives import TokenIds
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
-from jaxpt.runs.folder import FORMAT_VERSION, RunDir
+from jaxpt.runs.folder import RunDir
+from jaxpt.runs.migrate import FORMAT_VERSION
 from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.additions import with_tokens
@@ -36,6 +37,15 @@ class Inputs:
     def shared(self) -> Shared:
         stores = {name: rows.store for name, rows in self.batches.sources.items()}
         return Shared(self.tokenizer, remote_only(stores))
+
+    def record(self) -> dict[str, Any]:
+        """What run.json must hold for a later start to see the same batches."""
+        sources = {
+            name: {"fingerprint": rows.store.fingerprint, "tokens": rows.store.tokens}
+            for name, rows in self.batches.sources.items()
+        }
+        tokenizer = self.tokenizer.fingerprint
+        return {"format_version": self.run_format, "tokenizer": tokenizer, "sources": sources}
 
 
 def remote_only(stores: dict[str, TokenStore]) -> dict[str, TokenStore]:

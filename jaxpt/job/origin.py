@@ -46,6 +46,10 @@ class Origin:
         """The config as the run folder is to hold it."""
         return config
 
+    def record(self, config: Config) -> dict[str, Any]:
+        """What run.json must hold for a later start to know the learning rates."""
+        return {"branch_point": self.branch_point._asdict()} if self.branch_point else {}
+
     def protect(self, config: Config) -> None:
         """Before the run folder is written to, put by whatever this start would cost it."""
         if (run := RunDir(locate(config.run_dir))).started:
