@@ -226,6 +226,7 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
     shards = _shards(path, manifest, tokenizer.end, doubled=tokenizer.begin == tokenizer.end)
     framed = tokenizer.begin is not None
     store = TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
+    store.corpus = manifest["corpus"]
     store.made_from = [SourceFile(shards[0].path)]
     return store
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from upath import UPath
 
-from jaxpt.errors import UserError
+from jaxpt.errors import TransientError, UserError
 from jaxpt.system.files import in_cloud_storage, is_local
 
 _RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
@@ -47,9 +47,10 @@ class Folder:
             return b""
         try:
             content = self._read(name, start, stop)
-        except (FileNotFoundError, PermissionError) as error:
-            fault = "is gone" if isinstance(error, FileNotFoundError) else "may not be read"
-            raise UserError(f"{self.path / name}: {fault}. {_RESTORE}") from None
+        except FileNotFoundError:  # A restart makes it again, or says that it cannot.
+            raise TransientError(f"{self.path / name}: is gone. {_RESTORE}") from None
+        except PermissionError:
+            raise UserError(f"{self.path / name}: may not be read. {_RESTORE}") from None
         if len(content) != stop - start:
             raise UserError(f"{self.path / name}: ends before byte {stop:,}. {_RESTORE}")
         return content

@@ -78,6 +78,8 @@ class TokenStore:
         self.remote = not all(is_local(each.path) for each in {s.folder for s in self._shards})
         self.framed = framed
         """Whether each document starts with the begin token and finishes with the end token."""
+        self.corpus: str | None = None
+        """Stands for the text, whatever the tokenizer. None for other tools' tokens."""
         self.made_from: list[SourceFile] = []
 
     def ranges(self, start: int, stop: int) -> list[Range]:

@@ -60,6 +60,8 @@ class Rows:
         """`cuts` is by the number of the first row that has each."""
         self.store, self.seed = store, seed
         self.held_out = int(store.tokens * holdout)
+        self.held_out_mark = ""
+        """Tells apart the ways in which a share of one text may be held out."""
         self.tokens = store.tokens - self.held_out
         self._phases = [_Phase(0, cuts[0], None, 0)]
         for first_row in sorted(cuts)[1:]:

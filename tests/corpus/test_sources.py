@@ -24,7 +24,7 @@ from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
 from jaxpt.data.rows import Cut, Rows, read_rows
-from jaxpt.errors import UserError
+from jaxpt.errors import TransientError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
 from tests.commands import invoke
@@ -218,7 +218,7 @@ def test_a_cache_that_is_deleted_under_a_run_is_made_again_by_the_next(stored, c
     store = stored("a.txt", b"text")
     shutil.rmtree(cache)
 
-    with pytest.raises(UserError, match=r"is gone.*run the command again"):
+    with pytest.raises(TransientError, match=r"is gone.*run the command again"):
         everything(store)
     assert everything(stored("a.txt", b"text")) == [*b"text", END]
 
