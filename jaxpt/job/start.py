@@ -185,18 +185,7 @@ def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
                 "devices": devices | plan.summary["mesh"],
             }
         )
-    sources = {
-        name: {"fingerprint": rows.store.fingerprint, "tokens": rows.store.tokens}
-        for name, rows in inputs.batches.sources.items()
-    }
-    record = {
-        "format_version": inputs.run_format,
-        "tokenizer": inputs.tokenizer.fingerprint,
-        "sources": sources,
-        "starts": starts,
-    }
-    if point := plan.origin.branch_point:
-        record["branch_point"] = point._asdict()
+    record = {**inputs.record(), **plan.origin.record(plan.config), "starts": starts}
     if plan.inherited_shapes:
         record["shapes"] = [shape._asdict() for shape in plan.inherited_shapes]
     if used := plugins.in_use(plan.config):

@@ -14,23 +14,13 @@ from jaxpt.config import plugins
 from jaxpt.config.load import load
 from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.config.yaml_file import to_yaml
-from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import UserError
-from jaxpt.system.files import (
-    locate,
-    read_json,
-    remove_folder,
-    require_format,
-    write_json,
-    write_whole,
-)
+from jaxpt.runs.migrate import FORMAT_VERSION, migrated
+from jaxpt.system.files import locate, read_json, remove_folder, write_json, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from jaxpt.config.run import Config
-
-FORMAT_VERSION = RUN_FORMAT
-"""Of new runs. A run keeps the format that it began with, because that decides its batches."""
 
 COMMIT_FILE = "commit_success.txt"
 """Orbax writes it last. Only a checkpoint that has it was saved to the end."""
@@ -118,9 +108,7 @@ class RunDir:
 
     def record(self) -> dict[str, Any]:
         """run.json: the fingerprints, and each start with its versions and devices."""
-        record = read_json(self.path / "run.json")
-        require_format(self.path / "run.json", record.get("format_version"), FORMAT_VERSION)
-        return record
+        return migrated(read_json(self.path / "run.json"), self.path)
 
     def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
