@@ -20,12 +20,15 @@ Manifest = dict[str, Any]
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 SOURCES = ("pyproject.toml", "constraints.txt", "README.md", "LICENSE", "jaxpt", "configs")
-SCRIPTS = ("gke_pod.sh", "install.sh", "restarts.sh")
+SCRIPTS = ("gke_pod.sh", "install.sh", "pod_config.py", "restarts.sh")
 FILES = "/etc/jaxpt"  # Where a pod finds the ConfigMap.
 RUN_LABEL = "jaxpt/run"
 DIGEST = "jaxpt/digest"
 MOST_RESTARTS = 1000  # Pre-emptions count too. A pod gives up far sooner on a run that is stuck.
 SAVE_SECONDS = 600
+TOPOLOGY = "cloud.google.com/gke-tpu-topology"
+PLACEMENT_POLICY = "cloud.google.com/placement-policy-name"
+KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 TPUS = {
     "v4": "tpu-v4-podslice",
@@ -37,6 +40,7 @@ TPUS = {
 GPUS = {
     "l4": "nvidia-l4",
     "a100": "nvidia-a100-80gb",
+    "a100_40gb": "nvidia-tesla-a100",
     "h100": "nvidia-h100-80gb",
     "h200": "nvidia-h200-141gb",
     "b200": "nvidia-b200",
@@ -49,7 +53,11 @@ class Nodes(NamedTuple):
     count: int
     chips_each: int
     selectors: dict[str, str]
-    is_tpu: bool
+    chip: str
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.chip in TPUS
 
 
 def nodes_of(kind: str) -> Nodes:
@@ -64,13 +72,13 @@ def nodes_of(kind: str) -> Nodes:
         if size not in (1, 2, 4) and size % 8:
             raise UserError(f"--type {kind}: ask for 1, 2 or 4 GPUs, or for whole nodes of 8.")
         selectors = {"cloud.google.com/gke-accelerator": GPUS[chip]}
-        return Nodes(math.ceil(size / 8), min(size, 8), selectors, is_tpu=False)
+        return Nodes(math.ceil(size / 8), min(size, 8), selectors, chip)
     grid = topology(chip, size)
     selectors = {
         "cloud.google.com/gke-tpu-accelerator": TPUS[chip],
-        "cloud.google.com/gke-tpu-topology": "x".join(map(str, grid)),
+        TOPOLOGY: "x".join(map(str, grid)),
     }
-    return Nodes(math.ceil(math.prod(grid) / 4), min(math.prod(grid), 4), selectors, is_tpu=True)
+    return Nodes(math.ceil(math.prod(grid) / 4), min(math.prod(grid), 4), selectors, chip)
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,11 @@ class Job:
     def __post_init__(self) -> None:
         if self.slices > 1 and not self.nodes.is_tpu:
             raise UserError("--slices is for TPUs. For more GPU nodes, raise the N of --type.")
+        if self.slices > 1 and self.nodes.count == 1:
+            raise UserError(
+                "--slices: GKE joins only slices of several nodes, and this --type has one. "
+                "Raise the N of --type."
+            )
         last_pod = f"{self.name}-train-{self.slices - 1}-{self.nodes.count - 1}-xxxxx"
         if (excess := len(last_pod) - 63) > 0:
             raise UserError(
@@ -176,7 +189,7 @@ def _pod(job: Job) -> Manifest:
         "command": ["bash", f"{FILES}/gke_pod.sh", "tpu" if job.nodes.is_tpu else "cuda"],
         "env": _variables(job),
         "envFrom": [{"secretRef": {"name": f"{job.name}-jaxpt"}}] if job.secrets else [],
-        "resources": {"limits": {resource: str(job.nodes.chips_each)}},
+        "resources": {"limits": {resource: str(job.nodes.chips_each)}, "requests": _requests(job)},
         "volumeMounts": [{"name": it["name"], "mountPath": at} for at, it in volumes.items()],
     }
     spot = {"cloud.google.com/gke-spot": "true"} if job.spot else {}
@@ -184,12 +197,46 @@ def _pod(job: Job) -> Manifest:
     return {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": SAVE_SECONDS,
-        **({"serviceAccountName": job.service_account} if job.service_account else {}),
-        "nodeSelector": job.nodes.selectors | spot | job.selectors,
+        **_identity_and_network(job),
+        "nodeSelector": job.nodes.selectors | _placement_policy(job) | spot | job.selectors,
         "tolerations": [{"key": key, "operator": "Exists"} for key in tolerated],
         "containers": [container],
         "volumes": list(volumes.values()),
     }
+
+
+def _requests(job: Job) -> dict[str, str]:
+    """A node that runs short evicts first the pods that use more than they asked for."""
+    if KUEUE_LABEL in job.labels:
+        return {}  # XPK's queue has a quota only of chips, and would never admit the pods.
+    # For each chip, about half of what the smallest such machine has: ct5lp, g2 or a2.
+    cpus, gibibytes = (
+        (12, 24) if job.nodes.is_tpu else (2, 8) if job.nodes.chip == "l4" else (6, 40)
+    )
+    chips = job.nodes.chips_each
+    return {
+        "cpu": str(cpus * chips),
+        "memory": f"{gibibytes * chips}Gi",
+        "ephemeral-storage": "10Gi",
+    }
+
+
+def _identity_and_network(job: Job) -> Manifest:
+    """On its node's network, a pod reaches Google Cloud as the node, whatever its own account."""
+    if job.service_account:
+        return {"serviceAccountName": job.service_account}
+    if job.nodes.is_tpu:
+        return {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+    return {}
+
+
+def _placement_policy(job: Job) -> dict[str, str]:
+    """A TPU7x pool of several nodes has one. This is the name that XPK gives it."""
+    if job.nodes.chip != "tpu7x" or job.nodes.count == 1:
+        return {}
+    cores = 2 * job.nodes.count * job.nodes.chips_each
+    grid = (job.nodes.selectors | job.selectors)[TOPOLOGY]
+    return {PLACEMENT_POLICY: f"tpu7x-{cores}-{grid}-placement-policy"}
 
 
 def _variables(job: Job) -> list[Manifest]:

@@ -1,10 +1,13 @@
-"""Reads `jaxpt check --json`, and prints its config if a pod's hosts can reach every path in it.
+"""What a config needs of the hosts that run it. It takes only the standard library.
 
-The one argument is a folder that all hosts mount, or empty. Any Python 3 can run this.
+`for-hosts MOUNT` reads `jaxpt check --json`, and prints its config if the hosts can reach every
+path in it. MOUNT is a folder that they all mount, or empty.
+`extras tpu|cuda` reads a config, and prints the extras to install for it.
 """
 
 import json
 import os
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -49,7 +52,24 @@ def for_hosts(config: dict) -> str:
     return json.dumps({**config, "data": {**config["data"], **cache}}, indent=2, ensure_ascii=False)
 
 
-def main(mount: str) -> None:
+def extras_for(config: dict) -> list[str]:
+    """Those that training needs. Dask is only for `jaxpt prepare`."""
+    tasks = config["eval"]["tasks"]
+    names = [*paths_in(config).values(), *tasks, config["init_from"], config["tokenizer"]["path"]]
+    needs = {
+        # A JSON Lines file is the one kind of task that jaxpt scores without lm-eval.
+        "eval": not all(re.search(r"(?i)\.(nd)?jsonl?(\.(?!ya?ml)\w+)?$", task) for task in tasks),
+        "s3": any(re.search(r"\bs3a?://", name) for name in names if name),
+        "wandb": config["log"]["wandb"],
+    }
+    return [extra for extra, is_needed in needs.items() if is_needed]
+
+
+def print_extras(platform: str) -> None:
+    print(",".join([platform, *extras_for(json.load(sys.stdin.buffer))]))
+
+
+def print_for_hosts(mount: str) -> None:
     config = json.load(sys.stdin)["config"]
     private = private_paths(config, [mount])
     for key, path in private.items():
@@ -60,4 +80,4 @@ def main(mount: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    {"for-hosts": print_for_hosts, "extras": print_extras}[sys.argv[1]](sys.argv[2])

@@ -110,13 +110,14 @@ check_and_pack() {
   [ ${#config[@]} -gt 0 ] || quit 2 "Give a config: a YAML file or the name of a recipe."
   PATH=$PATH:$checkout/.venv/bin jaxpt check "${config[@]}" --target "$target" --no-data --json \
     >"$work/check.json" || quit $? "The check failed, so nothing was created or started."
-  python3 "$checkout/launch/pod_config.py" "$shared" <"$work/check.json" >"$work/config.json"
+  python3 "$checkout/launch/pod_config.py" for-hosts "$shared" <"$work/check.json" \
+    >"$work/config.json"
   for variable in ${variables[@]+"${variables[@]}"}; do
     printf 'export %q=%q\n' "$variable" "$(printenv -- "$variable")"
   done >"$work/environment"
   (umask 077 && COPYFILE_DISABLE=1 tar -czf "$work/jaxpt.tar.gz" --exclude=__pycache__ \
-    -C "$checkout" pyproject.toml constraints.txt README.md LICENSE jaxpt configs launch/install.sh \
-    -C "$work" config.json environment)
+    -C "$checkout" pyproject.toml constraints.txt README.md LICENSE jaxpt configs \
+    launch/install.sh launch/pod_config.py -C "$work" config.json environment)
 }
 
 failed() {

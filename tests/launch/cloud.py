@@ -12,9 +12,9 @@ HERE = Path(__file__).parent
 
 # Installing means making a `jaxpt` that runs the shipped sources, with $JAXPT if that is set.
 UV = """
-[ "$1" = venv ] && exit
+[ "$1" != venv ] || { mkdir -p venv/bin && exec ln -sf "$PYTHON" venv/bin/python; }
 [ -f checkout/constraints.txt ] && [ -z "$INSTALL_FAILS" ] || exit 1
-mkdir -p venv/bin
+echo "${@: -1}" >>"$CLOUD/installed"
 printf '#!/bin/sh\\nPYTHONPATH="%s" exec %s "$@"\\n' "$PWD/checkout" "${JAXPT:-jaxpt}" \\
   >venv/bin/jaxpt
 chmod +x venv/bin/jaxpt
@@ -37,6 +37,7 @@ class Cloud:
             PATH=f"{folder / 'bin'}:{os.environ['PATH']}",
             PYTHON=sys.executable,
             JAXPT_POLL_SECONDS="0.05",
+            JAXPT="",
         )
         (folder / "commands").touch()
         (folder / "bin").mkdir()

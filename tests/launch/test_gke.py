@@ -56,7 +56,14 @@ def start_pod(gke, cloud):
         ("v6e-16", ["tpu-v6e-slice", "4x4"], 4, {"google.com/tpu": "4"}),
         ("v5litepod-32", ["tpu-v5-lite-podslice", "4x8"], 8, {"google.com/tpu": "4"}),
         ("v5p-384", ["tpu-v5p-slice", "4x4x12"], 48, {"google.com/tpu": "4"}),
-        ("tpu7x-128", ["tpu7x", "4x4x4"], 16, {"google.com/tpu": "4"}),
+        ("tpu7x-8", ["tpu7x", "2x2x1"], 1, {"google.com/tpu": "4"}),
+        (
+            "tpu7x-128",
+            ["tpu7x", "4x4x4", "tpu7x-128-4x4x4-placement-policy"],
+            16,
+            {"google.com/tpu": "4"},
+        ),
+        ("a100_40gb-8", ["nvidia-tesla-a100"], 1, {"nvidia.com/gpu": "8"}),
         ("h100-16", ["nvidia-h100-80gb"], 2, {"nvidia.com/gpu": "8"}),
         ("l4-2", ["nvidia-l4"], 1, {"nvidia.com/gpu": "2"}),
     ],
@@ -73,6 +80,82 @@ def test_a_type_becomes_nodes_with_one_pod_each(gke, tmp_path, kind, selected, p
     gpus = {"COORDINATOR": "first-train-0-0.first:8476", "PROCESSES": "2", "PROCESS_ID": "1"}
     expected = {} if pods == 1 else gpus if kind == "h100-16" else {"CLUSTER": "auto"}
     assert joining == {f"JAXPT_{name}": value for name, value in expected.items()}
+
+
+def test_a_placement_policy_follows_the_chosen_topology_unless_it_is_named(gke):
+    policy = "cloud.google.com/placement-policy-name"
+    run = (*RUN, "--type=tpu7x-1024", "--selector=cloud.google.com/gke-tpu-topology=4x8x16")
+
+    derived = pod_of(by_kind(gke(*run)))["nodeSelector"]
+    named = pod_of(by_kind(gke(*run, f"--selector={policy}=ours")))["nodeSelector"]
+
+    assert (derived[policy], named[policy]) == ("tpu7x-1024-4x8x16-placement-policy", "ours")
+
+
+@pytest.mark.parametrize(
+    ("option", "on_the_node"),
+    [("--slices=2", True), ("--service-account=trainer", False), ("--type=h100-16", False)],
+)
+def test_a_tpu_pod_is_on_its_nodes_network_unless_it_would_lose_its_account(
+    gke, option, on_the_node
+):
+    pod = pod_of(by_kind(gke(*RUN, option)))
+
+    assert pod.get("hostNetwork", False) == on_the_node
+    assert pod.get("dnsPolicy") == ("ClusterFirstWithHostNet" if on_the_node else None)
+
+
+# The smallest machines with those chips: ct5lp-hightpu, g2-standard and a2-highgpu.
+@pytest.mark.parametrize(
+    ("kind", "cpus", "gigabytes"),
+    [("v5e-1", 24, 48), ("v5e-16", 112, 192), ("l4-1", 4, 16), ("a100_40gb-8", 96, 680)],
+)
+def test_a_pod_requests_a_good_part_of_its_node_and_leaves_room_for_the_system(
+    gke, kind, cpus, gigabytes
+):
+    [container] = pod_of(by_kind(gke(*RUN, "--type", kind)))["containers"]
+
+    requests = container["resources"]["requests"]
+    assert 0.4 < int(requests["cpu"]) / cpus < 0.6
+    assert 0.4 < int(requests["memory"].removesuffix("Gi")) / gigabytes < 0.6
+    assert requests["ephemeral-storage"] == "10Gi"
+
+
+def test_a_pod_in_a_kueue_queue_requests_only_its_chips(gke):
+    queued = by_kind(gke(*RUN, "--label=kueue.x-k8s.io/queue-name=multislice-queue"))
+
+    assert not pod_of(queued)["containers"][0]["resources"]["requests"]
+
+
+@pytest.mark.parametrize(
+    ("override", "extras"),
+    [
+        ("eval.tasks=[hellaswag]", ["eval"]),
+        ("eval.tasks=[gs://b/quiz.jsonl, /mnt/quiz.json.yaml]", ["eval"]),
+        ("eval.tasks=[gs://b/quiz.jsonl, gs://b/more.JSONL.gz]", []),
+        ("eval.tasks=[s3://b/quiz.jsonl]", ["s3"]),
+        ("eval.sets={wiki: s3a://b/wiki}", ["s3"]),
+        ("tokenizer={path: s3://b/tokenizer.json}", ["s3"]),
+        ("data.sources=s3://b/text", ["s3"]),
+        ("eval.prompts=[s3://b/text]", []),
+        ("log.wandb=true", ["wandb"]),
+    ],
+)
+def test_the_extras_come_from_the_config(gke, override, extras):
+    config = load("tiny", [override]).model_dump(mode="json")
+
+    assert importlib.import_module("pod_config").extras_for(config) == extras
+
+
+def test_a_pod_installs_the_extras_that_its_config_needs(gke, cloud):
+    objects = by_kind(gke(*RUN, "--type=l4-1", "eval.tasks=[hellaswag]", "log.wandb=true"))
+    command, variables = command_and_variables(objects, cloud.folder / "files")
+    (cloud.folder / "bin/jaxpt").unlink()
+    bare = {"PATH": f"{cloud.folder / 'bin'}:/usr/bin:/bin", "JAXPT": "true"}
+
+    cloud.finish(cloud.spawn(command, **variables, **bare))
+
+    assert (cloud.folder / "installed").read_text() == "./checkout[cuda,eval,wandb]\n"
 
 
 def test_overrides_and_variables_reach_the_pod_as_typed(gke, tmp_path, monkeypatch):
@@ -117,6 +200,8 @@ def test_each_option_reaches_the_manifests(gke):
         (["--type=v6e-12"], "the sizes known for v6e"),
         (["--type=h100-12"], "whole nodes of 8"),
         (["--type=h100-16", "--slices=2"], "--slices is for TPUs"),
+        (["--type=v6e-4", "--slices=2"], "only slices of several nodes"),
+        (["--type=v5p-8", "--slices=2"], "only slices of several nodes"),
         (["--slices=0"], "Give a whole number"),
         (["--name=First"], "Give lower-case letters"),
         (["--name", "n" * 49], "Shorten it by 2"),

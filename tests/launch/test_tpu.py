@@ -16,7 +16,7 @@ def test_a_run_starts_once_on_every_host_of_every_slice_with_its_arguments_as_ty
     prompts = """eval.prompts=["it's  $HOME", "`id` \\"玫瑰\\" 🌹; *"]"""
     secret = "a 'b' $(c)"
     options = ["--slices=2", "--spot", "--env", "LAPTOP_SECRET", "--create-flag", "--network=a b"]
-    options += ["--type=v5e-8", "--tunnel-through-iap"]
+    options += ["--type=v5e-8", "--tunnel-through-iap", "eval.tasks=[hellaswag]"]
 
     output = cloud.launch(*RUN, prompts, *options, ENDINGS="0", LAPTOP_SECRET=secret)
 
@@ -24,6 +24,7 @@ def test_a_run_starts_once_on_every_host_of_every_slice_with_its_arguments_as_ty
     assert shipped.eval.prompts == ("it's  $HOME", '`id` "玫瑰" 🌹; *')
     assert shipped.data.cache_dir == "gs://bucket/run/cache"
     assert cloud.starts() == [[f"auto {secret}"]] * 2
+    assert (cloud.folder / "installed").read_text() == 2 * "./checkout[tpu,eval]\n"
     assert output.count("host 1, attempt 1") == 1
     assert "still running and billing" in output
     [create] = cloud.commands("create")
