@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to stderr, and users' text in them stays text."""
+"""Messages and progress bars. They go to stderr, hold no secret, and users' text stays text."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress, ProgressColumn
 
 from jaxpt.system.library_errors import disk_fault, gist
+from jaxpt.system.redaction import without_secrets
 
 log = logging.getLogger("jaxpt")
 
@@ -113,6 +114,13 @@ class _Handler(logging.Handler):
         stderr.print(prefix + printable(record.getMessage()))
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    """On the logger, so that it holds for every handler."""
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+log.addFilter(_redact)
 log.addHandler(_Handler())
 log.setLevel(logging.INFO)
 log.propagate = False

@@ -16,6 +16,7 @@ from upath import UPath
 
 from jaxpt.errors import UserError
 from jaxpt.system.library_errors import is_transient
+from jaxpt.system.redaction import is_redacted
 
 for _protocol in ("gs", "gcs"):
     fsspec.register_implementation(_protocol, "jaxpt.system.gcs.CloudStorage", clobber=True)
@@ -23,6 +24,8 @@ for _protocol in ("gs", "gcs"):
 
 def locate(name: str | os.PathLike[str] | UPath) -> UPath:
     """The path that a user means by `name`: a local one, `~` expanded, or an fsspec URL."""
+    if is_redacted(str(name)):
+        raise UserError(f"{name}: a URL's password or query is never stored. Give the whole URL.")
     try:
         path = UPath(name)
         with suppress(RuntimeError):  # As in a shell, ~notes is a name unless it is a user's.

@@ -4,6 +4,7 @@ import errno
 import re
 
 from jaxpt.errors import TransientError
+from jaxpt.system.redaction import without_secrets
 
 _FAILING_DISK = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOTCONN)
 
@@ -65,6 +66,7 @@ def disk_fault(error: BaseException | str) -> str | None:
 
 def gist(error: BaseException | str) -> str:
     """One of Orbax's or TensorStore's long messages, in a line."""
-    first = re.split(r" \[|\n", str(error))[0] or type(error).__name__
+    message = without_secrets(str(error))  # A URL that has been cut is no longer recognised.
+    first = re.split(r" \[|\n", message)[0] or type(error).__name__
     # The kind of fault comes first, and the cause last.
     return disk_fault(error) or (first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}")
