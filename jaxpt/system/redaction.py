@@ -57,7 +57,8 @@ def _redacted(text: str) -> str:
 
 def _short_names(paths: set[str]) -> dict[str, str]:
     parts = {path: tuple(re.findall("[^/]+", path)) for path in paths}
-    left, ends, depth = set(parts.values()), {}, 0
+    ends: dict[tuple[str, ...], tuple[str, ...]] = {}
+    left, depth = set(parts.values()), 0
     while left:
         depth += 1
         users = Counter(names[-depth:] for names in left)
