@@ -2,12 +2,13 @@ import os
 import sys
 
 import pytest
+import typer
 
 from jaxpt import __main__, cli
+from tests import commands
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="huge pages are glibc's")
 
-
+@pytest.mark.skipif(sys.platform != "linux", reason="huge pages are glibc's")
 @pytest.mark.parametrize(
     ("argv", "variables", "restarts"),
     [
@@ -30,3 +31,30 @@ def test_only_our_own_training_on_a_cpu_restarts_with_huge_pages(
     __main__.main()
 
     assert asked == ["glibc.malloc.hugetlb=1"] * restarts
+
+
+def test_an_export_leaves_the_accelerator_to_the_trainer(finished, tmp_path):
+    held = commands.environment(
+        JAX_PLATFORMS="unavailable"
+    )  # JAX raises if it is asked to open it.
+
+    out = tmp_path / "model.gguf"
+    said = commands.jaxpt("export", finished, "--format", "gguf", "--out", out, env=held).stderr
+
+    assert said.startswith(f"Converting {finished} at step 12 to gguf.\n")
+    assert out.read_bytes().startswith(b"GGUF")
+
+
+def test_only_the_commands_that_run_a_model_may_open_the_accelerator(monkeypatch):
+    platforms = {}
+    monkeypatch.setattr(cli, "_quieten_libraries", lambda: None)
+    for name in typer.main.get_command(cli.app).commands:
+        monkeypatch.setattr(sys, "argv", ["jaxpt", name, "--help"])
+        monkeypatch.setenv("JAX_PLATFORMS", "tpu")
+        with pytest.raises(SystemExit):
+            cli.main()
+        platforms[name] = os.environ["JAX_PLATFORMS"]
+
+    on_the_cpu = {name for name in platforms if platforms[name] == "cpu"}
+    assert on_the_cpu >= {"export", "convert", "prepare", "show", "status", "report", "tokenizer"}
+    assert on_the_cpu.isdisjoint({"train", "sweep", "plan", "check", "bench", "eval", "sample"})

@@ -23,6 +23,9 @@ app = typer.Typer(
 for commands in (plan, runs, sweep, speed, evaluate, models, corpus, configs):
     app.add_typer(commands.app)
 
+# Any other command may run beside a trainer, which holds the accelerator and most of its memory.
+_USE_THE_ACCELERATOR = {"train", "sweep", "plan", "check", "bench", "eval", "sample"}
+
 
 @app.callback(invoke_without_command=True)
 def _options(
@@ -48,6 +51,8 @@ def _quieten_libraries() -> None:
 
 def main() -> None:
     _quieten_libraries()
+    if _USE_THE_ACCELERATOR.isdisjoint(sys.argv[1:2]):
+        os.environ["JAX_PLATFORMS"] = "cpu"  # JAX reads it when it is imported, which is later.
     try:
         app(prog_name="jaxpt")
     except Stop as stop:
