@@ -50,6 +50,7 @@ def export(model: Pretrained, format: str, out: UPath, dtype: str) -> None:
         raise UserError(f"{model.name}: cannot be exported as {format}: {obstacle}.")
     if format == "hf" and dtype not in DTYPES:
         raise UserError(f"--dtype {dtype} is for GGUF. For hf, use one of {', '.join(DTYPES)}.")
+    log.info("Converting %s to %s.", model.name, format)
     (_export_folder if format == "hf" else _export_file)(model, out, dtype)
     log.info("Exported %s.", model.name)
 

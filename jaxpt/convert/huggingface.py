@@ -20,7 +20,7 @@ from jaxpt.families import FAMILIES
 from jaxpt.families.family import HuggingFace
 from jaxpt.model.network import Network
 from jaxpt.system import files
-from jaxpt.system.console import log
+from jaxpt.system.console import count, log
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.transformers_files import CONFIG
 
@@ -69,7 +69,13 @@ def read_model(name: str) -> Pretrained:
             log.info("%s: its dropout of %s on attention weights is not applied here.", name, rate)
         return _match(name, family, tensors, config.tie_embeddings)
 
+    @cache
+    def begin_reading() -> None:
+        stored()
+        log.info("Reading the %s weights of %s.", count(network.parameters), name)
+
     def weight(ours: str) -> np.ndarray:
+        begin_reading()
         tensor = next(tensor for tensor in tensors if ours in tensor.parts)
         layers = [stored()[theirs] for theirs in tensor.names]
         stack = np.empty((len(layers), *tensor.flat_shape), np.float32)
@@ -78,7 +84,7 @@ def read_model(name: str) -> Pretrained:
         whole = stack.reshape(network.real_shape(ours))
         return resized(whole, size) if network.weights[ours].axes.startswith("V") else whole
 
-    return Pretrained(name, config, tokenizer, weight)
+    return Pretrained(name, config, tokenizer, weight, verify=stored)
 
 
 def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
@@ -125,9 +131,9 @@ def _unfused(stored: Stored, table: dict[Any, str]) -> Iterator[tuple[str, Store
     elif not found["parts"]:
         yield table["blocks.experts.router"].format(found["layer"]), stored
     elif len(stored.shape) == 3:  # Or else it is reported as missing.
-        (count, rows, inputs), parts = stored.shape, found["parts"].split("_")
+        (experts, rows, inputs), parts = stored.shape, found["parts"].split("_")
         outputs = rows // len(parts)
-        for expert, (n, part) in product(range(count), enumerate(parts)):
+        for expert, (n, part) in product(range(experts), enumerate(parts)):
             name = table[f"blocks.experts.routed.{part}"].format(found["layer"], expert)
             place = (expert, slice(n * outputs, (n + 1) * outputs))
             yield name, replace(stored, shape=(outputs, inputs), part=place)

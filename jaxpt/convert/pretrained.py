@@ -20,6 +20,8 @@ class Pretrained:
     It is float32, with the layers stacked and one row per token."""
     step: int | None = None
     """Of a run's checkpoint."""
+    verify: Callable[[], object] = lambda: None
+    """Refuses files whose weights are not this model's, as the first `weight` otherwise would."""
 
 
 def resized(table: np.ndarray, rows: int) -> np.ndarray:

@@ -2,37 +2,48 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from jaxpt.convert.huggingface import read_model
 from jaxpt.errors import TransientError, UserError
 from jaxpt.tokenizer import load_tokenizer
+from jaxpt.tokenizer.hub import commits_of, pin
 from tests.convert import folders
 
-COMMIT = "0" * 40
+FIRST, SECOND = "1" * 40, "2" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        if "/resolve/" in path:
-            body = files[path.split("/", 5)[5]]
-        elif "/tree/" in path:
+        path = urlsplit(self.path).path
+        asked = re.search(r"/(resolve|tree|revision)/([^/]+)/?(.*)", path)
+        kind, revision, file = map(unquote, asked.groups()) if asked else ("", "main", "")
+        if (commit := self.server.refs.get(revision, revision)) not in self.server.commits:
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RevisionNotFound")
+            return self.end_headers()
+        files = self.server.commits[commit]
+        if kind == "resolve":
+            body = files[file]
+        elif kind == "tree":
             listing = [
                 {"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files
             ]
             body = json.dumps(listing).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "some/model", "sha": commit, "siblings": siblings}).encode()
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.end_headers()
         if self.command == "GET":
@@ -47,7 +58,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files, server.status = {}, 200
+    server.commits, server.refs, server.status = {FIRST: {}}, {"main": FIRST}, 200
+    monkeypatch.setattr("jaxpt.tokenizer.hub._commits", {})
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -65,11 +77,76 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.*")}
+
+
+@pytest.fixture
+def versions(tmp_path, hub):
+    """Two commits of a model, whose final norms are all 1 and all 2. `main` is the first."""
+    files = contents(folders.chat(tmp_path / "chat"))
+    for scale, commit in enumerate((FIRST, SECOND), start=1):
+        tensors = safetensors.numpy.load(files["model.safetensors"])
+        tensors["model.norm.weight"] = np.full(32, scale, np.float32)
+        hub.commits[commit] = files | {"model.safetensors": safetensors.numpy.save(tensors)}
+    hub.refs |= {"v2.0": SECOND, "refs/pr/7": SECOND}
+    return hub
+
+
+def version_of(model):
+    return model.weight("final_norm.scale")[0]
+
+
+@pytest.mark.parametrize("revision", ["v2.0", "refs/pr/7", SECOND])
+def test_a_revision_is_a_tag_a_branch_or_a_commit_and_serves_offline(
+    versions, monkeypatch, revision
+):
+    name = f"some/model@{revision}"
+    assert [version_of(read_model(each)) for each in (name, "some/model")] == [2, 1]
+
+    monkeypatch.setattr("jaxpt.tokenizer.hub._commits", {})
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert version_of(read_model(name)) == 2
+    assert commits_of([name, "a/folder", None]) == {name: SECOND}
+
+
+def test_a_revision_that_the_hub_lacks_is_refused(versions):
+    with pytest.raises(UserError, match=r"some/model@v3: .*Revision Not Found"):
+        load_tokenizer("some/model@v3")
+
+
+def test_a_branch_that_moves_does_not_give_another_commits_weights(versions):
+    model = read_model("some/model")
+    versions.refs["main"] = SECOND
+
+    assert version_of(model) == 1
+
+
+def test_a_host_that_saw_a_later_commit_takes_the_one_that_it_is_given(versions, tmp_path):
+    versions.refs["main"] = SECOND
+    assert (pin("some/model"), pin(str(tmp_path))) == (SECOND, None)
+
+    assert pin("some/model", FIRST) == FIRST
+    assert version_of(read_model("some/model")) == 1
+
+
+def test_a_download_and_the_reading_of_weights_say_that_they_have_begun(versions, messages):
+    versions.commits[FIRST]["config.json"] += b" " * 3 * 2**20
+    versions.commits[FIRST]["pytorch_model.bin"] = bytes(2**20)
+    reading = "Reading the 21.9k weights of some/model."  # 264 × 32 + 4 × 32² + 3 × 32 × 96 + 96
+
+    for expected in (["Downloading 3.0 MiB of some/model.", reading], [reading]):
+        messages.clear()
+        model = read_model("some/model")
+        model.weight("embed.weight"), model.weight("final_norm.scale")
+        assert messages.messages == expected
+
+
 def test_a_models_templates_and_the_shards_that_its_index_names_are_fetched(tmp_path, hub):
     folder, shard = folders.chat(tmp_path / "chat"), "parts/weights[1].safetensors"
-    hub.files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.*")}
-    hub.files[shard] = hub.files.pop("model.safetensors")
-    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": {"": shard}}).encode()
+    files = hub.commits[FIRST] = contents(folder)
+    files[shard] = files.pop("model.safetensors")
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": {"": shard}}).encode()
     model = read_model("some/model")
 
     assert model.weight("embed.weight").shape == (264, 32)
@@ -101,7 +178,7 @@ def test_an_outage_of_the_hub_is_waited_out_and_then_left_to_a_restart(
         load_tokenizer("some/model")
 
     folder = folders.chat(tmp_path / "chat")
-    hub.files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.*")}
+    hub.commits[FIRST] = contents(folder)
     monkeypatch.setenv("JAXPT_RETRY_SECONDS", "60")
     threading.Timer(0.3, setattr, [hub, "status", 200]).start()
     assert load_tokenizer("some/model").fingerprint == load_tokenizer(folder).fingerprint
