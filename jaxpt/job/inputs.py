@@ -14,11 +14,17 @@ from jaxpt.data.batches import Batches
 from jaxpt.data.objectives import TokenIds
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
+from jaxpt.infer.stored import find_model
 from jaxpt.runs.folder import RunDir
 from jaxpt.runs.migrate import FORMAT_VERSION
 from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.additions import with_tokens
+
+# These give no weight another shape or meaning. The rotary ones are how a context is extended.
+_FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
+    ["dropout", "init", "init_std", "rope_theta", "rope_scaling", "window"], True
+) | {"experts": {"balance", "z_loss"}}
 
 
 class Shared(NamedTuple):
@@ -64,6 +70,7 @@ def open_inputs(
 ) -> Inputs:
     """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
     run_format = earlier.format_version if earlier else FORMAT_VERSION
+    init_from = None if earlier or shared else config.init_from
     earlier = earlier if compare else None
     cache = token_cache(config)
 
@@ -76,6 +83,8 @@ def open_inputs(
         tokenizer = with_added_tokens(tokenizer, config)
     if earlier:  # Before the text is tokenized for nothing.
         _require_same(earlier, step, config, tokenizer, {})
+    if init_from:
+        _require_same_model(init_from, config, tokenizer)
     stores = {
         name: stores.get(name) or open_source(source, tokenizer, cache, run_format=run_format)
         for name, source in config.data.sources.items()
@@ -146,6 +155,23 @@ def _require_same(
             )
     if changes:
         raise rewritten_history(run, step, changes)
+
+
+def _require_same_model(name: str, config: Config, tokenizer: Tokenizer) -> None:
+    """The weights of `init_from` suit only their own shape and tokenizer."""
+    stored, model = find_model(name), config.whole_model
+    free = _FREE_AFTER_INIT | ({"max_positions": True} if model.positions == "rope" else {})
+    theirs, ours = stored.config.model_dump(exclude=free), model.model_dump(exclude=free)
+    mistakes = [
+        f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
+        for key in ours
+        if ours[key] != theirs[key]
+    ]
+    own = with_added_tokens(load_tokenizer(stored.tokenizer_path), config)
+    if tokenizer.fingerprint != own.fingerprint:
+        mistakes.append(f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key.")
+    if mistakes:
+        raise UserError("\n".join(mistakes))
 
 
 def rewritten_history(run: RunDir, step: int, changes: list[str]) -> UserError:

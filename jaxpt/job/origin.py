@@ -11,9 +11,10 @@ from jaxpt.config.resume import rewrites, typed
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.convert.pretrained import Pretrained, resized
+from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
-from jaxpt.job.inputs import Inputs, rewritten_history, with_added_tokens
+from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.job.stored_step import StoredStep
 from jaxpt.job.wiring import scheduled_rate
 from jaxpt.optim.schedule import BranchPoint, branch_point
@@ -21,12 +22,8 @@ from jaxpt.runs.checkpoints import Checkpoints, Tree
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
+from jaxpt.tokenizer import hub
 from jaxpt.training.step import State, TrainStep
-
-# These give no weight another shape or meaning. The rotary ones are how a context is extended.
-_FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
-    ["dropout", "init", "init_std", "rope_theta", "rope_scaling", "window"], True
-) | {"experts": {"balance", "z_loss"}}
 
 
 class Origin:
@@ -47,8 +44,14 @@ class Origin:
         return config
 
     def record(self, config: Config) -> dict[str, Any]:
-        """What run.json must hold for a later start to know the learning rates."""
-        return {"branch_point": self.branch_point._asdict()} if self.branch_point else {}
+        """For run.json: what decides a later start's learning rates, and the Hub's commits."""
+        record: dict[str, Any] = {}
+        if self.branch_point:
+            record["branch_point"] = self.branch_point._asdict()
+        commits = hub.commits_of([config.init_from, config.tokenizer.path])
+        if commits := commits | (self.run.record().get("commits", {}) if self.run else {}):
+            record["commits"] = commits
+        return record
 
     def protect(self, config: Config) -> None:
         """Before the run folder is written to, put by whatever this start would cost it."""
@@ -75,20 +78,10 @@ class FromWeights(Origin):
         return self._stored.open()
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
-        name, model, tokenizer = self.name, config.whole_model, inputs.tokenizer
-        free = _FREE_AFTER_INIT | ({"max_positions": True} if model.positions == "rope" else {})
-        theirs, ours = self._model.config.model_dump(exclude=free), model.model_dump(exclude=free)
-        mistakes = [
-            f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
-            for key in ours
-            if ours[key] != theirs[key]
-        ]
-        if tokenizer.fingerprint != with_added_tokens(self._model.tokenizer, config).fingerprint:
-            mistakes.append(
-                f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key."
-            )
-        if mistakes:
-            raise UserError("\n".join(mistakes))
+        hosts.first_then_others(lambda commit: hub.pin(self.name, commit), lambda commit: commit)
+        model = self._model  # Opening a run needs the devices, so it cannot be done `together`.
+        with hosts.together():
+            model.verify()
         if self._stored.run:
             _warn_of_replay(self._stored.run, config, inputs)
 
