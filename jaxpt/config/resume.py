@@ -12,6 +12,7 @@ from jaxpt.config.run import Config
 from jaxpt.config.section import MayChange, Section
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.system.files import locate
+from jaxpt.system.redaction import without_secrets
 
 Weights = dict[str, float]
 
@@ -26,7 +27,7 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
         was["tokenizer.add_tokens"] = list(old.tokenizer.add_tokens)
         now["tokenizer.add_tokens"] = list(new.tokenizer.add_tokens)
     if not branching and new.init_from:
-        was["init_from"], now["init_from"] = old.init_from, new.init_from
+        was["init_from"], now["init_from"] = without_secrets([old.init_from, new.init_from])
     changes = _differences(was, now, afresh(new, branching=branching))
     if not branching and _names_another_parent(old, new):
         changes += _differences(

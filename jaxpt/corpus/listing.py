@@ -19,6 +19,7 @@ from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, locate
 from jaxpt.system.library_errors import is_transient
+from jaxpt.system.redaction import without_secrets
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
@@ -86,7 +87,7 @@ class Finder:
             names = [root.path] if root.exists() else []
             if not names and has_magic(given):
                 names = self.glob(root)
-        except (ImportError, ValueError, OSError) as error:
+        except Exception as error:  # Each file system has errors of its own.
             if is_transient(error):
                 raise
             raise UserError(f"{given}: {error}") from None
@@ -129,7 +130,7 @@ class Finder:
 
 def _input(name: str, path: UPath, entry: dict[str, Any], *, chosen: bool) -> Input:
     version = next(filter(None, map(entry.get, ("generation", "ETag", "blob_id"))), None)
-    return Input(name, path, entry["size"], chosen, version=version)
+    return Input(without_secrets(name), path, entry["size"], chosen, version=version)
 
 
 def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:

@@ -39,6 +39,7 @@ from jaxpt.system.files import (
 )
 from jaxpt.system.lease import Lease
 from jaxpt.system.library_errors import is_transient
+from jaxpt.system.redaction import for_sharing
 from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.
@@ -160,13 +161,14 @@ def _receipts(
 def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator[Receipt]) -> None:
     """Gather the receipts into a manifest, which is the last file to be written."""
     names = [file.name.encode(errors="backslashreplace").decode() for file in corpus.files]
+    shared_names = for_sharing(names)
     whole: list[Receipt] = []
     rejected: list[dict[str, Any]] = []
     for receipt in receipts:
         for bad in map(Bad._make, receipt["rejected"]):
             if len(rejected) == corpus.options.max_bad:
                 raise too_many_bad(names[bad.file], bad.line, bad.cause, corpus.options.max_bad)
-            rejected.append({**bad._asdict(), "file": names[bad.file]})
+            rejected.append({**bad._asdict(), "file": shared_names[bad.file]})
         whole.append(receipt)
     if not (shards := [receipt["shard"] for receipt in whole if receipt["shard"]]):
         first = " The first: {file}:{line}: {cause}.".format(**rejected[0]) if rejected else ""
@@ -194,11 +196,11 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         "rejected": len(rejected),
         "lost_bytes": lost,
         "fingerprint": fingerprint_of(shards),
-        "tokenizer": {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
+        "tokenizer": {"name": for_sharing(tokenizer.name), "fingerprint": tokenizer.fingerprint},
         "corpus": corpus.digest,
         "run_format": corpus.run_format,
         "dtype": dtype.str,
-        "files": names,
+        "files": shared_names,
         "shards": shards,
     }
     write_json(out / MANIFEST, manifest)
