@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -61,3 +62,6 @@ def main() -> None:
     except OSError as error:
         log.error("%s", error)
         sys.exit(TransientError.status if is_transient(error) else 1)
+    except Exception:  # Through the log, since a library's message may have a URL's secret.
+        log.error("%s", traceback.format_exc().rstrip())
+        sys.exit(1)
