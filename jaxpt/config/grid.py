@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import xxhash
 
 from jaxpt.errors import UserError
+from jaxpt.system.redaction import without_secrets
 
 MAX_RUNS = 1000
 _LONGEST_NAME = 120
@@ -34,7 +35,7 @@ def grid(axes: Sequence[str]) -> list[tuple[str, ...]]:
 def folder_name(point: Sequence[str]) -> str:
     """It does not depend on the order of the keys, nor on the rest of the grid."""
     whole = ",".join(sorted(point))
-    plain = re.sub(r"[^\w.,=+-]+", "_", whole, flags=re.ASCII)[:_LONGEST_NAME]
+    plain = re.sub(r"[^\w.,=+-]+", "_", without_secrets(whole), flags=re.ASCII)[:_LONGEST_NAME]
     return plain if plain == whole else f"{plain}-{xxhash.xxh32_hexdigest(ascii(whole).encode())}"
 
 
