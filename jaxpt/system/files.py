@@ -12,14 +12,23 @@ import fsspec
 import orjson
 import platformdirs
 from fsspec.implementations.local import LocalFileSystem
-from upath import UPath
+from upath import UPath, registry
+from upath.implementations.cloud import S3Path
 
 from jaxpt.errors import UserError
 from jaxpt.system.library_errors import is_transient
 from jaxpt.system.redaction import is_redacted
 
+
+class _S3Path(S3Path):
+    def mkdir(self, *arguments: Any, **options: Any) -> None:
+        """A folder needs no making. s3fs would make a bucket of a misspelt name."""
+
+
 for _protocol in ("gs", "gcs"):
     fsspec.register_implementation(_protocol, "jaxpt.system.gcs.CloudStorage", clobber=True)
+for _protocol in ("s3", "s3a"):
+    registry.register_implementation(_protocol, _S3Path, clobber=True)
 
 
 def locate(name: str | os.PathLike[str] | UPath) -> UPath:

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-import gcsfs
 from fsspec.asyn import sync_wrapper
-from gcsfs.retry import HttpError, is_retriable
+from gcsfs.core import GCSFileSystem
+from gcsfs.retry import GenerationMismatchError, HttpError, is_retriable
 
 from jaxpt.errors import UserError
 from jaxpt.system.retries import retrying
@@ -32,11 +32,15 @@ def _key_value_store(bucket: str) -> Any:
 @retrying("Cloud Storage", lambda error: is_retriable(error) or isinstance(error, TimeoutError))
 async def _send(*arguments: Any, **options: Any) -> Any:
     """One request, without gcsfs's own retries, which end after half a minute."""
-    return await inspect.unwrap(gcsfs.GCSFileSystem._request)(*arguments, **options)
+    return await inspect.unwrap(GCSFileSystem._request)(*arguments, **options)
 
 
-class CloudStorage(gcsfs.GCSFileSystem):
-    """An outage raises TransientError. That is no OSError, so none takes it for a missing file."""
+class CloudStorage(GCSFileSystem):
+    """An outage raises TransientError. That is no OSError, so none takes it for a missing file.
+
+    It builds on `gcsfs.core`, since gcsfs's default class also makes gRPC calls, past the retries.
+    It needs a role only for objects, and never makes a bucket.
+    """
 
     async def _request(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -54,20 +58,23 @@ class CloudStorage(gcsfs.GCSFileSystem):
         except FileNotFoundError:
             return False
 
+    async def _info(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        bucket, key, _ = self.split_path(path)
+        if key:
+            return await super()._info(path, *arguments, **options)
+        # With no right to look a bucket up, gcsfs takes an empty one for missing.
+        await self._call("GET", "b/{}/o", bucket, maxResults=1)
+        return {"name": bucket, "size": 0, "type": "directory"}
+
     async def _mkdir(self, path: str, *arguments: Any, **options: Any) -> None:
-        """With `create_parents`, gcsfs would make a bucket of a misspelt name."""
-        if options.get("create_parents"):
-            await self._require_bucket(path)
-        await super()._mkdir(path, *arguments, **options)
+        """A folder needs no making. gcsfs would make a bucket of a misspelt name."""
+        await self._require_bucket(path)
 
     async def _require_bucket(self, path: str) -> None:
-        bucket = self.split_path(path)[0]
-        try:
-            await self._call("GET", "b/{}/o", bucket, maxResults=1)
-        except FileNotFoundError:
+        if not await self._exists(bucket := self.split_path(path)[0]):
             raise UserError(
                 f"gs://{bucket}: there is no such bucket. Correct the name, or create it."
-            ) from None
+            )
 
     async def _sizes_in(self, folder: str, prefixes: Iterable[str]) -> dict[str, int]:
         """The size of each file whose name has one of the prefixes. They are listed all at once."""
@@ -102,7 +109,7 @@ class CloudStorage(gcsfs.GCSFileSystem):
         """Write an object if it still has this generation; 0 stands for no object."""
         try:
             await self._pipe_file(path, content, metadata, if_generation_match=generation)
-        except (FileExistsError, gcsfs.retry.GenerationMismatchError):
+        except (FileExistsError, GenerationMismatchError):
             return False
         return True
 
@@ -127,6 +134,7 @@ class CloudStorage(gcsfs.GCSFileSystem):
                 contents[n] = content
         return contents
 
+    mkdir = sync_wrapper(_mkdir)  # gcsfs's is bound to its own `_mkdir`.
     require_bucket = sync_wrapper(_require_bucket)
     sizes_in = sync_wrapper(_sizes_in)
     fresh_info = sync_wrapper(_fresh_info)

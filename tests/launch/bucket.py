@@ -17,7 +17,6 @@ VARIABLES = {
     "NO_GCE_CHECK": "true",
     "FSSPEC_GS": '{"token": "anon"}',
     "FSSPEC_GCS": '{"token": "anon"}',
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It needs the gRPC API.
     "TENSORSTORE_GCS_HTTP_URL": "http://127.0.0.1:9023",
     "TENSORSTORE_GCS_HTTP_VERSION": "v1",
     "GOOGLE_AUTH_TOKEN_FOR_TESTING": "emulator",
@@ -85,9 +84,8 @@ class Bucket:
 
     def call(self, method, *arguments):
         """What a method of gcsfs returns, as text."""
-        script = (
-            "import sys, gcsfs; print(getattr(gcsfs.GCSFileSystem(), sys.argv[1])(*sys.argv[2:]))"
-        )
+        script = "import sys, gcsfs.core; fs = gcsfs.core.GCSFileSystem()\n"
+        script += "print(getattr(fs, sys.argv[1])(*sys.argv[2:]))"
         return self.run(sys.executable, "-c", script, method, *arguments)[0]
 
     def close(self):

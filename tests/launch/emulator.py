@@ -1,6 +1,7 @@
 """gcp-storage-emulator on loopback, with what it lacks of Cloud Storage, and with faults to order.
 
 It obeys `faults.json` in the folder that it is given, and notes each request in `requests.log`.
+Every client has an object-only role: it may neither look up the bucket nor make one.
 """
 
 import json
@@ -63,16 +64,21 @@ class Router(server.Router):
         with (FOLDER / "requests.log").open("a") as file:
             file.write(f"{line}\n")
         fault = json.loads((FOLDER / "faults.json").read_text())
+        if re.match(r"\w+ /storage/v1/b(/bucket)?/?(\?|$)", line):
+            return self.refuse(HTTPStatus.FORBIDDEN)
         if fault and time.time() < fault["until"] and re.search(fault["match"], line):
             time.sleep(fault["delay"])
             if fault["status"]:
-                server._read_raw_data(handler)
-                response = server.Response(handler)
-                response.status = HTTPStatus(fault["status"])
-                response.json({"error": {"code": fault["status"], "message": "Injected"}})
-                return response.close()
+                return self.refuse(HTTPStatus(fault["status"]))
         with suppress(ConnectionError):
             super().handle(method)
+
+    def refuse(self, status):
+        server._read_raw_data(self._request_handler)
+        response = server.Response(self._request_handler)
+        response.status = status
+        response.json({"error": {"code": status.value, "message": "Injected"}})
+        response.close()
 
 
 objects.download, objects._multipart_upload = download_with_generation, upload_with_precondition

@@ -48,13 +48,47 @@ def test_a_run_in_a_bucket_stops_resumes_and_ends_as_a_local_one_does(bucket, tm
     assert "80 of 80" in (tmp_path / "report.html").read_text()
 
 
+def asked_for_a_new_bucket(bucket):
+    return any(re.match(r"POST /storage/v1/b\b(?!/)", line) for line in bucket.requests())
+
+
+def test_a_run_starts_in_an_empty_bucket(bucket, tmp_path):
+    config, text = write_run(tmp_path)
+    sources = f"data.sources={{sums: {{path: {text}, split: line}}}}"
+
+    bucket.run(*command("train", config, sources, "train.steps=2"))
+    bucket.run(*command("report", "gs://bucket/run", "--out", "gs://bucket/report.html"))
+
+    assert "2 of 2" in bucket.call("read_text", "bucket/report.html")
+    assert not asked_for_a_new_bucket(bucket)
+
+
+def test_no_way_of_making_a_folder_makes_a_bucket(bucket):
+    script = """
+from contextlib import suppress
+from etils import epath
+from jaxpt.errors import UserError
+from jaxpt.system.files import locate
+
+for path_of in (locate, epath.Path):
+    for parents in (False, True):
+        for name in ("", "/run"):
+            path_of(f"gs://bucket{name}").mkdir(parents=parents, exist_ok=True)
+            with suppress(UserError):
+                path_of(f"gs://buckte{name}").mkdir(parents=parents, exist_ok=True)
+    print(path_of("gs://bucket").is_dir(), path_of("gs://buckte").exists())
+"""
+    assert bucket.run(sys.executable, "-c", script)[0] == 2 * "True False\n"
+    assert not asked_for_a_new_bucket(bucket)
+
+
 def test_a_host_that_has_listed_the_checkpoints_sees_what_another_host_then_writes(bucket):
     script = """
-import gcsfs
+import gcsfs.core
 from upath import UPath
 from jaxpt.runs.checkpoints import Checkpoints
 
-other_host = gcsfs.GCSFileSystem(skip_instance_cache=True)
+other_host = gcsfs.core.GCSFileSystem(skip_instance_cache=True)
 other_host.pipe("bucket/run/checkpoints/40/commit_success.txt", b"")
 checkpoints = Checkpoints(UPath("gs://bucket/run/checkpoints"))
 checkpoints.steps()
