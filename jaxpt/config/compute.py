@@ -31,8 +31,8 @@ class ComputeConfig(Section):
     """How the step is computed. None of it changes the function, beyond rounding."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of the activations; weights stay float32. `auto` is bfloat16 on TPUs and on
-    NVIDIA GPUs from Ampere on, and otherwise float32."""
+    """Precision of the activations; weights stay float32. `auto` is float32 on a CPU and on
+    NVIDIA GPUs before Ampere, and otherwise bfloat16."""
     matmul: Literal["auto", "fp8"] = "auto"
     """Precision of the blocks' matrix products. `auto` is `dtype`. `fp8` rounds both factors to 8
     bits, forward and backward. It needs Ada, Hopper or later, or a TPU7x; a CPU emulates it."""

@@ -1,6 +1,7 @@
 """What each chip can do."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +17,16 @@ class Chip(NamedTuple):
     name: str
     platform: str
     memory: int
-    """Bytes for one JAX device."""
+    """Bytes for one JAX device, or 0 if that is not known."""
     flops: float | None = None
-    """Dense bfloat16 operations a second, by the maker's data sheet."""
+    """Dense operations a second by the maker's data sheet: in bfloat16, or else in float32."""
     capability: float = 0.0
     """NVIDIA's compute capability."""
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Every accelerator that JAX runs on has it, but for NVIDIA's before Ampere."""
+        return self.platform != "cpu" and not 0 < self.capability < 8
 
     @property
     def has_fp8(self) -> bool:
@@ -29,13 +35,14 @@ class Chip(NamedTuple):
 
 CPU = Chip("cpu", "cpu", 0)
 
-# By a part of JAX's name for the device. The first match wins, so the longer names come first.
+# By words in JAX's name for the device. The first match wins, so the longer names come first.
 CHIPS = {
     "TPU v4": Chip("v4", "tpu", int(30.75 * GIB), 275e12),
     "TPU v5 lite": Chip("v5e", "tpu", int(15.75 * GIB), 197e12),
     "TPU v5": Chip("v5p", "tpu", 95 * GIB, 459e12),
     "TPU v6 lite": Chip("v6e", "tpu", int(31.25 * GIB), 918e12),
     "TPU7x": Chip("tpu7x", "tpu", int(94.75 * GIB), 1153.5e12),
+    "A100-SXM4-40GB": Chip("a100_40gb", "gpu", 39 * GIB, 312e12, 8.0),
     "NVIDIA A100": Chip("a100", "gpu", 79 * GIB, 312e12, 8.0),
     "H100 PCIe": Chip("h100pcie", "gpu", 79 * GIB, 756e12, 9.0),
     "H100 NVL": Chip("h100nvl", "gpu", 93 * GIB, 835e12, 9.0),
@@ -44,12 +51,30 @@ CHIPS = {
     "NVIDIA B200": Chip("b200", "gpu", 178 * GIB, 2250e12, 10.0),
     "NVIDIA L40": Chip("l40", "gpu", 44 * GIB, None, 8.9),
     "NVIDIA L4": Chip("l4", "gpu", 22 * GIB, 121e12, 8.9),
+    "NVIDIA A10G": Chip("a10g", "gpu", 22 * GIB, 70e12, 8.6),
+    "Tesla T4": Chip("t4", "gpu", int(14.5 * GIB), 8.1e12, 7.5),
+    "V100": Chip("v100", "gpu", int(15.5 * GIB), 15.7e12, 7.0),
+    "RTX 3060": Chip("rtx3060", "gpu", int(11.5 * GIB), None, 8.6),
+    "RTX 3080": Chip("rtx3080", "gpu", int(9.5 * GIB), 59.5e12, 8.6),
+    "RTX 3090": Chip("rtx3090", "gpu", 23 * GIB, 71e12, 8.6),
+    "RTX 4070": Chip("rtx4070", "gpu", int(11.5 * GIB), 58.3e12, 8.9),
+    "RTX 4080": Chip("rtx4080", "gpu", int(15.5 * GIB), 97.5e12, 8.9),
     "RTX 4090": Chip("rtx4090", "gpu", 23 * GIB, 165e12, 8.9),
+    "RTX 5080": Chip("rtx5080", "gpu", int(15.5 * GIB), 112.6e12, 12.0),
+    "RTX 5090": Chip("rtx5090", "gpu", 31 * GIB, 209.5e12, 12.0),
+    "RTX A6000": Chip("rtxa6000", "gpu", 47 * GIB, 154.8e12, 8.6),
     "RTX PRO 6000 Blackwell": Chip("rtxpro6000", "gpu", 94 * GIB, None, 12.0),
+    "MI300X": Chip("mi300x", "gpu", 191 * GIB, 1307e12),
 }
 
-# JAX knows these chips by two names.
-_ALIASES = {"TPU v5e": "TPU v5 lite", "TPU v6e": "TPU v6 lite"}
+_ALIASES = {
+    "TPU v5e": "TPU v5 lite",
+    "TPU v5p": "TPU v5",
+    "TPU v6e": "TPU v6 lite",
+    "NVIDIA A100-PCIE-40GB": "A100-SXM4-40GB",
+    "NVIDIA L40S": "NVIDIA L40",
+}
+_OTHER_CHIP = r"\b(Ti|SUPER|Laptop|MIG)\b"  # It has a listed card's name, but not its speed.
 
 GPU_MEMORY_SHARE = 0.9  # JAX would take 0.75. The rest is for NCCL and the CUDA context.
 
@@ -61,7 +86,8 @@ def identify(devices: Sequence[Any]) -> Chip:
         return CPU._replace(memory=psutil.virtual_memory().total // jax.local_device_count())
     unknown = Chip(device.device_kind, device.platform, 0)
     kind = _ALIASES.get(device.device_kind, device.device_kind)
-    known = next((chip for part, chip in CHIPS.items() if part in kind), unknown)
+    named = (chip for words, chip in CHIPS.items() if re.search(rf"\b{words}\b", kind))
+    known = unknown if re.search(_OTHER_CHIP, kind, re.IGNORECASE) else next(named, unknown)
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return known._replace(
         memory=(device.memory_stats() or {}).get("bytes_limit") or known.memory,

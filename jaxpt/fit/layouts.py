@@ -39,7 +39,7 @@ def _compute(work: Workload, machine: Machine, mesh: MeshShape) -> Compute:
         return auto if (value := getattr(work.compute, key)) == "auto" else value
 
     chip, model, is_tpu = machine.chip, work.network.config, machine.chip.platform == "tpu"
-    dtype = chosen("dtype", "bfloat16" if is_tpu or chip.capability >= 8 else "float32")
+    dtype = chosen("dtype", "bfloat16" if chip.has_bfloat16 else "float32")
     attention = Kernel(
         chip=chip,
         dtype=dtype,

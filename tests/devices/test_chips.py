@@ -2,10 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxpt import UserError
+from jaxpt import UserError, load_config
 from jaxpt.devices.chips import identify
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.topology import topology
+from jaxpt.fit.layouts import layouts
+from jaxpt.job.wiring import workload
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,49 @@ def test_a_tpu_is_known_by_each_name_that_jax_has_for_it(name, kinds):
     for kind in kinds:
         tpu = SimpleNamespace(platform="tpu", device_kind=kind, process_index=0, memory_stats=dict)
         assert identify([tpu]).name == name
+
+
+def card(kind, capability="8.6", stats=None, runtime="cuda 12090"):
+    return SimpleNamespace(
+        platform="gpu",
+        device_kind=kind,
+        process_index=0,
+        memory_stats=lambda: stats,
+        compute_capability=capability,
+        client=SimpleNamespace(platform_version=runtime),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "gib"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "a100_40gb", 39),
+        ("NVIDIA A100-PCIE-40GB", "a100_40gb", 39),
+        ("NVIDIA A100-SXM4-80GB", "a100", 79),
+        ("NVIDIA GeForce RTX 3090", "rtx3090", 23),
+        ("NVIDIA L40S", "l40", 44),
+        ("Tesla T4", "t4", 14.5),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA GeForce RTX 4090 Laptop GPU", 0),
+        ("NVIDIA GH200 480GB", "NVIDIA GH200 480GB", 0),
+    ],
+)
+def test_a_card_is_not_taken_for_another_with_a_like_name(kind, name, gib):
+    chip = identify([card(kind)])
+    assert (chip.name, chip.memory) == (name, gib * 2**30)
+    assert identify([card(kind, stats={"bytes_limit": 123})]).memory == 123
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        (card("AMD Radeon RX 7900 XTX", "gfx1100", runtime="rocm 70000"), "bfloat16"),
+        (card("NVIDIA GeForce RTX 3090"), "bfloat16"),
+        (card("Tesla T4", "7.5"), "float32"),
+    ],
+)
+def test_auto_computes_in_bfloat16_on_every_card_that_has_it(device, dtype):
+    layout = layouts(workload(load_config("tiny"), 2048), Machine(identify([device]), 1))[0]
+    assert layout.compute.dtype == dtype
 
 
 # As XPK, Google's tool for TPU clusters, lists them.
