@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.corpus.store import TokenStore
-from jaxpt.data.held_out import HeldOutRows
-from jaxpt.data.rows import Rows
+from jaxpt.data.rows import read_rows
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy
@@ -79,14 +77,13 @@ def test_a_wrong_set_stops_the_run_before_it_starts(config, monkeypatch, setting
         toy.train(config, setting)
 
 
-def test_a_host_reads_only_its_own_rows_of_a_set_and_only_once(config):
+def test_a_host_reads_only_its_own_held_out_rows_and_only_once(config):
     batches = open_inputs(jaxpt.load_config(config)).batches
-    whole = Rows(batches.sources["main"].store, 0, holdout=1, cuts={0: batches.objective.cut})
-    rows = HeldOutRows(whole, batches.objective, max_tokens=6 * 32)
-    with mock.patch.object(TokenStore, "read", autospec=True, side_effect=TokenStore.read) as read:
+    with mock.patch("jaxpt.data.held_out.read_rows", wraps=read_rows) as read:
         for _ in range(2):
-            assert [row is not None for row in rows(lambda n: n % 3 == 0)] == [1, 0, 0] * 2
-    assert read.call_count == 2
+            rows = batches.held_out("main", 6 * 32, lambda n: n % 3 == 0)
+            assert [row is not None for row in rows] == [1, 0, 0] * 2
+    assert [len(call.args[0]) for call in read.mock_calls] == [2, 0]
 
 
 @pytest.mark.release
