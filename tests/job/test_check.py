@@ -56,7 +56,7 @@ def test_every_recipe_loads_and_its_step_traces(name):
 def test_check_reports_the_run_as_json_and_makes_no_run_folder(config, tmp_path):
     found = json.loads(commands.jaxpt("check", config, "--json").stdout)
     source = found["sources"]["main"]
-    rows = (source["tokens"] - source["tokens"] // 10 - 1) // 32
+    rows = (source["tokens"] - source["held_out_tokens"] - 1) // 32
 
     assert (found["tokens_per_step"], found["fits"], found["attention"]) == (256, True, "xla")
     assert found["parameters"] == 300 * 32 + 32 + 2 * (2 * 32 + 3 * 32 * 64 + 32 * 96)
