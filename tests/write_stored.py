@@ -33,6 +33,15 @@ log: {every: 1}
 """
 NO_BEGIN = "tokenizer.path=bytes"
 FOREIGN = "data.sources={text: corpus.jsonl, llmc: llmc/shard.bin, nanogpt: nanogpt/train.bin}"
+PLUGIN = """\
+import jaxpt
+
+
+@jaxpt.register("objective", "thinned")
+def thinned(row, rng):
+    return row._replace(weights=row.weights * (rng.random(len(row.weights)) < 0.5))
+"""
+PREPARED = "data.sources=tokens"
 # The overrides of a run, after those of the run that it starts from.
 RUNS = {
     "gpt2-adamw-no-begin-token": [["model.family=gpt2", NO_BEGIN, FOREIGN]],
@@ -46,6 +55,25 @@ RUNS = {
     "llama-init-from": [
         ["run_dir=parent", "model.tie_embeddings=false", NO_BEGIN],
         ["init_from=parent", "seed=1", "optimizer.name=muon"],
+    ],
+    "experts-batch-stage": [
+        [
+            "model.family=mixtral",
+            "model.experts={count: 4, active: 2}",
+            "data.stages=[{start_step: 3, batch_size: 16}]",
+        ]
+    ],
+    "context-branch": [
+        ["run_dir=parent", "checkpoint.every=2", "checkpoint.keep=4"],
+        ["branch_from=parent/checkpoints/2", "data.seq_len=64"],
+    ],
+    "plugin-added-tokens-prepared": [
+        [
+            PREPARED,
+            "tokenizer={path: tokens, add_tokens: [<think>, </think>]}",
+            "plugins=[mylab.py]",
+            "data.objective=thinned",
+        ]
     ],
 }
 
@@ -77,6 +105,10 @@ def write(stages):
     Path("start.yaml").write_text(CONFIG)
     if NO_BEGIN in stages[0]:
         write_byte_tokens()
+    if PREPARED in stages[0]:
+        Path("mylab.py").write_text(PLUGIN)
+        shutil.copytree(CORPUS.parent / "tokens/tokenizer", "bytes")
+        run("prepare", "corpus.jsonl", "--tokenizer", "bytes", "--out", "tokens")
     for overrides in stages:
         run("train", "start.yaml", *overrides)
     lines = Path("run/metrics.jsonl").read_text().splitlines(keepends=True)
@@ -96,11 +128,13 @@ def write(stages):
         "first_values": {name: float(array.flat[0]) for name, array in exported.items()},
     }
     Path("expected.json").write_text(json.dumps(expected))
-    marker = Path("run/checkpoints/4/commit_success.txt")  # Orbax notes the whole path there.
-    marker.write_text(marker.read_text().replace(f"{Path.cwd()}/", ""))
-    for name in ("start.yaml", "run/.lock"):
+    for name in ("checkpoints/4/commit_success.txt", "config.yaml", "run.json"):
+        path = Path("run", name)  # These may have whole paths.
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    for name in ("start.yaml", "run/.lock", "run/log.txt", "tokens/.lock"):
         Path(name).unlink(missing_ok=True)
-    for name in ("hf", "parent", "bytes", *([] if FOREIGN in stages[0] else ["llmc", "nanogpt"])):
+    unused = [] if FOREIGN in stages[0] else ["llmc", "nanogpt"]
+    for name in ("hf", "parent", "bytes", "__pycache__", *unused):
         shutil.rmtree(name, ignore_errors=True)
 
 

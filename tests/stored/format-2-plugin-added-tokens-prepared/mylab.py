@@ -1,0 +1,6 @@
+import jaxpt
+
+
+@jaxpt.register("objective", "thinned")
+def thinned(row, rng):
+    return row._replace(weights=row.weights * (rng.random(len(row.weights)) < 0.5))
