@@ -47,7 +47,7 @@ def load(model: Name, *, step: int | None = None) -> "Model":
 
     chips.prepare_runtime()
     found = find_model(str(model), step)
-    return Model.of(found.open(), found.run_format)
+    return Model.of(found.open(), found.predicts_first_token)
 
 
 def register(kind: str, name: str) -> Callable[[F], F]:

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 import jaxpt
 from jaxpt.job.show import rows_of_step
 from tests import commands, toy
+from tests.corpus.stores import write
 
 
 @pytest.fixture(params=sorted((commands.ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)
@@ -26,13 +27,18 @@ def format_of(run):
 
 
 @pytest.mark.end_to_end
-def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path):
+def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path, messages):
     rows = rows_of_step(jaxpt.load_config("run"), step=8)
     began_with, last = format_of("run"), toy.train("run")
 
     assert [row["tokens"] for row in rows] == expected["tokens_of_step_8"]
+    assert (began_with < 3, format_of("run")) == (True, 3)
+    assert rows_of_step(jaxpt.load_config("run"), step=8) == rows
+    if "shapes" in json.loads(Path("run/run.json").read_text()):
+        # Its steps 3 to 7 were pieced together from fragments, and step 8 began an epoch.
+        assert "It goes on with whole ones" in messages.text
+        return
     np.testing.assert_allclose(toy.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
-    assert format_of("run") == began_with
     if "eval_loss" in expected:
         assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
 
@@ -58,9 +64,15 @@ def test_a_stored_run_samples_and_exports(expected):
 @pytest.mark.parametrize(
     "expected", [commands.ROOT / "tests/stored/format-1-gpt2-adamw-no-begin-token"], indirect=True
 )
-def test_a_branch_keeps_the_format_of_its_parent_and_a_new_run_takes_the_newest(expected):
-    toy.train("run", "run_dir=branch", "branch_from=run/checkpoints/4")
+def test_a_branch_keeps_its_parents_batches_and_reads_a_new_source_as_new_runs_do(expected):
+    keys = ["run_dir=branch", "branch_from=run/checkpoints/4"]
+    toy.train("run", *keys)
     np.testing.assert_allclose(toy.losses(Path("branch")), expected["losses"], rtol=1e-4)
 
-    toy.train("run", "run_dir=new", "tokenizer.path=run", "train.steps=1")
-    assert (format_of("branch"), format_of("new")) == (1, 2)
+    write("new/train.csv", b"label,text\n" + b"".join(b"x,word %d\n" % n for n in range(99)))
+    write("new/test.txt", b"exam " * 99)
+    keys += ["run_dir=other", "data.sources.new={path: new, weight: 0}"]
+    config = jaxpt.load_config("run", [*keys, "data.stages=[{start_step: 5, weights: {new: 1}}]"])
+    shown = [each for row in rows_of_step(config, step=5) for each in row["documents"]]
+    assert {each["file"] for each in shown} == {"new/train.csv"}
+    assert not any("x," in each["text"] for each in shown)

@@ -74,7 +74,7 @@ def prepare(
     from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare
     from jaxpt.corpus.prepared import counts_in, open_prepared
-    from jaxpt.corpus.sources import warn_of_unknown
+    from jaxpt.corpus.sources import check_unknown
     from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
     from jaxpt.system.files import locate
@@ -91,7 +91,7 @@ def prepare(
     folder = locate(out)
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
         manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
-    warn_of_unknown(listing.name, open_prepared(folder, loaded), loaded)
+    check_unknown(listing.name, open_prepared(folder, loaded), loaded)
     counts = counts_in(manifest)
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
     print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

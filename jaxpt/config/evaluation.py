@@ -24,7 +24,8 @@ class EvalConfig(Section):
     """Also evaluate before step 1, as step 0: the baseline of a run that continues a model. A
     branch has no step 1 of its own, and keeps its parent's figures."""
     holdout: Share = 0.01
-    """The share at the end of each source that is never trained on. 0 turns the loss off."""
+    """The share of each source that is held out, up to about `max_tokens` as the run first reads
+    it. 0 turns the loss off."""
     sets: Annotated[dict[str, SetConfig], MayChange.ON_RESUME] = Field(default={})
     """Validation texts by name, each with a loss of its own. They are never trained on."""
     max_tokens: Annotated[Count, MayChange.ON_RESUME] = 1_000_000

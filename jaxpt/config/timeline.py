@@ -1,7 +1,10 @@
 """The batch's shape at each step of a run. A stage may change its size, and a branch its length."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from jaxpt.config.data import DataConfig
@@ -37,14 +40,28 @@ class Timeline:
         return cls((Shape(1, batch_size, seq_len),))
 
     def at(self, step: int) -> Shape:
-        return next(each for each in reversed(self.shapes) if each.start_step <= max(step, 1))
+        return self.shapes[self._number_at(step)]
 
     def rows(self, steps: int) -> int:
         """In all of the first `steps` steps."""
-        return sum(count * shape.batch_size for shape, count in self.spans(steps))
+        shape, (rows, _) = self.at(steps), self._before[self._number_at(steps)]
+        return rows + (steps + 1 - shape.start_step) * shape.batch_size
 
     def tokens(self, steps: int) -> int:
-        return sum(count * shape.tokens for shape, count in self.spans(steps))
+        shape, (_, tokens) = self.at(steps), self._before[self._number_at(steps)]
+        return tokens + (steps + 1 - shape.start_step) * shape.tokens
+
+    def _number_at(self, step: int) -> int:
+        return bisect_right(self.shapes, max(step, 1), key=lambda shape: shape.start_step) - 1
+
+    @cached_property
+    def _before(self) -> list[tuple[int, int]]:
+        """The rows and the tokens before each shape."""
+        sums = [(0, 0)]
+        for shape, later in pairwise(self.shapes):
+            (rows, tokens), steps = sums[-1], later.start_step - shape.start_step
+            sums.append((rows + steps * shape.batch_size, tokens + steps * shape.tokens))
+        return sums
 
     def spans(self, steps: int) -> Iterator[tuple[Shape, int]]:
         """Each shape of the first `steps` steps, and how many of them have it."""

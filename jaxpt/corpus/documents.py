@@ -23,11 +23,12 @@ from jaxpt.errors import UserError
 from jaxpt.system.console import log
 
 _PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILINE)
+_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")  # Corpora spell these for any tokenizer.
 
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
-    """The name of its file and the whole text, for every document that is not empty."""
-    spans, fragments = survey(list_files(paths), options).spans, []
+    """The name of its file and the whole text, of each document to score that is not empty."""
+    spans, fragments = survey(list_files(paths, scored=True), options).spans, []
     names = {span.number: span.file.name for span in spans}
     for document in read_documents(spans, options):
         fragments.append(document.text)
@@ -59,9 +60,12 @@ def too_many_bad(file: str, line: int, cause: str, allowed: int) -> UserError:
 
 
 def read_records(
-    span: Span, options: ReadOptions, advance: Advance = unwatched
+    span: Span, options: ReadOptions, advance: Advance = unwatched, end_token: str | None = None
 ) -> Iterator[Record]:
-    """All that a span holds."""
+    """All that a span holds. In plain text, a line that only spells an end token is no text."""
+    separators = [*_SEPARATORS, *filter(None, [end_token])]
+    if options.special_tokens == "parse" or span.file.rules.separators_as_text:
+        separators = []
     with open_stored(span.file) as stored:
         if span.format in ("parquet", "arrow"):
             yield from _rows(span, stored, options.text_key)
@@ -69,19 +73,37 @@ def read_records(
             return
         if span.format in ("csv", "tsv"):
             lines = _lines(_blocks(span, stored, "line", advance))
-            yield from csv_records(span.file, span.number, options.text_key, lines)
+            yield from csv_records(span.file, span.number, span.format, options.text_key, lines)
             return
         split = options.split if span.format == "text" else "line"
         first = span.start == 0
         for content, line, last in _blocks(span, stored, split, advance):
             content = _with_plain_newlines(content, first)
             if span.format == "jsonl":
-                yield from _objects(span, line, content, options.text_key)
+                records = _objects(span, line, content, options.text_key)
             elif split == "file":
-                yield from _text(span.number, line, content, first, last and not span.stop)
+                records = _text(span.number, line, content, first, last and not span.stop)
             else:
-                yield from _parts(span.number, line, content, split)
+                records = _parts(span.number, line, content, split)
+            if span.format == "text" and any(each.encode() in content for each in separators):
+                records = _divided(records, line, separators)
+            yield from records
             first = False
+
+
+def _divided(records: Iterable[Record], block_line: int, separators: list[str]) -> Iterator[Record]:
+    """A document ends at each line that is a separator."""
+    pattern = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, separators))})[ \t]*$\n?", re.M)
+    for record in records:
+        if not isinstance(record, Document) or len(texts := pattern.split(record.text)) == 1:
+            yield record
+            continue
+        line = record.line if record.first else block_line
+        for number, text in enumerate(texts, 1):
+            first, last = record.first or number > 1, record.last or number < len(texts)
+            if text.strip() or not (first and last):
+                yield Document(record.file, line if first else record.line, text, first, last)
+            line += text.count("\n") + 1
 
 
 def _blocks(span: Span, stored: IO[bytes], split: str, advance: Advance) -> Iterator[Block]:
@@ -155,7 +177,7 @@ def _objects(span: Span, first_line: int, content: bytes, key: str) -> Iterator[
         try:
             value = orjson.loads(record)
         except orjson.JSONDecodeError as error:
-            if span.file.run_format == 1 or not (value := _as_python_reads(record, key)):
+            if span.file.rules.strict_json or not (value := _as_python_reads(record, key)):
                 fault = f"invalid JSON at column {error.colno}: {error.msg}"
                 yield bad_record(file, line, encoding_fault(record) or fault, record)
                 continue
@@ -189,7 +211,7 @@ def _lines(blocks: Iterable[Block]) -> Iterator[str]:
 def _rows(span: Span, stored: IO[bytes], key: str) -> Iterator[Record]:
     records = partial(column_records, span.file, span.number, span.line, key)
     if span.format == "arrow":
-        with open_arrow(span.file, stored) as (schema, batches):
+        with open_arrow(span.file, stored, key) as (schema, batches):
             yield from records(schema, batches)
         return
     with open_parquet(span.file, stored) as parquet:

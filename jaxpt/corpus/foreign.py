@@ -111,7 +111,7 @@ def open_shard(file: Input, folder: Folder, format: str, tokenizer: Tokenizer) -
     if format == "auto":
         format = _format_of(file, folder, head)
     if format == "nanogpt":
-        dtype = _bare_type(head, tokenizer) if file.run_format > 1 else np.dtype("<u2")
+        dtype = np.dtype("<u2") if file.rules.narrow_ids else _bare_type(head, tokenizer)
         tokens = file.size // dtype.itemsize
         _require_size(file, tokens * dtype.itemsize, f"{8 * dtype.itemsize}-bit ids")
         return Shard(folder, file.path.name, tokens, dtype, tokenizer.end)

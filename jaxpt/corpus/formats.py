@@ -6,7 +6,7 @@ from collections import Counter
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.blocks import decompressed, open_stored
-from jaxpt.corpus.inputs import TABLES, Input, Listing
+from jaxpt.corpus.inputs import OTHER_SUFFIXES, TABLES, Input, Listing
 from jaxpt.corpus.listing import report_skipped
 from jaxpt.corpus.signatures import refuse_other_content
 from jaxpt.corpus.tables import ARROW_FILE, ARROW_STREAM, has_column
@@ -25,7 +25,7 @@ def text_files(listing: Listing, options: ReadOptions) -> list[Input]:
     """The files to read as text. Those that a folder holds for another purpose are named."""
     files = listing.files
     if options.format == "auto":
-        files = [file for file in files if file.chosen or file.named_format or not file.suffix]
+        files = list(filter(_may_be_text, files))
         files = _without_side_tables(files, options.text_key)
     names = {file.name for file in files}
     others = [file for file in listing.files if file.name not in names]
@@ -72,6 +72,19 @@ def format_of(file: Input, options: ReadOptions) -> str:
             f"with `jq -c '{program}'`, or leave it out by naming the other files with a glob."
         )
     return named or "text"
+
+
+def _may_be_text(file: Input) -> bool:
+    """A title such as `Mrs. Dalloway` has no extension, though it seems to."""
+    if file.chosen or file.named_format or not file.suffix:
+        return True
+    if file.suffix in OTHER_SUFFIXES or file.rules.lists_by_name:
+        return False
+    with open_stored(file) as stored, decompressed(file, stored) as stream:
+        head = stream.read(1 << 12)
+    # Text in another encoding is refused later, with its cause.
+    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return is_wide or not re.search(rb"[\x00-\x08\x0e-\x19]", head)
 
 
 def _without_side_tables(files: list[Input], key: str) -> list[Input]:

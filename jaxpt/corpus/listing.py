@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
@@ -17,23 +18,30 @@ from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Input, Listing
 from jaxpt.corpus.splits import held_out
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import is_local, locate
+from jaxpt.system.files import is_local, locate, read_json
 from jaxpt.system.library_errors import is_transient
 from jaxpt.system.redaction import without_secrets
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/]*")
 
 
 class MissingSource(UserError):
     """A path matches no file."""
 
 
-def list_files(paths: Sequence[str]) -> Listing:
-    """Each file once: path by path, and in order of name within a folder or a glob."""
-    finder, files = Finder(), []
-    for path in paths:
-        files += _without_held_out(path, finder.files(path))
-    return Listing(", ".join(paths), _each_once(files, finder.skipped), finder.skipped)
+def list_files(paths: Sequence[str], *, scored: bool = False) -> Listing:
+    """Each file once: path by path, and in order of name within a folder or a glob.
+
+    Of a dataset, that is the training split, or the others if the text is to be `scored`.
+    """
+    finder = Finder()
+    by_path = [_as_last_saved(finder.files(path), finder.skipped) for path in paths]
+    if scored:
+        files = [file for each in by_path for file in _held_out_splits(each)]
+    else:
+        files = _training_split([file for each in by_path for file in each])
+    return Listing(", ".join(paths), each_once(files, finder.skipped), finder.skipped)
 
 
 @lru_cache(maxsize=4)  # A source is listed for its tokenizer, and again for its tokens.
@@ -101,7 +109,8 @@ class Finder:
             if path.is_dir():
                 yield from self._walk(path, shown.rstrip("/"), above=())
             elif path.is_file():
-                yield _input(shown, path, path.fs.info(path.path), chosen=True)
+                file = _input(shown, path, path.fs.info(path.path), chosen=True)
+                yield file._replace(named=name == root.path)
             elif path.is_symlink() and not path.exists():
                 raise UserError(f"{shown}: is a link to nothing. Restore its target, or remove it.")
             else:
@@ -170,17 +179,54 @@ def _is_folder(path: UPath, entry: dict[str, Any]) -> bool:
     return entry["type"] == "directory" or bool(entry.get("islink") and path.is_dir())
 
 
-def _without_held_out(given: str, files: list[Input]) -> list[Input]:
-    """A dataset's training split. What a glob names is read, whichever split it is."""
+def _training_split(files: list[Input]) -> list[Input]:
     held = held_out(files)
-    report("Reading the training split only, and not %d", *(f.name for f in held if not f.chosen))
-    if named := [file.name for file in held if file.chosen]:
-        log.warning("%s matches held-out splits too, such as %s.", given, named[0])
-    skipped = {file.name for file in held if not file.chosen}
-    return [file for file in files if file.name not in skipped]
+    if named := [file.name for file in files if file.named and file.name in held]:
+        raise UserError(
+            f"{named[0]}: is named as a held-out split, and is given beside training text. Leave "
+            "it out. To train on it, rename it or make it a source of its own."
+        )
+    report("Reading the training split only, and not %d", *sorted(held))
+    return [file for file in files if file.name not in held]
 
 
-def _each_once(files: list[Input], skipped: list[str]) -> list[Input]:
+def _held_out_splits(files: list[Input]) -> list[Input]:
+    held = held_out(files)
+    report("Reading only the %d of the held-out splits", *sorted(held))
+    return [file for file in files if file.name in held] or files
+
+
+def _as_last_saved(files: list[Input], skipped: list[str]) -> list[Input]:
+    """A dataset that is saved again in fewer shards leaves its earlier ones in the folder."""
+    arrows = [file for file in files if file.suffix == ".arrow" and not file.named]
+    lists = {folder: _own_list(folder) for folder in {file.path.parent for file in arrows}}
+    stale = {f.name for f in arrows if (own := lists[f.path.parent]) and f.path.name not in own}
+    skipped += sorted(stale)
+    files = [file for file in files if file.name not in stale]
+    firsts: dict[str, re.Match[str]] = {}
+    for found in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
+        if (first := firsts.setdefault(found[1], found))[2] != found[2]:
+            raise UserError(
+                f"{first[0]} and {found[0]} are shards of two savings of one dataset. Remove the "
+                f"older ones, or choose with a glob such as '{found[1]}*-of-{found[2]}*'."
+            )
+    return files
+
+
+def _own_list(folder: UPath) -> set[str]:
+    """The shards that a `save_to_disk` folder says it has. Any other folder lists none."""
+    if not ((path := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+        return set()
+    try:
+        names = {each["filename"] for each in read_json(path).get("_data_files", [])}
+    except (KeyError, TypeError):
+        raise UserError(f"{path}: its list of files is damaged. Save the dataset again.") from None
+    if missing := sorted(names - _entries(folder).keys()):
+        raise UserError(f"{path}: lists {missing[0]}, which is missing. Copy or save it again.")
+    return names
+
+
+def each_once(files: list[Input], skipped: list[str]) -> list[Input]:
     """Of the names that links give one file, the first that says what it holds."""
 
     def telling(file: Input) -> bool:

@@ -11,7 +11,8 @@ def shared_files(stores: Mapping[str, TokenStore]) -> dict[tuple[str, str], str]
     shared: dict[tuple[str, str], str] = {}
     for name, store in stores.items() if len(stores) > 1 else ():
         for file in store.made_from:
-            for mark in filter(None, (str(file.path.resolve()), file.digest, store.fingerprint)):
+            real = None if isinstance(file.path, str) else str(file.path.resolve())
+            for mark in filter(None, (real, file.digest, store.fingerprint)):
                 if (first := readers.setdefault((mark, file.text_key), name)) != name:
                     shared.setdefault((first, name), str(file.path))
     return shared

@@ -12,8 +12,14 @@ from upath import UPath
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, read_records
-from jaxpt.corpus.inputs import UNFINISHED
-from jaxpt.corpus.prepared import FORMAT_VERSION, dtype_for, file_sizes, write_shard
+from jaxpt.corpus.inputs import UNFINISHED, Rules
+from jaxpt.corpus.prepared import (
+    FORMAT_VERSION,
+    dtype_for,
+    file_sizes,
+    write_shard,
+    write_stretches,
+)
 from jaxpt.corpus.records import Bad, Document, Record
 from jaxpt.corpus.survey import Span, digest_of, grouped
 from jaxpt.corpus.workers import Advance
@@ -35,7 +41,7 @@ class Job:
     """The fingerprint of the one in `out`."""
     options: ReadOptions
     piece_bytes: int
-    run_format: int
+    rules: Rules
 
     def run_elsewhere(self, advance: Advance, piece: tuple[int, list[Span]]) -> list[Receipt]:
         """`run`, in a process that loads the tokenizer once for all of its pieces."""
@@ -46,8 +52,11 @@ class Job:
     ) -> list[Receipt]:
         """Write the shards of a piece that are not there yet. Stops at one bad record too many."""
         number, spans = piece
-        key = digest_of(spans, self.options, self.piece_bytes, self.tokenizer, FORMAT_VERSION)
-        records = chain.from_iterable(read_records(span, self.options, advance) for span in spans)
+        settings = (self.piece_bytes, self.tokenizer, FORMAT_VERSION, list(self.rules))
+        key, end = digest_of(spans, self.options, *settings), tokenizer.decode([tokenizer.end])
+        records = chain.from_iterable(
+            read_records(span, self.options, advance, end) for span in spans
+        )
         batches = grouped(_shortened(records), _weight, _BATCH_CHARACTERS)
         receipts, allowed = [], self.options.max_bad
         for part, first in enumerate(batches):
@@ -78,15 +87,11 @@ class Job:
             draft.add(batch)
             if len(draft.rejected) > allowed:
                 return {"rejected": draft.rejected}
-        receipt = {"key": key, "run_format": self.run_format, **draft.write(self.out, name)}
+        receipt = {"key": key, **draft.write(self.out, name)}
         write_json(path, receipt)
         return receipt
 
     def _holds(self, receipt: Receipt, dtype: np.dtype) -> bool:
-        # What format 1 read whole, format 2 reads the same; the reverse need not be so.
-        made_by = receipt.get("run_format", 1)
-        if made_by != self.run_format and (made_by > 1 or receipt["rejected"]):
-            return False
         sizes = file_sizes(receipt["shard"], dtype) if receipt["shard"] else {}
         paths = {self.out / name: size for name, size in sizes.items()}
         return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
@@ -130,7 +135,7 @@ class _Draft:
         self.rejected: list[list[Any]] = []
         self.documents = self.empty = self.ends = self.spelt_ends = self.lost = 0
         self.spelling = tokenizer.decode([tokenizer.end])
-        self.continues = False
+        self.continues = self.runs_on = False
 
     def add(self, records: list[Record]) -> None:
         self.rejected += [list(record) for record in records if isinstance(record, Bad)]
@@ -153,6 +158,7 @@ class _Draft:
                 self.ids.fromlist(ids)
             else:
                 self.ids.frombytes(np.asarray(ids, self.dtype).tobytes())
+            self.runs_on = not document.last
             if document.last:
                 self.ends += 1
                 self.ids.append(self.tokenizer.end)
@@ -193,5 +199,6 @@ class _Draft:
         if len(ids):
             places = np.frombuffer(self.places, np.int64).reshape(-1, 3)
             shard = {**write_shard(out, name, ids, places), "continues": self.continues}
+            shard |= write_stretches(out, name, ids, places[:, 0], self.continues, self.runs_on)
         counts = {"documents": self.documents, "empty": self.empty, "spelt_ends": self.spelt_ends}
         return {"shard": shard, **counts, "lost_bytes": self.lost, "rejected": self.rejected}

@@ -23,6 +23,7 @@ from jaxpt.corpus.prepared import (
     fingerprint_of,
     is_prepared,
     read_manifest,
+    seams_of,
 )
 from jaxpt.corpus.records import Bad
 from jaxpt.corpus.survey import Corpus
@@ -44,7 +45,7 @@ from jaxpt.tokenizer import Tokenizer
 
 # With less text, threads are done before processes make up their start.
 _WORTH_PROCESSES = 128 << 20
-_SHARD_FILE = re.compile(r"\.?\d{5,}-\d{3,}\.(bin|idx|sum|src)(\.partial)?")
+_SHARD_FILE = re.compile(r"\.?\d{5,}-\d{3,}\.(bin|idx|sum|src|hsh)(\.partial)?")
 
 
 def prepare(
@@ -148,7 +149,7 @@ def _receipts(
     sizes = [sum(span.size for span in piece) for piece in pieces]
     log.info("Tokenizing %s (%.1f MB).", corpus.name, sum(sizes) / 1e6)
     job = Job(
-        out.absolute(), tokenizer.fingerprint, corpus.options, corpus.piece_bytes, corpus.run_format
+        out.absolute(), tokenizer.fingerprint, corpus.options, corpus.piece_bytes, corpus.rules
     )
     large = len(pieces) > 1 and sum(span.text_size for span in corpus.spans) > _WORTH_PROCESSES
     task = job.run_elsewhere if cluster or large else partial(job.run, tokenizer)
@@ -198,9 +199,11 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         "fingerprint": fingerprint_of(shards),
         "tokenizer": {"name": for_sharing(tokenizer.name), "fingerprint": tokenizer.fingerprint},
         "corpus": corpus.digest,
-        "run_format": corpus.run_format,
         "dtype": dtype.str,
         "files": shared_names,
+        "file_digests": corpus.file_digests,
+        "text_key": corpus.options.text_key,
         "shards": shards,
     }
+    manifest["seams"] = seams_of(out, manifest, tokenizer.vocab_size)
     write_json(out / MANIFEST, manifest)

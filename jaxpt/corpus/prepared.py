@@ -11,11 +11,12 @@ import psutil
 import xxhash
 from upath import UPath
 
+from jaxpt.corpus import stretches
 from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
 from jaxpt.corpus.ranges import Folder, Range
 from jaxpt.corpus.store import Location, Shard, SourceFile, TokenStore
 from jaxpt.errors import UserError
-from jaxpt.system.files import is_local, read_json, require_format, write_whole
+from jaxpt.system.files import is_local, locate, read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.additions import extends
 
@@ -74,14 +75,49 @@ def write_shard(out: UPath, name: str, ids: np.ndarray, places: np.ndarray) -> E
     }
 
 
+def write_stretches(
+    out: UPath, name: str, ids: np.ndarray, starts: np.ndarray, continues: bool, runs_on: bool
+) -> Entry:
+    """List a shard's stretches, but for any that it shares with the shard before or after it."""
+    edges = stretches.edges_of(ids, starts)
+    edges = edges[int(continues) : len(edges) - runs_on]
+    entries = stretches.listed(stretches.stretches_between(ids, edges))
+    write_whole(out / f"{name}.hsh", entries.tobytes())
+    return {
+        "stretches": len(entries),
+        "lowest_hash": int(entries["hash"].min(initial=stretches.HASHES)),
+        "listed": edges[[0, -1]].tolist() if len(edges) else None,
+    }
+
+
+def seams_of(path: UPath, manifest: dict[str, Any], vocab_size: int) -> list[list[int]]:
+    """The stretches that no shard lists, as hash, start and stop."""
+    store = TokenStore(_shards(path, manifest, end=-1, doubled=False), vocab_size, "")
+    seams: list[list[int]] = []
+    offset = listed = 0
+    for entry in manifest["shards"]:
+        if entry["listed"]:
+            first, last = (offset + edge for edge in entry["listed"])
+            if first > listed:
+                ids = store.read(listed, first)
+                found = stretches.stretches_between(ids, stretches.edges_of(ids, np.array([0])))
+                seams += [[key, listed + low, listed + high] for key, low, high in found.tolist()]
+            listed = last
+        offset += entry["tokens"]
+    return seams
+
+
 def file_sizes(entry: Entry, dtype: np.dtype) -> dict[str, int]:
     name, tokens, sequences = entry["name"], entry["tokens"], entry["sequences"]
-    return {
+    sizes = {
         f"{name}.bin": tokens * dtype.itemsize,
         f"{name}.idx": MEGATRON_HEADER.size + 20 * sequences + 8,
         f"{name}.sum": -(-tokens // _CHECKED_TOKENS) * 8,
         f"{name}.src": 24 * sequences,
     }
+    if "stretches" in entry:
+        sizes[f"{name}.hsh"] = stretches.ENTRY.itemsize * entry["stretches"]
+    return sizes
 
 
 def fingerprint_of(entries: list[Entry]) -> str:
@@ -227,8 +263,23 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
     framed = tokenizer.begin is not None
     store = TokenStore(shards, tokenizer.vocab_size, manifest["fingerprint"], framed)
     store.corpus = manifest["corpus"]
-    store.made_from = [SourceFile(shards[0].path)]
+    store.stretches = _stretches_in(path, manifest)
+    store.made_from = [SourceFile(shards[0].path), *_text_files(manifest)]
     return store
+
+
+def _stretches_in(path: UPath, manifest: dict[str, Any]) -> stretches.Stretches | None:
+    if "seams" not in manifest:
+        return None
+    return stretches.Stretches(Folder(path), manifest["shards"], manifest["seams"])
+
+
+def _text_files(manifest: dict[str, Any]) -> list[SourceFile]:
+    """By their content, or else by the names that they had, if those are of this machine."""
+    if "file_digests" not in manifest:
+        return [SourceFile(locate(name)) for name in manifest["files"] if "://" not in name]
+    pairs = zip(manifest["files"], manifest["file_digests"], strict=True)
+    return [SourceFile(name, manifest["text_key"], digest) for name, digest in pairs]
 
 
 def _has_grown(tokenizer: Tokenizer, path: UPath, used: dict[str, str]) -> bool:
@@ -251,6 +302,8 @@ def damage_in(path: UPath) -> str | None:
         manifest = read_manifest(path)
         if manifest["rejected"] and not (path / REJECTED).exists():
             raise DamagedTokens(path / REJECTED, "it is gone")
+        if is_local(path) and (listed := _stretches_in(path, manifest)):
+            listed.check()
         for shard in _shards(path, manifest, end=-1, doubled=False) if is_local(path) else ():
             shard.places()
             for start in range(0, shard.tokens, step := 512 * _CHECKED_TOKENS):

@@ -25,6 +25,7 @@ class Folder:
     def __init__(self, path: UPath):
         self.path = path
         self._local = str(path.absolute()) if is_local(path) else None
+        self.remote = not self._local
         self.prefix = f"{path.path.rstrip('/')}/"
 
     @cached_property

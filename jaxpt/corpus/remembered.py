@@ -23,7 +23,7 @@ def remembered_survey(listing: Listing, options: ReadOptions, cache: UPath) -> C
     if None in versions:
         return survey_files(listing.name, files, options)
     places = [ascii(str(file.path.absolute())) for file in files]
-    settings = (options.format, files[0].run_format)
+    settings = (options.format, list(files[0].rules), Span._fields)
     path = cache / "surveys" / f"{digest_of((), options, settings, ascii(listing.name), places[0])}"
     state = digest_of((), options, places, versions, [file.size for file in files])
     with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError, LookupError):

@@ -29,7 +29,7 @@ _OTHER = {
 
 def refuse_other_content(file: Input, head: bytes) -> None:
     """Stop at a file whose content, which starts with `head`, no reader here is meant for."""
-    if file.run_format == 1:
+    if file.rules.any_content_as_text:
         return
     for signature, cause in _OTHER.items():
         if re.match(signature, head, re.DOTALL):

@@ -7,9 +7,9 @@ import numpy as np
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
-from jaxpt.corpus import format1
+from jaxpt.corpus import older_listings
 from jaxpt.corpus.foreign_checks import open_foreign
-from jaxpt.corpus.inputs import FORMATS, MANIFEST, RUN_FORMAT, TOKEN_SUFFIXES, Listing
+from jaxpt.corpus.inputs import DEFAULT_RULES, FORMATS, TOKEN_SUFFIXES, Listing, Rules
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.prepared import FORMAT_VERSION, is_prepared, open_prepared
@@ -20,49 +20,53 @@ from jaxpt.corpus.store import SourceFile, TokenStore
 from jaxpt.corpus.survey import Corpus, digest_of
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
-from jaxpt.system.files import locate, read_json, write_whole
+from jaxpt.system.files import locate, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 
-_STOCK = 1024  # Files of so few bytes are often alike by chance.
-_MOST_UNKNOWN = 0.01  # One unknown token often stands for a whole word or phrase.
+# One unknown token often stands for a whole word or phrase.
+_NOTABLY_UNKNOWN, _MOST_UNKNOWN = 0.01, 0.1
 
 
 def open_source(
-    source: SourceConfig, tokenizer: Tokenizer, cache: UPath, *, run_format: int = RUN_FORMAT
+    source: SourceConfig,
+    tokenizer: Tokenizer,
+    cache: UPath,
+    rules: Rules = DEFAULT_RULES,
+    *,
+    scored: bool = False,
 ) -> TokenStore:
-    """A source's tokens, as a run of this format reads them.
+    """A source's tokens: of a dataset, the training split, or the others if they are `scored`.
 
     A text's are kept in `cache`, by its content and the tokenizer's.
     """
     if folder := prepared_folder(source):
         _refuse_options(source, used=())
         store = open_prepared(folder, tokenizer)
-    elif _holds_tokens(source, listing := _listing(source, run_format)):
+    elif _holds_tokens(source, listing := _listing(source, rules, scored=scored)):
         _refuse_options(source, used=("format",))
         store = open_foreign(listing, source.format, tokenizer)
     else:
         corpus = remembered_survey(listing, source, cache)
-        folder = _cache_entry(corpus, tokenizer, cache)
+        settings = (corpus.digest, tokenizer.fingerprint, FORMAT_VERSION, list(rules))
+        reopen_if_damaged(folder := cache / "tokens" / digest_of((), source, *settings))
         prepare(corpus, tokenizer, folder)
         store = open_prepared(folder, tokenizer, [file.name for file in corpus.files])
         store.made_from = [
-            SourceFile(span.file.path, source.text_key, span.digest if span.size > _STOCK else None)
-            for span in corpus.spans
+            SourceFile(file.path, source.text_key, digest)
+            for file, digest in zip(corpus.files, corpus.file_digests, strict=True)
         ]
-    warn_of_unknown(source.path, store, tokenizer)
+    check_unknown(source.path, store, tokenizer, rules)
     return store
 
 
-def text_of(source: SourceConfig, cache: UPath, *, run_format: int = RUN_FORMAT) -> Corpus | None:
+def text_of(source: SourceConfig, cache: UPath) -> Corpus | None:
     """None if the source holds tokens."""
-    if prepared_folder(source) or _holds_tokens(source, listing := _listing(source, run_format)):
+    if prepared_folder(source) or _holds_tokens(source, listing := _listing(source)):
         return None
     return remembered_survey(listing, source, cache)
 
 
-def tokenizer_for(
-    sources: Sequence[SourceConfig], vocab_size: int, cache: UPath, *, run_format: int = RUN_FORMAT
-) -> Tokenizer:
+def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath) -> Tokenizer:
     """A tokenizer trained on an even sample of the sources, kept in `cache` by their content."""
     corpora = []
     for source in sources:
@@ -71,7 +75,7 @@ def tokenizer_for(
                 f"{source.path}: holds prepared tokens, so no tokenizer can be trained on it. "
                 f"Use theirs: set tokenizer.path to {source.path}, in place of vocab_size."
             )
-        if not (corpus := text_of(source, cache, run_format=run_format)):
+        if not (corpus := text_of(source, cache)):
             raise UserError(
                 f"{source.path}: holds tokens, so no tokenizer can be trained on it. "
                 "Set tokenizer.path to the one that made them, in place of vocab_size."
@@ -91,42 +95,38 @@ def tokenizer_for(
         raise UserError(f"{error} Delete {folder} to have it trained again.") from None
 
 
-def _cache_entry(corpus: Corpus, tokenizer: Tokenizer, cache: UPath) -> UPath:
-    """The folder for a text's tokens, which is sound, unfinished or absent."""
-    key = digest_of((), corpus.options, corpus.digest, tokenizer.fingerprint, FORMAT_VERSION)
-    reopen_if_damaged(folder := cache / "tokens" / key)
-    made = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
-    if made and made.get("run_format", 1) != corpus.run_format:
-        # Format 1 sets aside more JSON lines, so the two agree only where it sets aside none.
-        may_reject = corpus.options.max_bad if corpus.run_format == 1 else made["rejected"]
-        if may_reject and any(span.format == "jsonl" for span in corpus.spans):
-            reopen_if_damaged(folder := folder.with_name(f"{key}-{corpus.run_format}"))
-    return folder
-
-
-def warn_of_unknown(name: str, store: TokenStore, tokenizer: Tokenizer) -> None:
-    """Say so if much of an even sample of the tokens is the unknown token."""
-    if tokenizer.vocabulary.unknown is not None:
-        starts = range(0, store.tokens, max(4096, store.tokens // 16))
-        spans = [(at, min(at + 4096, store.tokens)) for at in starts]
-        with prefetched(each for span in spans for each in store.ranges(*span)):
-            ids = np.concatenate([store.read(*span) for span in spans])
-        report_unknown(name, float(np.mean(ids == tokenizer.vocabulary.unknown)), tokenizer)
+def check_unknown(
+    name: str, store: TokenStore, tokenizer: Tokenizer, rules: Rules = DEFAULT_RULES
+) -> None:
+    """Refuse a text if much of an even sample of its tokens is the unknown token."""
+    if (unknown := _unknown_of(tokenizer)) is None:
+        return
+    starts = range(0, store.tokens, max(4096, store.tokens // 16))
+    spans = [(at, min(at + 4096, store.tokens)) for at in starts]
+    with prefetched(each for span in spans for each in store.ranges(*span)):
+        ids = np.concatenate([store.read(*span) for span in spans])
+    if (share := float(np.mean(ids == unknown))) > _MOST_UNKNOWN and not rules.any_tokenizer:
+        raise UserError(_about_unknown(name, share, tokenizer, unknown))
+    report_unknown(name, share, tokenizer)
 
 
 def report_unknown(name: str, share: float, tokenizer: Tokenizer) -> None:
+    if share > _NOTABLY_UNKNOWN and (unknown := _unknown_of(tokenizer)) is not None:
+        log.warning("%s", _about_unknown(name, share, tokenizer, unknown))
+
+
+def _unknown_of(tokenizer: Tokenizer) -> int | None:
     unknown = tokenizer.vocabulary.unknown
-    if (
-        share > _MOST_UNKNOWN
-        and unknown is not None
-        and unknown not in (tokenizer.begin, tokenizer.end)
-    ):
-        log.warning(
-            "%s: %.0f%% of its tokens are %s, which stands for text that is unknown to %s and "
-            "is neither learned nor counted in bits per byte. Choose a tokenizer for this "
-            "language, or train one with tokenizer.vocab_size.",
-            *(name, 100 * share, tokenizer.vocabulary.pieces[unknown], tokenizer.name),
-        )
+    return None if unknown in (tokenizer.begin, tokenizer.end) else unknown
+
+
+def _about_unknown(name: str, share: float, tokenizer: Tokenizer, unknown: int) -> str:
+    return (
+        f"{name}: {share:.0%} of its tokens are {tokenizer.vocabulary.pieces[unknown]}, which "
+        f"stands for text that is unknown to {tokenizer.name} and is neither learned nor counted "
+        "in bits per byte. Choose a tokenizer for this language, or train one with "
+        "tokenizer.vocab_size."
+    )
 
 
 def prepared_folder(source: SourceConfig) -> UPath | None:
@@ -136,14 +136,16 @@ def prepared_folder(source: SourceConfig) -> UPath | None:
     return folder if is_prepared(folder) else None
 
 
-def _listing(source: SourceConfig, run_format: int) -> Listing:
+def _listing(source: SourceConfig, rules: Rules = DEFAULT_RULES, scored: bool = False) -> Listing:
     """The source's files. Megatron's users name a pair by its prefix or by its index."""
     path = source.path
     if not path.startswith("builtin:"):
         tokens = f"{path.removesuffix('.idx')}.bin"
         if (path.endswith(".idx") or not locate(path).exists()) and locate(tokens).exists():
             path = tokens
-    return format1.list_files(path) if run_format == 1 else list_files([path])
+    if rules.lists_by_name:
+        return older_listings.list_files(path, rules)
+    return list_files([path], scored=scored)
 
 
 def _holds_tokens(source: SourceConfig, listing: Listing) -> bool:

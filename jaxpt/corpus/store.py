@@ -10,6 +10,7 @@ import numpy as np
 from upath import UPath
 
 from jaxpt.corpus.ranges import Folder, Range
+from jaxpt.corpus.stretches import Stretches
 from jaxpt.errors import UserError
 from jaxpt.system.files import is_local
 
@@ -24,7 +25,8 @@ class Location(NamedTuple):
 class SourceFile(NamedTuple):
     """A file that a source's tokens were read or made from."""
 
-    path: UPath
+    path: UPath | str
+    """Only a name, if the file may be elsewhere or have changed by now."""
     text_key: str = "text"
     digest: str | None = None
 
@@ -80,6 +82,8 @@ class TokenStore:
         """Whether each document starts with the begin token and finishes with the end token."""
         self.corpus: str | None = None
         """Stands for the text, whatever the tokenizer. None for other tools' tokens."""
+        self.stretches: Stretches | None = None
+        """None where the tokens came without a list of them."""
         self.made_from: list[SourceFile] = []
 
     def ranges(self, start: int, stop: int) -> list[Range]:

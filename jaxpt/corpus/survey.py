@@ -17,7 +17,7 @@ import xxhash
 from jaxpt.config.data import ReadOptions, TextFormat
 from jaxpt.corpus.blocks import BLOCK_BYTES, open_stored, read_blocks
 from jaxpt.corpus.formats import format_of, text_files
-from jaxpt.corpus.inputs import Input, Listing
+from jaxpt.corpus.inputs import Input, Listing, Rules
 from jaxpt.corpus.tables import open_parquet
 from jaxpt.corpus.workers import Advance, in_order, threads
 from jaxpt.errors import UserError
@@ -39,6 +39,8 @@ class Span(NamedTuple):
     size: int
     """Its share of the file's stored bytes."""
     digest: str
+    file_digest: str = ""
+    """Of the whole file, where that is not `digest`. A file's last span has it."""
 
     @property
     def text_size(self) -> int:
@@ -61,8 +63,14 @@ class Corpus:
         return list(grouped(self.spans, lambda span: span.text_size, self.piece_bytes))
 
     @property
-    def run_format(self) -> int:
-        return self.files[0].run_format
+    def rules(self) -> Rules:
+        return self.files[0].rules
+
+    @property
+    def file_digests(self) -> list[str | None]:
+        """Of each file's whole content. An empty file has none."""
+        last = {span.number: span.file_digest or span.digest for span in self.spans}
+        return [last.get(number) if file.size else None for number, file in enumerate(self.files)]
 
     @property
     def digest(self) -> str:
@@ -151,16 +159,17 @@ def _hash(stored: IO[bytes], advance: Advance) -> str:
 def _byte_ranges(
     span: Span, stored: IO[bytes], split: str, limit: int, advance: Advance
 ) -> Iterator[Span]:
-    digest, size = xxhash.xxh3_128(), 0
+    whole, digest, size = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
     for block in read_blocks(span.file.name, stored, split, 1, span.file.size):
         if size >= limit:
             yield span._replace(stop=span.start + size, size=size, digest=digest.hexdigest())
             span = span._replace(start=span.start + size, line=block.line)
             digest, size = xxhash.xxh3_128(), 0
         digest.update(block.content)
+        whole.update(block.content)
         size += len(block.content)
         advance(len(block.content))
-    yield span._replace(size=size, digest=digest.hexdigest())
+    yield span._replace(size=size, digest=digest.hexdigest(), file_digest=whole.hexdigest())
 
 
 def _row_groups(whole: Span, stored: IO[bytes], limit: int) -> Iterator[Span]:

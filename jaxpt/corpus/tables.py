@@ -15,6 +15,8 @@ from jaxpt.errors import UserError
 from jaxpt.system.library_errors import is_transient
 
 ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_END_OF_STREAM = ARROW_STREAM + bytes(4)
+_ROWS_AT_ONCE = 64
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # A lone column's text may hold any of the others without quotes.
@@ -32,16 +34,38 @@ def open_parquet(file: Input, stored: IO[bytes]) -> Iterator[Any]:
 
 
 @contextmanager
-def open_arrow(file: Input, stored: IO[bytes]) -> Iterator[tuple[Any, Iterable[Any]]]:
+def open_arrow(file: Input, stored: IO[bytes], key: str) -> Iterator[tuple[Any, Iterable[Any]]]:
     """The schema and the batches of a Feather file, or of a stream such as `datasets` saves."""
     import pyarrow.ipc
 
     with _explained(file, "Arrow"):
         is_file = stored.read(len(ARROW_FILE)) == ARROW_FILE
         stored.seek(0)
-        reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(stored)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        yield reader.schema, batches
+        if is_file:
+            schema = pyarrow.ipc.open_file(stored).schema
+            only = pyarrow.ipc.IpcReadOptions(included_fields=schema.get_all_field_indices(key))
+            reader = pyarrow.ipc.open_file(stored, options=only)
+            yield schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = pyarrow.ipc.open_stream(stored)
+            is_first_only = file.rules.first_arrow_stream_only
+            yield reader.schema, reader if is_first_only else _joined_streams(file, stored, reader)
+
+
+def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any]:
+    """The batches of each stream in a file. Arrow itself takes any end for the first one's."""
+    import pyarrow.ipc
+
+    schema = reader.schema
+    while True:
+        yield from reader
+        stored.seek(stored.tell() - len(_END_OF_STREAM))
+        if stored.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise UserError(f"{file.name}: is damaged: it is cut short. Copy or save it again.")
+        if stored.tell() == file.size:
+            return
+        if (reader := pyarrow.ipc.open_stream(stored)).schema != schema:
+            raise UserError(f"{file.name}: joins tables with other columns. Give each its file.")
 
 
 def column_records(
@@ -50,10 +74,12 @@ def column_records(
     """The documents in Arrow's batches, which are read only once the schema has text at `key`."""
     if key not in schema.names:
         raise UserError(f"{file.name}: {no_such_key(key, schema.names)}.")
+    if schema.names.count(key) > 1:
+        raise UserError(f'{file.name}: more than one column is called "{key}". Rename the others.')
     kind = str(schema.field(key).type)
     if not re.match(r"(dictionary<values=)?(large_)?(string|binary)", kind):
         raise UserError(f'{file.name}: the column "{key}" holds {kind}, not text. Choose another.')
-    columns = (batch.column(key).cast("large_binary").to_pylist() for batch in batches)
+    columns = (_values(batch.column(key)) for batch in batches)
     for row, value in enumerate(chain.from_iterable(columns), first_row):
         if value is None:
             yield Bad(number, row, f'"{key}" is null', "")
@@ -66,7 +92,18 @@ def column_records(
                 yield bad_record(number, row, f'"{key}" is not UTF-8', value)
 
 
-def csv_records(file: Input, number: int, key: str, lines: Iterator[str]) -> Iterator[Record]:
+def _values(column: Any) -> Iterator[bytes | None]:
+    """A few at a time, since a batch may be large."""
+    words = column.dictionary.cast("large_binary") if hasattr(column, "dictionary") else None
+    for at in range(0, len(column), _ROWS_AT_ONCE):
+        some = column.slice(at, _ROWS_AT_ONCE)
+        some = some.cast("large_binary") if words is None else words.take(some.indices)
+        yield from some.to_pylist()
+
+
+def csv_records(
+    file: Input, number: int, format: str, key: str, lines: Iterator[str]
+) -> Iterator[Record]:
     """The documents under the heading `key`, each with the line on which its row starts."""
     above, heading = _heading(lines)
     delimiter, names = _columns(heading, key)
@@ -76,7 +113,8 @@ def csv_records(file: Input, number: int, key: str, lines: Iterator[str]) -> Ite
             "columns, start the file with one that does, or set the format to text."
         )
     dialect: dict[str, Any] = {"delimiter": delimiter}
-    if delimiter == "\t" and _is_unquoted(file):
+    is_tsv = delimiter == "\t" or (format == "tsv" and len(names) == 1)
+    if is_tsv and _is_unquoted(file, len(names)):
         dialect["quoting"] = csv.QUOTE_NONE
     if names[1:] and all(name.startswith(" ") for name in names[1:]):  # Typed as `id, text`.
         dialect["skipinitialspace"], names = True, [name.lstrip(" ") for name in names]
@@ -87,6 +125,11 @@ def csv_records(file: Input, number: int, key: str, lines: Iterator[str]) -> Ite
                 yield _csv_record(number, line, row, column, len(names), delimiter)
             line = above + 2 + reader.line_num
     except csv.Error as error:  # Where the row ends is unknown, so it cannot be set aside.
+        if "field limit" in str(error):
+            raise UserError(
+                f"{file.name}:{line}: a value in this row is over {MAX_RECORD_BYTES >> 20} MiB. "
+                "Divide it, or close its quotes if they are open."
+            ) from None
         raise UserError(
             f"{file.name}:{line}: this row's quotes do not pair up ({error}). Put its text in "
             'quotes, and write each " within it twice.'
@@ -95,7 +138,7 @@ def csv_records(file: Input, number: int, key: str, lines: Iterator[str]) -> Ite
 
 def has_column(file: Input, key: str) -> bool:
     if file.named_format == "arrow":
-        with open_stored(file) as stored, open_arrow(file, stored) as (schema, _):
+        with open_stored(file) as stored, open_arrow(file, stored, key) as (schema, _):
             return key in schema.names
     with _text_of(file) as lines:
         return _place_of(key, _columns(_heading(lines)[1], key)[1]) is not None
@@ -149,16 +192,34 @@ def _place_of(key: str, names: list[str]) -> int | None:
     return None
 
 
-def _is_unquoted(file: Input) -> bool:
+def _is_unquoted(file: Input, columns: int) -> bool:
     """Whether quotes are plain text in a TSV: spreadsheets escape them, but most scripts do not."""
+    joined = 0  # The first line that ends a row of several lines.
     with _text_of(file) as lines:
+        reader, line = _reader(lines, delimiter="\t"), 0
         try:
-            for _ in _reader(lines, delimiter="\t"):
-                pass
+            for row in reader:
+                if reader.line_num > line + 1 and not file.rules.tsv_quotes_join_rows:
+                    joined = joined or reader.line_num
+                    if columns > 1 and _is_whole_rows("\t".join(row), columns):
+                        return True
+                line = reader.line_num
         except csv.Error:
             with _text_of(file) as again:
                 return len({line.count("\t") for line in again if line.strip()}) == 1
+    if joined and columns == 1:
+        raise UserError(
+            f"{file.name}:{joined}: closes a quote that an earlier line opened. If those lines are "
+            "one value, set the format to csv. If each is a document, set it to text, with split "
+            "line, and take out the heading."
+        )
     return False
+
+
+def _is_whole_rows(text: str, columns: int) -> bool:
+    """Whether each line is a row, with no escaped quote to show that a writer did the quoting."""
+    lines = filter(str.strip, text.split("\n"))
+    return '"' not in text and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _csv_record(

@@ -1,17 +1,167 @@
-"""The rows that are scored and never trained on: a source's end, or a whole validation set."""
+"""Held-out text: a fair sample of each source, which no source of the run trains on.
 
-from collections.abc import Callable, Iterator
+A source's division is settled once, and recorded as one of these settings:
+
+- `scored` and `withheld`: the hashes of the stretches that it holds out, and of all that it does
+  not train on. Every stretch with a hash under `below` is withheld.
+- `windows` and `tokens`: so many tokens in evenly spread windows, where there is no list of
+  stretches.
+- `end`: its last so many tokens, or with None its last `eval.holdout`.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from jaxpt.corpus.store import TokenStore
+from jaxpt.corpus.stretches import HASHES, Stretches
 from jaxpt.data.batch import Batch
 from jaxpt.data.objectives import Objective
-from jaxpt.data.rows import Row, Rows, read_rows
+from jaxpt.data.order import derive
+from jaxpt.data.rows import Division, Row, RowAddress, Text, read_rows
+
+Settings = dict[str, Any]
+
+_WINDOW_TOKENS = 1024
+
+
+def divide(
+    stores: Mapping[str, TokenStore],
+    holdout: float,
+    max_tokens: int,
+    settled: Mapping[str, Settings],
+    parents: Sequence[Settings] = (),
+) -> dict[str, Division]:
+    """The sources that are `settled` stay as they are. The others fit in with them, and with what
+    was held out from the model that the run starts from, which `parents` gives."""
+    settings = dict(settled)
+    sampled: dict[str, tuple[Stretches, np.ndarray, int]] = {}
+    # Those with no list go first, so that the same tokens with a list can follow them.
+    for name, store in sorted(stores.items(), key=lambda item: bool(item[1].stretches)):
+        if name in settings:
+            continue
+        twins = (s for n, s in settings.items() if stores[n].fingerprint == store.fingerprint)
+        most = max(1, int(store.tokens * holdout)) if holdout else 0
+        if twin := next((each for each in twins if not is_by_content(each)), None):
+            settings[name] = twin
+        elif most and store.stretches and len(own := _lowest(store, most, max_tokens)):
+            sampled[name] = (store.stretches, *_unseen_by(parents, store.stretches, own))
+        else:
+            tokens = min(most, max_tokens)
+            settings[name] = {"windows": -(-tokens // _WINDOW_TOKENS), "tokens": tokens}
+    settings |= _fitted(sampled, stores, settings)
+    return {name: division_of(store, settings[name], holdout) for name, store in stores.items()}
+
+
+def is_by_content(settings: Settings) -> bool:
+    return "scored" in settings
+
+
+def division_of(store: TokenStore, settings: Settings, holdout: float) -> Division:
+    if is_by_content(settings):
+        assert store.stretches, "only tokens with a list of stretches are divided by content"
+        found = store.stretches.among(_hashes(settings["withheld"]))
+        scored = found[np.isin(found["hash"], _hashes(settings["scored"]))]
+        scored = scored[np.sort(np.unique(scored["hash"], return_index=True)[1])]
+        withheld, held_out = (Text(each[["start", "stop"]].tolist()) for each in (found, scored))
+    elif "windows" in settings:
+        count = settings["windows"]
+        length = settings["tokens"] // max(count, 1)
+        starts = [((2 * n + 1) * store.tokens // count - length) // 2 for n in range(count)]
+        withheld = held_out = Text((start, start + length) for start in starts)
+    else:
+        tokens = int(store.tokens * holdout) if settings["end"] is None else settings["end"]
+        withheld = held_out = Text([(store.tokens - tokens, store.tokens)])
+        settings = {"end": tokens}
+    return Division(withheld.rest_of(store.tokens), held_out, settings)
+
+
+def _lowest(store: TokenStore, most: int, max_tokens: int) -> np.ndarray:
+    """The lowest hashes, until they take `most` tokens from training or give `max_tokens` to score.
+
+    There are none if they would take far more: the text is tiny, or all copies of one page.
+    """
+    assert store.stretches
+    limit = 2 * HASHES * min(most, max_tokens) // store.tokens + 1
+    while True:
+        found = store.stretches.below(limit)
+        hashes, firsts, copies = np.unique(found["hash"], return_index=True, return_counts=True)
+        lengths = (found["stop"] - found["start"])[firsts]
+        taken = (lengths * copies).cumsum()
+        is_enough = (taken >= most) | (lengths.cumsum() >= max_tokens)
+        if is_enough.any() or limit >= HASHES:
+            break
+        limit *= 4
+    last = int(is_enough.argmax())
+    return hashes[: last + 1] if 2 * taken[last] <= store.tokens + most else hashes[:0]
+
+
+def _unseen_by(
+    parents: Sequence[Settings], stretches: Stretches, own: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """A source's choice, given what a parent has trained on; and the hash below which it has all.
+
+    If the source has text that the parent held out, then the parent has read others of its
+    stretches, but none with a hash as low as those.
+    """
+    below, inherited = int(own[-1]) + 1, []
+    for parent in filter(is_by_content, parents):
+        if len(shared := stretches.among(_hashes(parent["withheld"]))):
+            below = min(below, parent["below"])
+            inherited.append(shared["hash"])
+    return np.unique(np.concatenate([own[own < below], *inherited])), below
+
+
+def _fitted(
+    sampled: Mapping[str, tuple[Stretches, np.ndarray, int]],
+    stores: Mapping[str, TokenStore],
+    settled: Mapping[str, Settings],
+) -> dict[str, Settings]:
+    """Each new source withholds what any source scores, and scores nothing that is trained on."""
+    if not sampled:
+        return {}
+    chosen = np.unique(np.concatenate([hashes for _, hashes, _ in sampled.values()]))
+    trained = np.empty(0, np.int64)
+    for name, settings in settled.items():
+        withheld = _hashes(settings.get("withheld", ""))
+        if stretches := stores[name].stretches:
+            trained = np.union1d(trained, np.setdiff1d(stretches.among(chosen)["hash"], withheld))
+    others = [_hashes(settings.get("scored", "")) for settings in settled.values()]
+    scored = np.concatenate([np.setdiff1d(chosen, trained), *others])
+    return {
+        name: {
+            "below": min(below, int(np.intersect1d(own, trained).min(initial=below))),
+            "scored": _packed(np.setdiff1d(own, trained)),
+            "withheld": _packed(np.unique(stretches.among(scored)["hash"])),
+        }
+        for name, (stretches, own, below) in sampled.items()
+    }
+
+
+def _packed(hashes: np.ndarray) -> str:
+    return b64encode(hashes.astype("<i8").tobytes()).decode()
+
+
+def _hashes(packed: str) -> np.ndarray:
+    return np.frombuffer(b64decode(packed), "<i8")
 
 
 class HeldOutRows:
-    def __init__(self, rows: Rows, objective: Objective, max_tokens: int):
-        self._addresses, self._objective = rows.held_out_rows(max_tokens), objective
+    """The rows of a text to score: all of them, or evenly spaced ones if that is too many."""
+
+    def __init__(
+        self, store: TokenStore, objective: Objective, max_tokens: int, text: Text | None = None
+    ):
+        """Without a `text`, the whole store is scored."""
+        text, (window, stride, _) = text or Text([(0, store.tokens)]), objective.cut
+        starts = range(0, text.tokens - (window - stride), stride)
+        count = min(len(starts), -(-max_tokens // stride))
+        chosen = (starts[n * len(starts) // count] for n in range(count))
+        spans = [text.spans(at, min(at + window, text.tokens)) for at in chosen]
+        self._addresses = [RowAddress(store, s, derive("held out", s[0][0])) for s in spans]
+        self._objective = objective
         self._read: dict[int, Row] = {}
 
     def __call__(self, is_wanted: Callable[[int], bool]) -> Iterator[Batch[np.ndarray] | None]:

@@ -3,10 +3,11 @@
 import heapq
 import math
 import threading
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, pairwise
 
 from jaxpt.config.timeline import Timeline
 
@@ -63,6 +64,11 @@ class Mixture:
     def __init__(self, weights_by_stage: Mapping[int, Mapping[str, float]], timeline: Timeline):
         self._stages = {start: Quota(weights) for start, weights in weights_by_stage.items()}
         self.timeline = timeline
+        self._starts = list(self._stages)
+        self._used_before = {self._starts[0]: Counter[str]()}
+        for start, end in pairwise(self._starts):
+            counts = self._stages[start].counts(self._rows_in(start, end))
+            self._used_before[end] = self._used_before[start] + counts
         self._lock = threading.Lock()
         self._recent: deque[list[Draw]] = deque(maxlen=_NEARBY_STEPS)
         self._next_step, self._upcoming = 1, self.steps_from(1)
@@ -80,11 +86,9 @@ class Mixture:
 
     def rows_used(self, steps: int) -> Counter[str]:
         """How many rows each source has given after `steps` steps."""
-        ends = [*list(self._stages)[1:], steps + 1]
-        used: Counter[str] = Counter()
-        for (start, quota), end in zip(self._stages.items(), ends, strict=True):
-            used += quota.counts(self._rows_in(start, min(end, steps + 1)))
-        return used
+        start = self._starts[bisect_right(self._starts, steps + 1) - 1]
+        counts = self._stages[start].counts(self._rows_in(start, steps + 1))
+        return self._used_before[start] + counts
 
     def tokens_used(self, steps: int) -> Counter[str]:
         used: Counter[str] = Counter()
@@ -99,7 +103,7 @@ class Mixture:
         for (start, quota), end in zip(self._stages.items(), ends, strict=True):
             if (step := max(first, start)) >= end:
                 continue
-            before = self.rows_used(start - 1)
+            before = self._used_before[start]
             draws = quota.draws(quota.counts(self._rows_in(start, step)))
             while step < end:
                 rows = islice(draws, self.timeline.at(step).batch_size)

@@ -44,16 +44,22 @@ def blank(seq_len: int) -> Batch[np.ndarray]:
     return lay_out(zeros, zeros, zeros, zeros[:0], seq_len)
 
 
+def cut_of(seq_len: int, *, masked: bool) -> Cut:
+    if masked:  # A document that the window cuts gets its frame back: at both ends, and at a jump.
+        return Cut(window=seq_len - 3, stride=seq_len - 3, jump_tokens=2)
+    return Cut(window=seq_len + 1, stride=seq_len)
+
+
 class NextToken:
     """Predict each token from those before it, in its own document.
 
     Given `ids`, a document is predicted from its opening token up to its end token. Where the
     stream has just one token between two documents, that one serves as both: it is the end token
-    as a target, and the opening token as an input. Runs of format 1 give no `ids`.
+    as a target, and the opening token as an input. With no `ids`, that joint goes unscored.
     """
 
     def __init__(self, seq_len: int, mask_documents: bool, ids: TokenIds | None = None):
-        self.seq_len, self.cut = seq_len, Cut(window=seq_len + 1, stride=seq_len)
+        self.seq_len, self.cut = seq_len, cut_of(seq_len, masked=False)
         self.mask_documents, self.ids = mask_documents, ids
 
     def __call__(self, row: Row) -> Batch[np.ndarray]:
@@ -64,11 +70,10 @@ class NextToken:
             opening = ids.end if ids.begin is None else ids.begin
             ended = inputs[joints] == ids.end
             only_end = ended & (targets[joints] != ids.begin)
-            only_opening = ~ended & (targets[joints] == opening) & (starts != row.seam)
-            if row.gaps:
-                only_end, only_opening = np.array([only_end, only_opening]) & ~np.isin(
-                    starts, row.gaps
-                )
+            only_opening = ~ended & (targets[joints] == opening)
+            if row.jumps:
+                only_opening[starts.searchsorted(row.jumps)] = False
+                only_end[starts.searchsorted(row.midway)] = False
             inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
             weights[joints] = only_end | only_opening
             starts = np.unique(starts - only_end)
@@ -82,14 +87,15 @@ class MaskedTokens:
 
     def __init__(self, seq_len: int, mask_documents: bool, rate: float, ids: TokenIds):
         self.seq_len, self.mask_documents, self.rate = seq_len, mask_documents, rate
-        # A document that the window cuts gets its frame back: at both ends, and where it wraps.
-        self.cut = Cut(window=seq_len - 3, stride=seq_len - 3, gap_tokens=2)
-        self.ids = ids
+        self.cut, self.ids = cut_of(seq_len, masked=True), ids
         self._is_ordinary = ~np.isin(np.arange(ids.vocab_size), list(ids.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
     def __call__(self, row: Row) -> Batch[np.ndarray]:
-        pieces = [self._framed(piece) for piece in np.split(row.tokens, row.starts)]
+        pieces, room = [], self.seq_len - len(row.tokens)
+        for piece in np.split(row.tokens, row.starts):
+            pieces.append(self._framed(piece, room))
+            room -= len(pieces[-1]) - len(piece)
         targets = np.concatenate(pieces, dtype=np.int32)
         starts = np.cumsum([len(piece) for piece in pieces])[:-1]
 
@@ -106,10 +112,11 @@ class MaskedTokens:
         starts = starts if self.mask_documents else starts[:0]
         return lay_out(inputs, targets, weights, starts, self.seq_len)
 
-    def _framed(self, piece: np.ndarray) -> np.ndarray:
+    def _framed(self, piece: np.ndarray, room: int) -> np.ndarray:
+        """A row that jumps over held-out text may lack the room, and then keeps its text whole."""
         begin, end = self.ids.begin, self.ids.end
-        before = np.array([] if piece[0] == begin else [begin], np.int32)
-        after = np.array([] if piece[-1] == end else [end], np.int32)
+        before = np.array([] if piece[0] == begin else [begin], np.int32)[:room]
+        after = np.array([] if piece[-1] == end else [end], np.int32)[: room - len(before)]
         return np.concatenate([before, piece, after])
 
 

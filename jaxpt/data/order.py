@@ -1,7 +1,5 @@
 """Seeded choices that never change. Stored runs rely on them, so no library's shuffle is used."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import xxhash
 
@@ -24,30 +22,6 @@ def shuffled(index: int, count: int, seed: int) -> int:
         index = left << bits | right
         if index < count:
             return index
-
-
-def places_in_shuffle(count: int, seed: int, at_once: int) -> Iterator[np.ndarray]:
-    """The inverse of `shuffled`: the place of each item of range(count), some at a time."""
-    bits = _half_width(count)
-    halves = range(1 << bits)
-    tables = [
-        np.array([_noise(half, turn, seed) & halves[-1] for half in halves], np.int32)
-        for turn in reversed(range(_ROUNDS))
-    ]
-
-    def undone(items: np.ndarray) -> np.ndarray:
-        left, right = (items >> bits).astype(np.int32), (items & halves[-1]).astype(np.int32)
-        for table in tables:
-            left, right = right ^ table.take(left), left
-        return left.astype(np.int64) << bits | right
-
-    for start in range(0, count, at_once):
-        places = undone(np.arange(start, min(start + at_once, count)))
-        outside = np.flatnonzero(places >= count)
-        while len(outside):
-            places[outside] = undone(places[outside])
-            outside = outside[places[outside] >= count]
-        yield places
 
 
 def _half_width(count: int) -> int:

@@ -1,26 +1,68 @@
-"""One source as an endless sequence of rows, and its held-out end."""
+"""One source as an endless sequence of rows."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpt.corpus.ranges import prefetched
 from jaxpt.corpus.store import TokenStore
-from jaxpt.data.epochs import Circle, Epoch, Span, Unread
-from jaxpt.data.order import derive
+from jaxpt.data.order import derive, shuffled
+
+Span = tuple[int, int]
+
+
+class Text:
+    """Some parts of a store, end to end."""
+
+    def __init__(self, spans: Iterable[Span]):
+        """They are in order, and do not overlap."""
+        self._spans: list[Span] = []
+        for start, stop in spans:
+            if self._spans and self._spans[-1][1] == start:
+                start = self._spans.pop()[0]
+            if start < stop:
+                self._spans.append((start, stop))
+        self._offsets = [0, *accumulate(stop - start for start, stop in self._spans)]
+        self.tokens = self._offsets[-1]
+
+    def rest_of(self, tokens: int) -> "Text":
+        """The other parts of a store of so many tokens."""
+        edges = [0, *(edge for span in self._spans for edge in span), tokens]
+        return Text(zip(edges[::2], edges[1::2], strict=True))
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Where this text's tokens [start, stop) are in the store."""
+        found, number = [], bisect_right(self._offsets, start) - 1
+        while start < stop:
+            shift = self._spans[number][0] - self._offsets[number]
+            end = min(stop, self._offsets[number + 1])
+            found.append((start + shift, end + shift))
+            start, number = end, number + 1
+        return found
+
+
+class Division(NamedTuple):
+    """A source's tokens by their use. Copies of held-out text have none."""
+
+    training: Text
+    held_out: Text
+    settings: dict[str, Any]
+    """What a run records, to divide the source in the same way again."""
 
 
 class Row(NamedTuple):
     tokens: np.ndarray
     starts: np.ndarray
-    """Where in `tokens` a document begins, not counting 0."""
+    """Where in `tokens` a document, or a part of one, begins, not counting 0."""
     seed: int
     """For any random choice about this row; a new one each time the row comes round."""
-    seam: int = 0
-    """Where the row runs round to the start of the text, if it does. What precedes may be cut."""
-    gaps: Sequence[int] = ()
-    """Where it jumps over text that was read before. Both sides may be cut."""
+    jumps: Sequence[int] = ()
+    """Those starts at which the row jumps in the store. What precedes one may be cut."""
+    midway: Sequence[int] = ()
+    """Those jumps that land within a document."""
 
 
 class RowAddress(NamedTuple):
@@ -36,109 +78,131 @@ class Cut(NamedTuple):
 
     window: int
     stride: int
-    gap_tokens: int = 0
-    """The room that a row needs for each place where it jumps in the text."""
+    jump_tokens: int = 0
+    """What the objective adds to a row at each jump."""
+
+    def rows_in(self, tokens: int) -> int:
+        return max(0, (tokens - self.window) // self.stride + 1)
+
+
+class Position(NamedTuple):
+    """A row in the order that a seed gives."""
+
+    seed: int
+    epoch: int = 0
+    turn: int = 0
 
 
 class _Phase(NamedTuple):
-    """Rows of one length: the rest of an epoch begun at another length, then whole epochs."""
+    """Rows of one length."""
 
     first_row: int
     cut: Cut
-    rest: Epoch | None
-    first_epoch: int
+    epoch: int
+    turn: int
+    """Of its first row. Below 0, so many rows come before the epoch, from the end of the last."""
+    unread: tuple[int, int] = (0, 0)
+    """The tokens that those rows stand for: in all, and each."""
 
 
 class Rows:
     """Each epoch cuts a source's training text into sequences at a different starting point, and
     shuffles them. So the few tokens that fill no sequence differ each time.
 
-    When a branch changes their length, what is left of the epoch is cut anew. No text comes twice.
+    When a branch changes their length, a new epoch begins.
     """
 
-    def __init__(self, store: TokenStore, seed: int, holdout: float, cuts: Mapping[int, Cut]):
-        """`cuts` is by the number of the first row that has each."""
-        self.store, self.seed = store, seed
-        self.held_out = int(store.tokens * holdout)
-        self.held_out_mark = ""
+    def __init__(
+        self,
+        store: TokenStore,
+        division: Division,
+        start: Position,
+        cuts: Mapping[int, Cut],
+        fills_epoch_at: Collection[int] = (),
+    ):
+        """`cuts` is by the number of the first row that has each. At those of `fills_epoch_at`,
+        the new epoch waits for as many rows as the unread text of the last one would fill."""
+        self.store, self.division, self.start = store, division, start
+        self.tokens, self.held_out = division.training.tokens, division.held_out.tokens
+        self.held_out_mark = f"{derive(sorted(division.settings.items())):x}"
         """Tells apart the ways in which a share of one text may be held out."""
-        self.tokens = store.tokens - self.held_out
-        self._phases = [_Phase(0, cuts[0], None, 0)]
-        for first_row in sorted(cuts)[1:]:
-            self._phases.append(self._next_phase(first_row, cuts[first_row]))
+        self._phases = [_Phase(0, cuts[0], start.epoch, start.turn)]
+        for row in sorted(cuts)[1:]:
+            self._phases.append(self._next_phase(row, cuts[row], fills=row in fills_epoch_at))
         self.window, self.stride, _ = cut = self._phases[-1].cut
-        self.per_epoch = self._epoch(0, cut).rows
+        self.per_epoch = cut.rows_in(self.tokens)
 
-    def _epoch(self, number: int, cut: Cut) -> Epoch:
-        seed = derive(self.seed, number)
-        return Epoch(Circle(self.tokens, seed), seed, cut.window, cut.stride)
+    def _next_phase(self, first_row: int, cut: Cut, *, fills: bool) -> _Phase:
+        last, (_, epoch, turn) = self._phases[-1], self.position(first_row)
+        if not (turn and fills):
+            return _Phase(first_row, cut, epoch + bool(turn), 0)
+        tokens, stride = self.tokens, last.cut.stride
+        if self.is_filling(first_row):
+            (tokens, stride), turn = last.unread, first_row - last.first_row
+        unread = tokens - turn * stride
+        room = min(cut.jump_tokens * (cut.window // stride + 1), cut.stride - 1)
+        rows = Cut(cut.window - room, cut.stride - room).rows_in(unread)
+        return _Phase(first_row, cut, epoch + 1, -rows, (unread, cut.stride - room))
 
-    def _next_phase(self, first_row: int, cut: Cut) -> _Phase:
-        number, epoch, turn = self._find(first_row)
-        text = Unread(epoch, turn) if turn else epoch.text
-        if isinstance(text, Circle):
-            return _Phase(first_row, cut, None, number)
-        room = min(cut.gap_tokens * text.most_gaps(cut.window), cut.stride - 1)
-        rest = Epoch(text, derive(epoch.seed, "rest"), cut.window - room, cut.stride - room)
-        return _Phase(first_row, cut, rest, number + 1)
+    def _phase(self, index: int) -> _Phase:
+        return next(each for each in reversed(self._phases) if each.first_row <= index)
 
-    def _find(self, index: int) -> tuple[int, Epoch, int]:
-        """The number of a row's epoch, that epoch or the rest of it, and the row's turn in it."""
-        phase = next(each for each in reversed(self._phases) if each.first_row <= index)
-        turn = index - phase.first_row
-        if phase.rest:
-            if turn < phase.rest.rows:
-                return phase.first_epoch - 1, phase.rest, turn
-            turn -= phase.rest.rows
-        number, turn = divmod(turn, (self.tokens - phase.cut.window) // phase.cut.stride + 1)
-        return phase.first_epoch + number, self._epoch(phase.first_epoch + number, phase.cut), turn
+    def is_filling(self, index: int) -> bool:
+        """Whether a row is one of those for which a new epoch waits."""
+        phase = self._phase(index)
+        return phase.turn + index - phase.first_row < 0
 
-    @property
-    def pieced(self) -> Epoch | None:
-        """The rest of the epoch in which the length last changed."""
-        return self._phases[-1].rest
+    def position(self, index: int) -> Position:
+        phase = self._phase(index)
+        epochs, turn = divmod(phase.turn + index - phase.first_row, phase.cut.rows_in(self.tokens))
+        return Position(self.start.seed, phase.epoch + epochs, turn)
 
     def epochs(self, rows: int) -> float:
-        """How much of the text so many rows come to."""
-        number, epoch, turn = self._find(rows)
-        return number + 1 - (1 - turn / epoch.rows) * epoch.text.tokens / self.tokens
+        """How many times the text so many rows come to."""
+        ends = [*(phase.first_row for phase in self._phases[1:]), rows]
+        return sum(
+            max(0, min(end, rows) - phase.first_row) / phase.cut.rows_in(self.tokens)
+            for phase, end in zip(self._phases, ends, strict=True)
+        )
 
     def spans(self, index: int) -> list[Span]:
-        """The stretches of the store that row `index` reads. Nearly always there is one."""
-        _, epoch, turn = self._find(index)
-        return epoch.spans(turn)
+        """The parts of the store that row `index` reads. Nearly always there is one."""
+        (seed, epoch, turn), cut = self.position(index), self._phase(index).cut
+        seed, text = derive(seed, epoch), self.division.training
+        start = (seed + shuffled(turn, cut.rows_in(text.tokens), seed) * cut.stride) % text.tokens
+        if (stop := start + cut.window) <= text.tokens:
+            return text.spans(start, stop)
+        return text.spans(start, text.tokens) + text.spans(0, stop - text.tokens)
 
     def __getitem__(self, index: int) -> Row:
         return read_rows([self.locate(index)])[0]
 
     def locate(self, index: int) -> RowAddress:
-        return RowAddress(self.store, self.spans(index), derive(self.seed, "row", index))
-
-    def held_out_rows(self, max_tokens: int) -> list[RowAddress]:
-        """All of them, or evenly spaced ones if that is too many."""
-        end = self.store.tokens
-        starts = range(self.tokens, end - (self.window - self.stride), self.stride)
-        count = min(len(starts), -(-max_tokens // self.stride))
-        return [
-            RowAddress(self.store, [(at, min(at + self.window, end))], derive("held out", at))
-            for at in (starts[n * len(starts) // count] for n in range(count))
-        ]
+        return RowAddress(self.store, self.spans(index), derive(self.start.seed, "row", index))
 
 
 def read_rows(addresses: Sequence[RowAddress]) -> list[Row]:
     """Those in a bucket are fetched side by side."""
-    ranges = (r for store, spans, _ in addresses for span in spans for r in store.ranges(*span))
+    ranges = (
+        each
+        for store, spans, _ in addresses
+        for number, (start, stop) in enumerate(spans)
+        # The token before a jump's landing tells whether a document begins there.
+        for each in store.ranges(start - bool(number and start), stop)
+    )
     with prefetched(ranges):
         return [_read(*address) for address in addresses]
 
 
 def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
-    tokens, starts, length, seam, gaps = [], [], 0, 0, []
+    tokens, starts, length, jumps, midway = [], [], 0, [], []
     for start, stop in spans:
-        if length and start:
-            gaps.append(length)
-        seam = seam if start else length
+        if length:
+            jumps.append(length)
+            if start and not len(store.starts(start, start + 1)):
+                midway.append(length)
         tokens.append(store.read(start, stop))
         starts += [[length], store.starts(start + 1, stop) - start + length]
         length += stop - start
-    return Row(np.concatenate(tokens, dtype=np.int32), np.concatenate(starts)[1:], seed, seam, gaps)
+    ids = np.concatenate(tokens, dtype=np.int32)
+    return Row(ids, np.concatenate(starts)[1:], seed, jumps, midway)

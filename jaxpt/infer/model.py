@@ -12,7 +12,6 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxpt.convert.pretrained import Pretrained
-from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import opening_token
@@ -40,12 +39,12 @@ class Model:
     """Of the checkpoint that it was read from, if it is a run's."""
 
     @classmethod
-    def of(cls, pretrained: Pretrained, run_format: int = RUN_FORMAT) -> Self:
+    def of(cls, pretrained: Pretrained, predicts_first_token: bool = True) -> Self:
         """In float32, on one device."""
         network = Network(pretrained.config, pretrained.tokenizer.vocab_size)
         mesh = make_mesh(MeshShape(), jax.local_devices()[:1])
         params = network.place(pretrained.weight, mesh)
-        opening = opening_token(pretrained.tokenizer, run_format)
+        opening = opening_token(pretrained.tokenizer, predicts_first_token)
         parts = (network, pretrained.tokenizer, params, mesh, Compute(), opening)
         return cls(*parts, step=pretrained.step)
 

@@ -11,7 +11,6 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.plugins import is_registered
 from jaxpt.convert.huggingface_config import read_config
 from jaxpt.convert.pretrained import Pretrained
-from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log
@@ -26,14 +25,14 @@ class StoredModel(NamedTuple):
     run: RunDir | None = None
 
     @property
-    def run_format(self) -> int:
+    def predicts_first_token(self) -> bool:
         """Other trainers frame documents as new runs do."""
-        return self.run.format_version if self.run else RUN_FORMAT
+        return self.run.record()["predicts_first_token"] if self.run else True
 
 
-def opening_token(tokenizer: Tokenizer, run_format: int) -> int | None:
+def opening_token(tokenizer: Tokenizer, predicts_first_token: bool) -> int | None:
     """The token from which training predicted a document's first, if there was one."""
-    return tokenizer.end if tokenizer.begin is None and run_format > 1 else tokenizer.begin
+    return tokenizer.end if tokenizer.begin is None and predicts_first_token else tokenizer.begin
 
 
 def find_model(name: str, step: int | None = None, average: int = 1) -> StoredModel:
@@ -60,9 +59,9 @@ def find_model(name: str, step: int | None = None, average: int = 1) -> StoredMo
 def open_model(name: str, step: int | None = None, average: int = 1) -> Pretrained:
     """For use elsewhere, where a text with no begin token is taken to follow an end token."""
     model = (found := find_model(name, step, average)).open()
-    if opening_token(model.tokenizer, found.run_format) is None:
+    if opening_token(model.tokenizer, found.predicts_first_token) is None:
         log.warning(
-            "%s has format 1 and no begin token, so it never learned how a document starts. "
+            "%s has no begin token, and never learned how a document starts. "
             "An empty prompt, and lm-eval's perplexity, start from a token that is new to it.",
             name,
         )

@@ -11,7 +11,6 @@ from jaxpt.corpus.overlap import shared_files
 from jaxpt.corpus.sources import open_source
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.held_out import HeldOutRows
-from jaxpt.data.rows import Rows
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.evaluate.evaluations import held_out_loss, samples, set_losses
@@ -53,10 +52,7 @@ def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
     stores = hosts.first_then_others(functools.partial(_open_sets, config, inputs), remote_only)
     hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
     objective, most = inputs.batches.objective, config.eval.max_tokens
-    sets = {
-        name: HeldOutRows(Rows(store, 0, holdout=1, cuts={0: objective.cut}), objective, most)
-        for name, store in stores.items()
-    }
+    sets = {name: HeldOutRows(store, objective, most) for name, store in stores.items()}
     return functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
 
 
@@ -67,7 +63,7 @@ def _open_sets(
     for name, own in config.eval.sets.items():
         with _under(f"eval.sets.{name}"):
             stores[name] = (shared or {}).get(name) or open_source(
-                SourceConfig(**dict(own)), inputs.tokenizer, cache, run_format=inputs.run_format
+                SourceConfig(**dict(own)), inputs.tokenizer, cache, scored=True
             )
     if hosts.is_first():
         _refuse_trained_on(config, inputs, stores)
@@ -99,7 +95,9 @@ def model_at(
 ) -> Model:
     """On the run's own mesh. The next step uses its weights up."""
     parts = (step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
-    return Model(*parts, opening_token(inputs.tokenizer, inputs.run_format), between_launches)
+    return Model(
+        *parts, opening_token(inputs.tokenizer, inputs.predicts_first_token), between_launches
+    )
 
 
 def observers(

@@ -5,19 +5,27 @@ from typing import Any, NamedTuple
 
 from upath import UPath
 
+from jaxpt.config.data import SourceConfig
 from jaxpt.config.resume import afresh, typed
 from jaxpt.config.run import Config
 from jaxpt.config.timeline import Timeline
+from jaxpt.corpus.inputs import DEFAULT_RULES, Rules
+from jaxpt.corpus.overlap import shared_files
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore
-from jaxpt.data.batches import Batches
-from jaxpt.data.objectives import TokenIds
+from jaxpt.data.batches import Batches, rows_of
+from jaxpt.data.held_out import divide, division_of, is_by_content
+from jaxpt.data.mixture import Mixture
+from jaxpt.data.objectives import TokenIds, cut_of
+from jaxpt.data.order import derive
+from jaxpt.data.rows import Division, Position
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
 from jaxpt.infer.stored import find_model
-from jaxpt.runs.folder import RunDir
-from jaxpt.runs.migrate import FORMAT_VERSION
+from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.system.console import log
 from jaxpt.system.files import is_local, locate, user_cache
+from jaxpt.system.redaction import without_secrets
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.additions import with_tokens
 
@@ -26,32 +34,55 @@ _FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
     ["dropout", "init", "init_std", "rope_theta", "rope_scaling", "window"], True
 ) | {"experts": {"balance", "z_loss"}}
 
+Recorded = dict[str, Any]
+"""A source as run.json has it."""
+
 
 class Shared(NamedTuple):
     """What the first host hands to the others, so that it alone asks a bucket or the Hub."""
 
     tokenizer: Tokenizer
     stores: dict[str, TokenStore]
+    divisions: dict[str, Division]
+    starts: dict[str, Position]
 
 
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
     batches: Batches
-    run_format: int
+    rules: dict[str, list[str]]
+    """By source, the rules of reading that differ from the default."""
+    predicts_first_token: bool
+    fills_epoch_at: list[int]
 
     def shared(self) -> Shared:
-        stores = {name: rows.store for name, rows in self.batches.sources.items()}
-        return Shared(self.tokenizer, remote_only(stores))
+        sources = self.batches.sources.items()
+        return Shared(
+            self.tokenizer,
+            remote_only({name: rows.store for name, rows in sources}),
+            {name: rows.division for name, rows in sources},
+            {name: rows.start for name, rows in sources},
+        )
 
     def record(self) -> dict[str, Any]:
         """What run.json must hold for a later start to see the same batches."""
         sources = {
-            name: {"fingerprint": rows.store.fingerprint, "tokens": rows.store.tokens}
+            name: {
+                "fingerprint": rows.store.fingerprint,
+                "tokens": rows.store.tokens,
+                "rules": self.rules.get(name, []),
+                "start": rows.start._asdict(),
+                "held_out": rows.division.settings,
+            }
             for name, rows in self.batches.sources.items()
         }
-        tokenizer = self.tokenizer.fingerprint
-        return {"format_version": self.run_format, "tokenizer": tokenizer, "sources": sources}
+        return {
+            "tokenizer": self.tokenizer.fingerprint,
+            "sources": sources,
+            "predicts_first_token": self.predicts_first_token,
+            "fills_epoch_at": self.fills_epoch_at,
+        }
 
 
 def remote_only(stores: dict[str, TokenStore]) -> dict[str, TokenStore]:
@@ -68,42 +99,183 @@ def open_inputs(
     timeline: Timeline | None = None,
     shared: Shared | None = None,
 ) -> Inputs:
-    """In the format of the run `earlier`. If `compare`, with its tokenizer and its text so far."""
-    run_format = earlier.format_version if earlier else FORMAT_VERSION
-    init_from = None if earlier or shared else config.init_from
-    earlier = earlier if compare else None
-    cache = token_cache(config)
+    """As the run `earlier` settled them. If `compare`, with its tokenizer and its text so far."""
+    record = earlier.record() if earlier else {}
+    compared = earlier if compare else None
+    keeps_tokenizer = earlier and (compare or earlier.config().tokenizer == config.tokenizer)
+    own = earlier if keeps_tokenizer else None
+    tokenizer = shared.tokenizer if shared else _tokenizer_of(config, own)
+    if compared:  # Before the text is tokenized for nothing.
+        _require_same(compared, step, config, tokenizer, {})
+    if config.init_from and not (earlier or shared):
+        _require_same_model(config.init_from, config, tokenizer)
+    stores, settled = _open_stores(config, tokenizer, earlier, step, shared)
+    if compared:
+        _require_same(compared, step, config, tokenizer, stores)
+    if shared:
+        divisions, starts = shared.divisions, shared.starts
+    else:
+        parent = None if earlier else _parent_of(config)
+        divisions, starts = _settle(config, stores, settled, parent)
 
-    tokenizer, stores = shared or (given_tokenizer(config, earlier), {})
-    if not tokenizer:
-        sources = list(config.data.sources.values())
-        tokenizer = tokenizer_for(
-            sources, config.tokenizer.vocab_size or 0, cache, run_format=run_format
-        )
-        tokenizer = with_added_tokens(tokenizer, config)
-    if earlier:  # Before the text is tokenized for nothing.
-        _require_same(earlier, step, config, tokenizer, {})
-    if init_from:
-        _require_same_model(init_from, config, tokenizer)
-    stores = {
-        name: stores.get(name) or open_source(source, tokenizer, cache, run_format=run_format)
-        for name, source in config.data.sources.items()
-    }
-    if earlier:
-        _require_same(earlier, step, config, tokenizer, stores)
+    is_own = earlier and earlier.path == locate(config.run_dir)
+    fills_epoch_at = [each for each in record.get("fills_epoch_at", []) if is_own or each <= step]
+    predicts_first_token = record.get("predicts_first_token", True)
     batches = Batches(
         config.data,
         stores,
         TokenIds(*(getattr(tokenizer, name) for name in TokenIds._fields)),
         batch_size=config.train.batch_size,
-        holdout=config.eval.holdout,
         seed=config.seed,
-        run_format=run_format,
         timeline=timeline or Timeline.of(config.data, config.train.batch_size),
+        divisions=divisions,
+        starts=starts,
+        predicts_first_token=predicts_first_token,
+        fills_epoch_at=fills_epoch_at,
     )
+    used = batches.mixture.rows_used(step)
+    for name, rows in batches.sources.items():
+        if rows.is_filling(used[name]):
+            log.warning(
+                "data.sources.%s: when its context changed, this run began to piece sequences "
+                "together from fragments. It goes on with whole ones.",
+                name,
+            )
     if not config.model.causal:
         _check_masked_prompts(config, tokenizer)
-    return Inputs(tokenizer, batches, run_format)
+    rules = {name: source["rules"] for name, source in settled.items()}
+    return Inputs(tokenizer, batches, rules, predicts_first_token, fills_epoch_at)
+
+
+def _tokenizer_of(config: Config, earlier: RunDir | None) -> Tokenizer:
+    if given := given_tokenizer(config, earlier):
+        return given
+    sources = list(config.data.sources.values())
+    trained = tokenizer_for(sources, config.tokenizer.vocab_size or 0, token_cache(config))
+    return with_added_tokens(trained, config)
+
+
+def _open_stores(
+    config: Config, tokenizer: Tokenizer, earlier: RunDir | None, step: int, shared: Shared | None
+) -> tuple[dict[str, TokenStore], dict[str, Recorded]]:
+    """Each source's tokens, and the record of those that `earlier` had too. The others are new."""
+
+    def opened(name: str, source: SourceConfig, rules: Rules) -> TokenStore:
+        given = shared and shared.stores.get(name)
+        return given or open_source(source, tokenizer, token_cache(config), rules)
+
+    recorded = earlier.record()["sources"] if earlier else {}
+    paths = {n: each.path for n, each in earlier.config().data.sources.items()} if earlier else {}
+    stores, settled = {}, {}
+    for name, source in config.data.sources.items():
+        was_read = _was_read(config, name, step)
+        is_same = was_read or paths.get(name) == without_secrets(source.path)
+        old = recorded.get(name) if is_same else None
+        rules = Rules(**dict.fromkeys(old["rules"], True)) if old else DEFAULT_RULES
+        stores[name] = opened(name, source, rules)
+        if old and old["fingerprint"] == stores[name].fingerprint:
+            settled[name] = old
+        elif rules != DEFAULT_RULES and not was_read:
+            stores[name] = opened(name, source, DEFAULT_RULES)
+    return stores, settled
+
+
+def _was_read(config: Config, name: str, step: int) -> bool:
+    stages = config.data.weights_by_stage().items()
+    return any(weights.get(name) for start, weights in stages if start <= step)
+
+
+def _parent_of(config: Config) -> tuple[RunDir, int] | None:
+    """The run and the step that `init_from` names, if it names a run."""
+    if not config.init_from:
+        return None
+    folder, step = split_step(config.init_from)
+    run = RunDir(locate(folder))
+    return (run, step or run.newest_checkpoint() or 0) if run.started else None
+
+
+def _settle(
+    config: Config,
+    stores: dict[str, TokenStore],
+    settled: dict[str, Recorded],
+    parent: tuple[RunDir, int] | None,
+) -> tuple[dict[str, Division], dict[str, Position]]:
+    """What each source holds out, and where in its order it starts."""
+    holdout = config.eval.holdout
+    settings = {name: source["held_out"] for name, source in settled.items()}
+    starts = {name: Position(**old["start"]) for name, old in settled.items() if "start" in old}
+    for name, store in stores.items():
+        if is_by_content(settings.get(name, {})) and not store.stretches:
+            raise UserError(
+                f"data.sources.{name}: these tokens have no list of stretches, by which the run "
+                "finds its held-out text. Give the text, or prepare it again."
+            )
+    inherited = []
+    if parent:
+        inherited = [source["held_out"] for source in parent[0].record()["sources"].values()]
+        for name, store in stores.items():
+            if left := _as_left(*parent, store, config):
+                division, start = left
+                starts |= {name: start} if start else {}
+                if holdout and division.held_out.tokens:
+                    settings[name] = division.settings
+                elif holdout:
+                    log.warning(
+                        "%s held out none of data.sources.%s, so it may have trained on the text "
+                        "that this run holds out. For a fair figure, give eval.sets.",
+                        *(parent[0].path, name),
+                    )
+    divisions = divide(stores, holdout, config.eval.max_tokens, settings, inherited)
+    if holdout:
+        _check_overlaps(stores, divisions, settled)
+    return divisions, starts
+
+
+def _as_left(
+    run: RunDir, step: int, store: TokenStore, config: Config
+) -> tuple[Division, Position | None] | None:
+    """How a run divided these very tokens, and where one that follows it goes on in them.
+
+    Another seed asks for another order.
+    """
+    record, old = run.record(), run.config()
+    same = [n for n, each in record["sources"].items() if each["fingerprint"] == store.fingerprint]
+    mixture = Mixture(old.data.weights_by_stage(), run.timeline())
+    used = mixture.rows_used(step)
+    if (name := max(same, key=lambda each: used[each], default=None)) is None:
+        return None
+    source = record["sources"][name]
+    if is_by_content(source["held_out"]) and not store.stretches:
+        return None
+    division = division_of(store, source["held_out"], old.eval.holdout)
+    if config.seed != old.seed:
+        return division, None
+    start = Position(**source.get("start", {"seed": derive(old.seed, name)}))
+    rows = rows_of(old.data, mixture, name, store, division, start, record["fills_epoch_at"])
+    seed, epoch, turn = position = rows.position(used[name])
+    lengths = [(mixture.timeline.at(step).seq_len, old), (config.data.seq_len, config)]
+    was, now = (cut_of(n, masked=each.data.mask_rate is not None) for n, each in lengths)
+    is_cut_alike = was == now and bool(config.eval.holdout) == bool(division.held_out.tokens)
+    return division, position if is_cut_alike else Position(seed, epoch + bool(turn))
+
+
+def _check_overlaps(
+    stores: dict[str, TokenStore], divisions: dict[str, Division], settled: dict[str, Recorded]
+) -> None:
+    """Sources may share text if both know it by its content, or if they are divided alike."""
+    if all(is_by_content(division.settings) for division in divisions.values()):
+        return
+    for pair, file in shared_files(stores).items():
+        one, other = ((stores[name].fingerprint, divisions[name].settings) for name in pair)
+        if one == other or (is_by_content(one[1]) and is_by_content(other[1])):
+            continue
+        message = (
+            f"the sources {pair[0]} and {pair[1]} overlap: both read {file}. What one holds out, "
+            "the other would train on."
+        )
+        if not all(name in settled for name in pair):
+            raise UserError(f"data.sources: {message} Give each file to one source.")
+        log.warning("%s That flatters the held-out loss: go by eval.sets.", message)
 
 
 def token_cache(config: Config) -> UPath:
@@ -143,10 +315,9 @@ def _require_same(
             f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
             f"({tokenizer.name}).\n    To go on as before, add: {own}\n    {anew}"
         )
-    stages = [w for start, w in config.data.weights_by_stage().items() if start <= step]
     for name, store in stores.items():
         old = record["sources"].get(name)
-        if any(weights.get(name) for weights in stages) and old["fingerprint"] != store.fingerprint:
+        if _was_read(config, name, step) and old["fingerprint"] != store.fingerprint:
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "

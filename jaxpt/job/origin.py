@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxpt.config import plugins
-from jaxpt.config.resume import rewrites, typed
+from jaxpt.config.resume import rewrites
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.convert.pretrained import Pretrained, resized
@@ -65,7 +65,7 @@ class Origin:
 
 @dataclass
 class FromWeights(Origin):
-    """`init_from`: another model's weights, with a new optimizer and at the start of the data."""
+    """`init_from`: another model's weights, with a new optimizer."""
 
     name: str
 
@@ -82,8 +82,6 @@ class FromWeights(Origin):
         model = self._model  # Opening a run needs the devices, so it cannot be done `together`.
         with hosts.together():
             model.verify()
-        if self._stored.run:
-            _warn_of_replay(self._stored.run, config, inputs)
 
     def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
         network = train_step.network
@@ -211,21 +209,6 @@ def _keep_earlier_attempt(run: RunDir, step: int) -> None:
             "%s had reached step %d, but has no checkpoint, so it starts again from step %d. "
             "Its metrics and config so far are kept in %s.",
             *(run.path, reached, step, run.copy_history()),
-        )
-
-
-def _warn_of_replay(earlier: RunDir, config: Config, inputs: Inputs) -> None:
-    read = earlier.record()["sources"]
-    same = [
-        name
-        for name, rows in inputs.batches.sources.items()
-        if read.get(name, {}).get("fingerprint") == rows.store.fingerprint
-    ]
-    if same and earlier.config().seed == config.seed:
-        log.warning(
-            "%s read source %s with the same seed, so this run repeats its rows from the first. "
-            "branch_from would carry on where it was. For another order, add: %s",
-            *(earlier.path, same[0], typed({"seed": config.seed + 1})),
         )
 
 

@@ -35,11 +35,19 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
         source = inputs.batches.sources[name]
         row = source[index]
         places = [place for span in source.spans(index) for place in source.store.locations(*span)]
+        tokens, starts = row.tokens, row.starts
+        if inputs.batches.plugin:
+            [seen] = inputs.batches.rows([(name, index)])
+            if not np.array_equal(seen.inputs, inputs.batches.objective(row).inputs):
+                tokens = np.append(seen.inputs, seen.targets[-1])
+                starts = np.flatnonzero(np.diff(seen.segments)) + 1
+                if len(places) != len(starts) + 1:  # Its segments are no longer those documents.
+                    places, starts = places[:1], starts[:0]
         documents = [
-            {"file": place.file, "line": place.line, "text": inputs.tokenizer.decode(tokens)}
-            for place, tokens in zip(places, np.split(row.tokens, row.starts), strict=True)
+            {"file": place.file, "line": place.line, "text": inputs.tokenizer.decode(part)}
+            for place, part in zip(places, np.split(tokens, starts), strict=True)
         ]
-        shown.append({"source": name, "tokens": row.tokens.tolist(), "documents": documents})
+        shown.append({"source": name, "tokens": tokens.tolist(), "documents": documents})
     return shown
 
 

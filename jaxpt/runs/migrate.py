@@ -1,16 +1,39 @@
-"""The record of a run of any format, as today's code reads it."""
+"""The one place that knows a run's format. It spells out what an older one took for granted."""
 
 from typing import Any
 
 from upath import UPath
 
-from jaxpt.corpus.inputs import RUN_FORMAT
 from jaxpt.system.files import require_format
 
-FORMAT_VERSION = RUN_FORMAT
+FORMAT_VERSION = 3
+
+# By the last format that followed them. `corpus/inputs.py` says what each means.
+_RULES = {
+    1: ["lists_every_file", "tables_as_text", "any_content_as_text", "strict_json", "narrow_ids"],
+    2: [
+        "lists_by_name",
+        "tsv_quotes_join_rows",
+        "first_arrow_stream_only",
+        "separators_as_text",
+        "any_tokenizer",
+    ],
+}
 
 
 def migrated(record: dict[str, Any], folder: UPath) -> dict[str, Any]:
-    """`record` is the run.json of the run in `folder`."""
+    """The run.json of the run in `folder`, in today's format."""
     require_format(folder / "run.json", record.get("format_version"), FORMAT_VERSION)
-    return record
+    if (version := record["format_version"]) == FORMAT_VERSION:
+        return record
+    rules = [rule for last, each in _RULES.items() if version <= last for rule in each]
+    sources = {
+        name: source | {"rules": rules, "held_out": {"end": None}}
+        for name, source in record.get("sources", {}).items()
+    }
+    return record | {
+        "format_version": FORMAT_VERSION,
+        "sources": sources,
+        "predicts_first_token": version > 1,
+        "fills_epoch_at": [shape["start_step"] for shape in record.get("shapes", [])[1:]],
+    }

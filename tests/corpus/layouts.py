@@ -4,6 +4,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -22,6 +24,13 @@ class Layout(NamedTuple):
 
 def _line(text):
     return b'{"text": "%s"}\n' % text
+
+
+def arrow_stream(texts):
+    table, sink = pa.table({"id": range(len(texts)), "text": texts}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return sink.getvalue().to_pybytes()
 
 
 _NAN = _line(b"a") + b'{"text": "b", "score": NaN}\n'
@@ -47,6 +56,37 @@ MISREAD = {
     "nan": Layout({"path": "a.jsonl", "max_bad": 1}, {"a.jsonl": _NAN}, ["a", "b"]),
     "pointer": Layout({"path": "d"}, {"d/a.txt": b"a", "d/b.txt": POINTER}, None),
     "wide ids": Layout({"path": "d"}, {"d/train.bin": struct.pack("<2I", 97, 256)}, ["a"]),
+}
+_SPLITS = {"d/train.jsonl": _line(b"a"), "d/test.jsonl": _line(b"b")}
+_BOOKS = {"d/Mrs. Dalloway": b"a", "d/a.x1": b"\0", "d/testing.md": b"b", "d/training.md": b"c"}
+_SAVED_AGAIN = {
+    "d/data-00000-of-00001.arrow": arrow_stream(["a"]),
+    "d/data-00000-of-00002.arrow": arrow_stream(["b"]),
+    "d/state.json": b'{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}',
+    "d/dataset_info.json": b"{}",
+}
+_STORIES = "a\n<|endoftext|>\nb <|endoftext|>\n<|endoftext|>\n"
+# Each with the documents that format 2 reads.
+MISREAD_BY_BOTH = {
+    "splits by a glob": (Layout({"path": "d/*.jsonl"}, _SPLITS, ["a"]), ["b", "a"]),
+    "a test split with no train": (
+        Layout({"path": "d"}, {"d/all.jsonl": _line(b"a"), "d/test.jsonl": _line(b"b")}, ["a"]),
+        ["a", "b"],
+    ),
+    "books": (Layout({"path": "d"}, _BOOKS, ["a", "b", "c"]), ["c"]),
+    "saved again": (Layout({"path": "d"}, _SAVED_AGAIN, ["a"]), ["a", "b"]),
+    "joined streams": (
+        Layout({"path": "a"}, {"a": arrow_stream(["a"]) + arrow_stream(["b"])}, ["a", "b"]),
+        ["a"],
+    ),
+    "a speech over rows": (
+        Layout({"path": "a.tsv"}, {"a.tsv": b'id\ttext\n1\t"a\n2\tb\n3\tc"'}, ['"a', "b", 'c"']),
+        ["a\n2\tb\n3\tc"],
+    ),
+    "stories": (
+        Layout({"path": "a.txt"}, {"a.txt": _STORIES.encode()}, ["a\n", "b <|endoftext|>\n"]),
+        [_STORIES],
+    ),
 }
 READ_RIGHTLY = {
     "folder": Layout(

@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxpt.config.data import ReadOptions
-from jaxpt.corpus.documents import read_texts
+from jaxpt.corpus.documents import read_documents
+from jaxpt.corpus.inputs import Rules
+from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.ranges import Folder
 from jaxpt.corpus.store import Shard, TokenStore
+from jaxpt.corpus.survey import survey
+from jaxpt.runs.migrate import migrated
 from jaxpt.system.files import locate
 
 END = 256
@@ -64,7 +68,17 @@ def write(name, content):
 
 
 def read(*paths, **options):
-    return [text for _, text in read_texts(paths, ReadOptions(**options))]
+    """The documents that would be trained on."""
+    options, texts = ReadOptions(**options), []
+    for document in read_documents(survey(list_files(paths), options).spans, options):
+        texts.append(document.text if document.first else texts.pop() + document.text)
+    return list(filter(None, texts))
+
+
+def rules_of(version):
+    """Those by which a run of this format reads the sources that it has."""
+    record = migrated({"format_version": version, "sources": {"a": {"rules": []}}}, locate("run"))
+    return Rules(**dict.fromkeys(record["sources"]["a"]["rules"], True))
 
 
 def everything(store):

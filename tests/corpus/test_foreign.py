@@ -8,8 +8,8 @@ from jaxpt.config.data import SourceConfig
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
-from jaxpt.tokenizer import load_tokenizer
-from tests.corpus.stores import END, write_byte_tokenizer
+from jaxpt.tokenizer import load_tokenizer, train_tokenizer
+from tests.corpus.stores import END, prose, write_byte_tokenizer
 
 DOCUMENTS = [[*text, END] for text in (b"Gallia est", b"omnis", b"divisa")]
 
@@ -227,3 +227,14 @@ def test_the_fingerprint_follows_the_tokens_and_not_their_place(opened):
 
     assert opened(megatron(DOCUMENTS, "moved")).fingerprint == first
     assert opened(megatron(DOCUMENTS[::-1])).fingerprint != first
+
+
+def test_ids_of_characters_or_of_another_tokenizer_are_refused(opened):
+    text = " ".join(prose(100, 20))
+    ours, other = (train_tokenizer(prose(300, 20, seed), 600) for seed in (0, 1))
+    characters = np.unique(list(text), return_inverse=True)[1] + 300
+
+    assert opened(write("train.bin", flat([ours.encode(text)], "<u2")), ours).tokens > 1000
+    for ids in (characters, other.encode(text)):
+        with pytest.raises(UserError, match=r"these ids are not as .* would give them"):
+            opened(write("train.bin", flat([ids, [ours.end]], "<u2")), ours)

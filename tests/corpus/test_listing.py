@@ -9,7 +9,7 @@ from jaxpt.corpus.listing import list_files, report
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
-from tests.corpus.stores import jsonl, prose, read, write
+from tests.corpus.stores import jsonl, prose, read, rules_of, write
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +40,12 @@ def listed(*paths):
         ("split=train/part-0.parquet", "split=test/part-0.parquet"),
         ("train.csv", "test_hard.csv"),
         ("train_data.tsv", "dev_data.tsv"),
+        ("train.en", "test.en"),
+        ("train/a.md", "test/a.md"),
+        ("corpus.jsonl", "test.jsonl"),
+        ("corpus.txt", "corpus_val.txt"),
+        ("a/train.txt", "b/test.txt"),
+        ("books/a.txt", "validation/a.txt"),
     ],
 )
 def test_a_dataset_gives_its_training_split_and_says_so(training, held_out, messages):
@@ -48,7 +54,10 @@ def test_a_dataset_gives_its_training_split_and_says_so(training, held_out, mess
 
     assert listed("d") == [training]
     assert f"training split only, and not 1: d/{held_out}." in messages.text
-    assert listed("d", f"d/{held_out}") == [training, held_out]
+    assert listed("d/**/*.*") == [training]
+    assert [file.name for file in list_files(["d"], scored=True).files] == [f"d/{held_out}"]
+    with pytest.raises(UserError, match="is named as a held-out split"):
+        listed(f"d/{training}", f"d/{held_out}")
     assert listed("alone") == [f"alone/{held_out}"]
 
 
@@ -59,7 +68,7 @@ def test_a_dataset_gives_its_training_split_and_says_so(training, held_out, mess
         ("a driving test.txt", "the night train.txt"),
         ("contest.txt", "contrain.txt"),
         ("test.py", "train.py"),
-        ("a/train.txt", "b/test.txt"),
+        ("evaluation-metrics.md", "test.md", "testing.md", "training.md"),
         ("test.jsonl", "validation.jsonl"),
         ("checksum.txt", "license_to_kill.txt", "notice.txt", "readme_corpus.jsonl", "state.json"),
     ],
@@ -70,11 +79,19 @@ def test_documents_are_not_taken_for_splits_or_notes(names):
     assert listed("d") == list(names)
 
 
-def test_a_glob_over_several_splits_is_obeyed_with_a_warning(messages):
-    make("test.txt", "train.txt")
+def test_splits_are_judged_over_all_the_paths_and_below_what_they_share():
+    make("a/train/1.txt", "a/test/1.txt", "test/b/1.txt", "test/c/1.txt")
 
-    assert listed("d/*.txt") == ["test.txt", "train.txt"]
-    assert "d/*.txt matches held-out splits too, such as d/test.txt" in messages.text
+    assert listed("d/a/train", "d/a/test") == ["a/train/1.txt"]
+    assert listed("d/test") == ["test/b/1.txt", "test/c/1.txt"]
+
+
+def test_shards_of_two_savings_are_refused_and_the_advised_glob_chooses():
+    make("train-00000-of-00001.parquet", "train-00001-of-00002.parquet")
+
+    with pytest.raises(UserError, match=r"two savings.*'d/train-\*-of-00002\*'"):
+        listed("d")
+    assert listed("d/train-*-of-00002*") == ["train-00001-of-00002.parquet"]
 
 
 def test_what_travels_with_a_corpus_is_skipped():
@@ -154,16 +171,16 @@ def test_a_folder_with_nothing_to_read_says_what_it_holds():
         read("d")
 
 
-@pytest.mark.parametrize("run_format", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize(("path", "run"), [(".", "runs/a"), (".", "."), ("*", "a")])
-def test_a_working_folder_stays_the_same_corpus_as_jaxpt_fills_it(path, run, run_format, finished):
+def test_a_working_folder_stays_the_same_corpus_as_jaxpt_fills_it(path, run, version, finished):
     finished = finished.rename(finished.with_name(".finished"))
     write("a.jsonl", jsonl(prose(50, 20)))
     source, cache = SourceConfig(path=path), locate("cache")
 
     def fingerprints():
-        tokenizer = tokenizer_for([source], 400, cache, run_format=run_format)
-        store = open_source(source, tokenizer, cache, run_format=run_format)
+        tokenizer = tokenizer_for([source], 400, cache)
+        store = open_source(source, tokenizer, cache, rules_of(version))
         return tokenizer.fingerprint, store.fingerprint
 
     first = fingerprints()

@@ -18,12 +18,12 @@ import pytest
 import sentencepiece
 
 from jaxpt.config.data import ReadOptions, SourceConfig
-from jaxpt.corpus import remembered
+from jaxpt.corpus import blocks, remembered
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.survey import survey
-from jaxpt.data.rows import Cut, Rows, read_rows
+from jaxpt.data.rows import RowAddress, read_rows
 from jaxpt.errors import TransientError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
@@ -223,17 +223,29 @@ def test_a_cache_that_is_deleted_under_a_run_is_made_again_by_the_next(stored, c
     assert everything(stored("a.txt", b"text")) == [*b"text", END]
 
 
-def test_much_unknown_text_is_a_warning_at_every_start(stored, here, messages):
+def test_some_unknown_text_is_a_warning_and_much_is_refused_at_every_start(stored, here, messages):
     (here / "bert").mkdir()
     (here / "bert" / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\n")
     tokenizer = load_tokenizer("bert")
 
     stored("known.txt", b"the cat " * 100 + b"dog", tokenizer)
     assert "unknown" not in messages.text
+    stored("some.txt", b"the cat " * 11 + b"dog", tokenizer)
+    assert "some.txt: 4% of its tokens are [UNK]" in messages.text
     for _ in range(2):
-        stored("thai.txt", "the แมว the สุนัข cat ปลา cat นก".encode(), tokenizer)
-    invoke("prepare", "thai.txt", "--tokenizer", "bert", "--out", "tokens")
-    assert messages.text.count("thai.txt: 40% of its tokens are [UNK]") == 3
+        with pytest.raises(UserError, match=r"thai.txt: 40% of its tokens are \[UNK\]"):
+            stored("thai.txt", "the แมว the สุนัข cat ปลา cat นก".encode(), tokenizer)
+    with pytest.raises(UserError, match="40% of its tokens"):
+        invoke("prepare", "thai.txt", "--tokenizer", "bert", "--out", "tokens")
+
+
+def test_lines_that_spell_the_end_token_divide_a_text_of_any_size(stored, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    stories = [f"{text}\n" for text in prose(200, 8)]
+    store = stored("a.txt", "<|endoftext|>\n".join(stories).replace("\n", "\r\n").encode())
+
+    assert everything(store) == byte_ids(stories).tolist()
+    assert [line for _, line in store.locations(0, store.tokens)] == list(range(1, 400, 2))
 
 
 def test_a_flipped_bit_is_noticed_when_it_is_read(stored, cache):
@@ -360,10 +372,10 @@ def test_rows_in_a_bucket_take_one_request_each_and_one_for_each_shards_checksum
     local, remote = (open_source(source, bytewise, cache) for cache in (locate("cache"), bucket))
     requests = mock.Mock(wraps=bucket.fs.cat_file)
     monkeypatch.setattr(bucket.fs, "cat_file", requests)
-    for first in (0, 8):
+    for first in (0, 9000):
         expected, found = (
             read_rows(
-                [Rows(store, 0, 0, {0: Cut(4097, 4096)}).locate(n) for n in range(first, first + 8)]
+                [RowAddress(store, [(at, at + 4097)], 0) for at in range(first, 160_000, 20_000)]
             )
             for store in (local, remote)
         )

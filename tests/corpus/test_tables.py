@@ -6,8 +6,10 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 
+from jaxpt.corpus import tables
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
+from tests.corpus.layouts import arrow_stream
 from tests.corpus.stores import jsonl, read, write
 
 TEXTS = ["Gallia, est; omnis", 'dīvīsa\n\n"in"\tpartēs', " trēs | 3 ", "007", "NA"]
@@ -20,13 +22,6 @@ def sheet(names=("id", "text"), texts=TEXTS, **dialect):
     rows = [[text if "ext" in name else "1,5" for name in names] for text in texts]
     csv.writer(saved, **dialect).writerows([names, *rows])
     return saved.getvalue().encode()
-
-
-def arrow_stream(texts):
-    table, sink = pa.table({"id": range(len(texts)), "text": texts}), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table, max_chunksize=2)
-    return sink.getvalue().to_pybytes()
 
 
 SAVED = {
@@ -131,3 +126,49 @@ def test_a_saved_dataset_dict_gives_its_training_split():
 
     assert read("saved") == read("saved/train") == TEXTS
     assert read("saved/test") == ["held out"]
+
+
+def test_a_stream_that_is_cut_between_batches_is_refused():
+    whole = arrow_stream(TEXTS)
+    for end in (whole.rindex(b"\xff" * 4, 0, -8), -8):
+        with pytest.raises(UserError, match=r"a.arrow: is damaged: it is cut short"):
+            read(write("a.arrow", whole[:end]))
+
+
+def test_a_shard_that_a_saved_dataset_lists_must_be_there():
+    write("d/a.arrow", arrow_stream(TEXTS))
+    write("d/dataset_info.json", b"{}")
+    write("d/state.json", b'{"_data_files": [{"filename": "a.arrow"}, {"filename": "b.arrow"}]}')
+
+    with pytest.raises(UserError, match=r"state.json: lists b.arrow, which is missing"):
+        read("d")
+
+
+def test_a_dictionary_of_string_views_is_text_and_two_text_columns_are_refused():
+    coded = pa.DictionaryArray.from_arrays([1, 0] * 50, pa.array(["a", "b"], pa.string_view()))
+    twice = pa.Table.from_arrays([pa.array(TEXTS)] * 2, ["text", "text"])
+    for name, table in {"coded": pa.table({"id": range(100), "text": coded}), "two": twice}.items():
+        with pa.ipc.new_file(f"{name}.arrow", table.schema) as file:
+            file.write_table(table)
+
+    assert read("coded.arrow") == ["b", "a"] * 50
+    with pytest.raises(UserError, match='more than one column is called "text"'):
+        read("two.arrow")
+
+
+def test_a_tsv_of_one_column_may_have_plain_quotes_and_lines_that_they_join_are_ambiguous():
+    assert read(write("a.tsv", b'text\n"In," she said.\nYes.')) == ['"In," she said.', "Yes."]
+
+    with pytest.raises(UserError, match=r"b.tsv:3: closes a quote.*format to csv"):
+        read(write("b.tsv", b'text\n"a\nb"\n'))
+    assert read("b.tsv", format="csv") == ["a\nb"]
+
+
+def test_a_value_over_the_limit_is_refused_for_its_size(monkeypatch):
+    monkeypatch.setattr(tables, "MAX_RECORD_BYTES", 1 << 20)
+    before = csv.field_size_limit(1 << 20)
+    try:
+        with pytest.raises(UserError, match=r"a.csv:2: a value in this row is over 1 MiB"):
+            read(write("a.csv", sheet(texts=["a long line of words\n" * 60_000])))
+    finally:
+        csv.field_size_limit(before)

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxpt.config.data import DataConfig
 from jaxpt.data.batches import Batches
+from jaxpt.data.held_out import division_of
 from jaxpt.data.objectives import TokenIds, stack
 
 BEGIN, END, MASK = 1, 2, 3
@@ -31,14 +32,14 @@ class Store:
 
 
 def batches_of(
-    sources, *, seq_len=16, batch_size=4, holdout=0, seed=0, weights=(), timeline=None, **keys
+    sources, *, seq_len=16, batch_size=4, held_out=None, seed=0, weights=(), timeline=None, **keys
 ):
     listed = {name: {"path": name, "weight": dict(weights).get(name, 1)} for name in sources}
     config = DataConfig(seq_len=seq_len, sources=listed, **keys)
     stores = {name: Store(documents) for name, documents in sources.items()}
-    return Batches(
-        config, stores, IDS, batch_size=batch_size, holdout=holdout, seed=seed, timeline=timeline
-    )
+    divisions = held_out and {name: division_of(each, held_out, 0) for name, each in stores.items()}
+    options = {"seed": seed, "timeline": timeline, "divisions": divisions}
+    return Batches(config, stores, IDS, batch_size=batch_size, **options)
 
 
 def steps(batches, first, count):

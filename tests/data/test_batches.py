@@ -77,7 +77,7 @@ def test_a_corpus_too_small_for_a_row_is_refused_with_both_numbers():
 
 
 def test_held_out_tokens_are_never_trained_on_and_a_short_row_is_padded():
-    batches = batches_of(counting(100), holdout=0.1)
+    batches = batches_of(counting(100), held_out={"end": 10})
     rows, mesh = (
         batches.held_out("main", max_tokens=1000),
         make_mesh(MeshShape(), jax.devices()[:1]),

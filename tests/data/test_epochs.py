@@ -6,57 +6,49 @@ import numpy as np
 import pytest
 
 from jaxpt.config.timeline import Shape, Timeline
-from jaxpt.data.order import places_in_shuffle, shuffled
-from jaxpt.data.rows import Cut, Rows
-from tests.data.stores import BEGIN, END, Store, batches_of, steps
+from jaxpt.data.mixture import Mixture
+from tests.data.stores import BEGIN, END, batches_of, steps
 
 
-@pytest.mark.parametrize("count", [1, 5, 16, 17, 5000])
-def test_the_places_in_a_shuffle_undo_it(count):
-    places = np.concatenate(list(places_in_shuffle(count, seed=3, at_once=64)))
-    assert [shuffled(int(place), count, seed=3) for place in places] == list(range(count))
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_however_the_length_changes_an_epoch_reads_each_token_once_and_misses_less_than_a_row(seed):
-    rng, tokens = np.random.default_rng(seed), 30_000 if seed else 100_000
-    store, cuts, row, read = Store([np.arange(tokens)]), {}, 0, []
-    for _ in range(3):
-        length = int(rng.choice([4, 7, 16, 50])) if seed else 4 << len(cuts)
-        cuts[row] = Cut(length + 1, length)
-        rows, left = Rows(store, seed, 0, cuts), tokens - sum(map(len, read))
-        count = (
-            (left - 1) // length if len(cuts) == 3 else int(rng.integers(1, left // length // 2))
-        )
-        read += [rows[index].tokens[:-1] for index in range(row, row + count)]
-        row += count
-    inputs = np.concatenate(read)
-
-    assert len(np.unique(inputs)) == len(inputs) >= tokens - length
-    assert rows.epochs(row) == 1
-    assert len(rows.spans(row)) <= 2 and rows[row].tokens[0] in inputs
-
-
-def test_a_row_that_jumps_over_read_text_predicts_nothing_across_the_jump():
-    documents = [[BEGIN, *range(10 + 9 * n, 17 + 9 * n), END] for n in range(100)]
+def test_a_longer_context_starts_an_epoch_of_whole_sequences():
     timeline = Timeline((Shape(1, 4, 8), Shape(15, 2, 32)))
-    batches = batches_of({"main": documents}, seq_len=32, timeline=timeline)
-    text = np.concatenate(documents).tolist()
-    pairs, jumps = set(pairwise(text)), 0
-    for batch in steps(batches, 15, 7):
+    batches = batches_of({"main": [np.arange(961)]}, seq_len=32, timeline=timeline)
+    rows = batches.sources["main"]
+    epoch = [rows[index].tokens for index in range(14 * 4, 14 * 4 + 30)]
+
+    assert all((np.diff(tokens) % 961 == 1).all() and len(tokens) == 33 for tokens in epoch)
+    assert len(np.unique([tokens[:-1] for tokens in epoch])) == 960
+    assert rows.epochs(14 * 4 + 30) == pytest.approx(14 * 4 * 8 / 960 + 1)
+
+
+def test_a_row_that_jumps_over_held_out_text_predicts_nothing_across_the_jump():
+    documents = [[BEGIN, *range(10 + 9 * n, 17 + 9 * n), END] for n in range(100)]
+    batches = batches_of({"main": documents}, seq_len=32, held_out={"windows": 29, "tokens": 87})
+    pairs, jumps = set(pairwise(np.concatenate(documents).tolist())), 0
+    for batch in steps(batches, 1, 7):
         scored = batch.weights > 0
         assert set(zip(batch.inputs[scored], batch.targets[scored], strict=True)) <= pairs
         jumps += (~scored & (batch.inputs != END)).sum()
     assert jumps > 10
 
 
-def test_masked_rows_leave_room_to_frame_each_jump():
-    timeline = Timeline((Shape(1, 4, 12), Shape(10, 2, 64)))
-    document = [BEGIN, *range(10, 990), END]
-    batches = batches_of({"main": [document]}, seq_len=64, objective="masked", timeline=timeline)
-    rows = np.concatenate([batch.targets for batch in steps(batches, 10, 5)])
-    ordinary = rows[rows >= 10]
-    assert rows.shape == (10, 64) and len(np.unique(ordinary)) == len(ordinary) > 300
+def test_a_masked_row_keeps_all_its_text_however_often_it_jumps():
+    sources, held_out = {"main": [[BEGIN, *range(10, 990), END]]}, {"windows": 33, "tokens": 66}
+    batches = batches_of(sources, seq_len=64, batch_size=15, objective="masked", held_out=held_out)
+    [batch] = steps(batches, 1, 1)
+    ordinary = batch.targets[batch.targets >= 10]
+    assert batch.targets.shape == (15, 64)
+    assert len(np.unique(ordinary)) == len(ordinary) >= 15 * 61 - 2
+
+
+def test_many_stages_add_up_as_their_steps_do():
+    timeline = Timeline(tuple(Shape(1 + 3 * n, 1 + n % 4, 8) for n in range(600)))
+    mixture = Mixture({1 + 3 * n: {"a": 600 - n, "b": n + 1} for n in range(600)}, timeline)
+    draws = mixture.steps_from(1)
+    names = [name for _ in range(1700) for name, _ in next(draws)]
+
+    assert mixture.tokens_used(1700) == {name: 8 * names.count(name) for name in "ab"}
+    assert timeline.tokens(1700) == 8 * len(names) == 8 * sum(1 + n // 3 % 4 for n in range(1700))
 
 
 def test_a_larger_batch_takes_the_same_rows_in_the_same_order():

@@ -52,6 +52,13 @@ def test_a_document_is_learned_from_its_opening_token_to_its_end_token(
         assert row.segments[0] == 0 and set(np.diff(row.segments)) <= {0, 1}
 
     pairs = [list(pairwise([opening, *text.encode(), end])) for text in TEXTS]
-    # The held-out end cuts the last document, and that cut must not be taken for an ending.
-    assert {pair for each in pairs[1:-1] for pair in each} <= learned
+    rows = batches.sources["main"]
+    spans = rows.division.held_out.spans(0, rows.held_out)
+    held = {id_ for span in spans for id_ in rows.store.read(*span).tolist() if id_ < END}
+    around = [rows.store.read(start, min(stop + 1, rows.store.tokens)) for start, stop in spans]
+    near = {id_ for id_ in np.concatenate(around).tolist() if id_ < END}
+    # Other tools' held-out windows cut documents, and no cut may be taken for an ending.
+    whole = [each for each in pairs[1:-1] if near.isdisjoint(first for first, _ in each)]
+    assert len(whole) >= 4 and held and held.isdisjoint(id_ for pair in learned for id_ in pair)
+    assert {pair for each in whole for pair in each} <= learned
     assert learned <= {pair for each in pairs for pair in each}

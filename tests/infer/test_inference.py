@@ -234,7 +234,7 @@ def test_with_no_begin_token_a_text_is_scored_and_begun_as_it_was_trained_on(
 
     begun = model.generate("", tokens=1, temperature=0)
     commands.invoke("export", "run", "--format", "hf", "--out", "hf")
-    if run.format_version == 1:
+    if stored.startswith("format-1"):
         assert messages.text.count("never learned how a document starts") == 2
     else:
         assert begun == model.tokenizer.decode([logits[0].argmax()])

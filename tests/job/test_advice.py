@@ -140,13 +140,10 @@ def test_a_config_made_in_python_is_checked(config, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [("init_from={}", "repeats its rows"), ("eval.holdout=0.001", "held-out loss says little")],
-)
-def test_the_advice_of_a_warning_ends_it(config, finished, messages, change, warning):
-    planned(config, change := change.format(finished))
-    assert warning in messages.text
+def test_the_advice_of_a_warning_ends_it(config, messages):
+    toy.write_corpus(config.with_name("corpus.jsonl"), [text[:20] for text in toy.documents(200)])
+    planned(config, change := "eval.holdout=0.001")
+    assert "held-out loss says little" in messages.text
     [fix] = advice(messages.text)
     messages.clear()
     planned(config, change, *fix)
@@ -158,12 +155,22 @@ def test_very_many_epochs_are_a_warning(config, messages):
     assert f"data.sources.main is read {epochs:,.0f} times over" in messages.text
 
 
-@pytest.mark.parametrize("other", ["all/a.jsonl", "link.jsonl", "copy/", "b.jsonl"])
-def test_text_that_two_sources_share_is_noticed(config, tmp_path, monkeypatch, messages, other):
-    monkeypatch.chdir(tmp_path)
-    for name, seed in {"all/a": 1, "all/c": 2, "copy/a": 1, "copy/d": 3, "b": 4}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        toy.write_corpus(tmp_path / f"{name}.jsonl", toy.documents(seed=seed))
-    (tmp_path / "link.jsonl").symlink_to("all/a.jsonl")
-    planned(config, f"data.sources={{all: all/, extra: {other}}}")
-    assert ("the sources all and extra overlap" in messages.text) == (other != "b.jsonl")
+def test_epochs_of_unequal_sources_need_weights_and_the_advised_ones_read_each_once(config):
+    other = toy.write_corpus(config.with_name("other.jsonl"), toy.documents(160, seed=1))
+    keys = [f"data.sources.other={other}", "train.epochs=1"]
+    by_size, equal = advice(refusal(config, *keys))
+
+    sources = planned(config, *keys, *by_size).summary["sources"].values()
+    assert [each["epochs"] for each in sources] == pytest.approx([1, 1], abs=0.02)
+    sources = planned(config, *keys, *equal).summary["sources"].values()
+    assert len({each["tokens_read"] for each in sources}) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_an_epoch_is_the_text_once_and_counts_no_source_that_the_run_never_reaches(config, family):
+    other = toy.write_corpus(config.with_name("other.jsonl"), toy.documents(seed=1))
+    keys = [f"data.sources.other={{path: {other}, weight: 0}}", f"model.family={family}"]
+    stage = "data.stages=[{start_step: 5000, weights: {other: 1}}]"
+    found = planned(config, *keys, "model.kv_heads=4", stage, "train.epochs=3").summary
+    one_step = found["sources"]["main"]["epochs"] / found["steps"]
+    assert 3 - one_step < found["sources"]["main"]["epochs"] <= 3

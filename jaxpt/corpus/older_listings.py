@@ -1,9 +1,4 @@
-"""Which files a run of format 1 reads. It must keep its batches, so nothing here may change.
-
-Such a run trains on every split of a dataset, on a file once for each link to it, and on what a
-glob finds in hidden folders. It also reads a CSV or a Git LFS pointer as plain text, sets aside a
-JSON line with NaN in any field, and takes all bare ids for 16-bit: see the uses of `run_format`.
-"""
+"""Which files a stored run's source stands for. It must keep its batches, so this is fixed."""
 
 import re
 from collections.abc import Collection
@@ -12,15 +7,23 @@ from posixpath import basename
 from upath import UPath
 
 from jaxpt.corpus import clutter
-from jaxpt.corpus.inputs import Listing
-from jaxpt.corpus.listing import Finder
+from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Listing, Rules
+from jaxpt.corpus.listing import Finder, each_once
+from jaxpt.corpus.splits import beside_training
 
 _NOT_CORPUS = re.compile(r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I)
+_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
 
 
-def list_files(path: str) -> Listing:
-    finder = _Finder()
-    return Listing(path, [f._replace(run_format=1) for f in finder.files(path)], finder.skipped)
+def list_files(path: str, rules: Rules) -> Listing:
+    finder = _Finder() if rules.lists_every_file else Finder()
+    files = finder.files(path)
+    if not rules.lists_every_file:
+        data = [file for file in files if file.named_format or file.suffix in _DATA_SUFFIXES]
+        held = beside_training([file.name for file in data])
+        files = [file for file in files if file.chosen or file.name not in held]
+        files = each_once(files, finder.skipped)
+    return Listing(path, [file._replace(rules=rules) for file in files], finder.skipped)
 
 
 class _Finder(Finder):
