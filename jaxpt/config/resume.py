@@ -84,11 +84,12 @@ def _values(
 
 
 def _differences(was: dict[str, Any], now: dict[str, Any], advice: str) -> list[str]:
+    """The order of the groups counts, since the later of two that match a weight decides."""
     return [
         f"{key}: was {was[key]}, is now {now[key]}.\n"
         f"    To go on as before, add: {typed({key: was[key]})}\n    {advice}"
         for key in was
-        if was[key] != now[key]
+        if was[key] != now[key] or (key == "optimizer.groups" and [*was[key]] != [*now[key]])
     ]
 
 

@@ -16,8 +16,7 @@ from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.job.stored_step import StoredStep
-from jaxpt.job.wiring import scheduled_rate
-from jaxpt.optim.schedule import BranchPoint, branch_point
+from jaxpt.optim.schedule import BranchPoint, branch_point, learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Tree
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log
@@ -108,8 +107,13 @@ class Branch(Origin):
                 f"train.steps: {config.train.steps} is not past step {step}, which "
                 f"{run.path} has reached. Raise it, or branch from an earlier step."
             )
-        stored = run.record().get("branch_point")
-        self._old_point = BranchPoint(**stored) if stored else None
+        record = run.record()
+        now = {"until": step, "steps": old.train.steps, "branch_point": record.get("branch_point")}
+        lengths = [*record.get("earlier_lengths", []), now]
+        self._lengths = [each for each in lengths if each["until"] < step]
+        self._lengths.append(
+            next(each for each in lengths if each["until"] >= step) | {"until": step}
+        )
         self.branch_point = self._join_schedules(config)
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
@@ -128,23 +132,31 @@ class Branch(Origin):
 
     def _join_schedules(self, config: Config) -> BranchPoint | None:
         """A branch's rate goes on from its parent's, and rises only by a warm-up."""
-        old, inherited, step = self._old, self._old_point, self.step
+        old, (steps, inherited) = self._old, self._length_then()
         ratio, shape = config.optimizer.lr / old.optimizer.lr, config.schedule
         is_as_before = old.schedule.model_copy(update={"min_lr": shape.min_lr}) == shape
-        if inherited and is_as_before and old.train.steps == config.train.steps and ratio <= 1:
+        if inherited and is_as_before and steps == config.train.steps and ratio <= 1:
             return inherited._replace(rate=inherited.rate * ratio)
-        # The parent may have been given another length, and so other rates, since that step.
+        return self._from_its_rate(config, raised=ratio > 1)
+
+    def _length_then(self) -> tuple[int, BranchPoint | None]:
+        """What the schedule was laid over at `step`. The run may have had other lengths since."""
+        steps, point = self._lengths[-1]["steps"], self._lengths[-1]["branch_point"]
+        return steps, point and BranchPoint(**point)
+
+    def _from_its_rate(self, config: Config, *, raised: bool) -> BranchPoint | None:
+        old, step = self._old, self.step
         logged = (line.get("lr") for line in self.run.metrics() if line["step"] == step)
         if (rate := next(logged, None)) is None:
-            rate = scheduled_rate(old, step, inherited)
+            rate = learning_rate(step, old.optimizer.lr, old.schedule, *self._length_then())
         point = branch_point(
-            step, rate, config.optimizer.lr, shape, config.train.steps, raised=ratio > 1
+            step, rate, config.optimizer.lr, config.schedule, config.train.steps, raised=raised
         )
         if point and point.warmup_steps:
             log.info(
                 "The learning rate warms up from %.3g over %d steps.", rate, point.warmup_steps
             )
-        elif point:
+        elif point and not self.keeps_folder:
             log.info(
                 "The learning rate decays from %.3g, where step %d left it. For a branch that "
                 "warms up again, set schedule.warmup_steps to a later step.",
@@ -176,16 +188,20 @@ class Resume(Branch):
     keeps_folder = True
 
     def _join_schedules(self, config: Config) -> BranchPoint | None:
-        old, point, step = self._old, self._old_point, self.step + 1
-        if old.train.steps != config.train.steps:
-            now, was = scheduled_rate(config, step, point), scheduled_rate(old, step, point)
-            (log.warning if now > 2 * was else log.info)(
-                "train.steps was %d and is now %d. The schedule is laid over the new length: "
-                "step %d has a learning rate of %.3g rather than %.3g.%s",
-                *(old.train.steps, config.train.steps, step, now, was),
-                " A branch would go on without that jump." if now > 2 * was else "",
-            )
-        return point
+        """The schedule is laid over a new length, and the rate rises to it only by a warm-up."""
+        steps, point = self._length_then()
+        if steps == config.train.steps:
+            return point
+        log.info(
+            "train.steps was %d and is now %d. The schedule is laid over the new length.",
+            *(steps, config.train.steps),
+        )
+        return self._from_its_rate(config, raised=config.train.steps > steps)
+
+    def record(self, config: Config) -> dict[str, Any]:
+        is_same = self._lengths[-1]["steps"] == config.train.steps
+        earlier = self._lengths[:-1] if is_same else self._lengths
+        return super().record(config) | ({"earlier_lengths": earlier} if earlier else {})
 
     def recorded(self, config: Config) -> Config:
         """A resume need not repeat how the run began."""

@@ -16,7 +16,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 class BranchPoint(NamedTuple):
-    """Where a branch left its parent, if its own schedule would have been higher there."""
+    """Where a run took up another schedule, by a branch or a new length, if that was higher."""
 
     step: int
     rate: float
@@ -42,7 +42,8 @@ def learning_rate(
     """The rate that step `step` of `steps` applies. Steps count from 1, so the first one moves."""
     rate, floor = _scheduled(step, peak, schedule, steps), schedule.min_lr
     if branch and step < branch.step + branch.warmup_steps:
-        return branch.rate + (rate - branch.rate) * (step - branch.step) / branch.warmup_steps
+        done = max(0, step - branch.step)  # A damaged checkpoint may send a run further back.
+        return branch.rate + (rate - branch.rate) * done / branch.warmup_steps
     if branch and not branch.warmup_steps:
         there = _scheduled(branch.step, peak, schedule, steps)
         if there > max(branch.rate, floor):

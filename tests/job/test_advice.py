@@ -9,6 +9,7 @@ import pytest
 
 import jaxpt
 from jaxpt import UserError
+from jaxpt.config.resume import rewrites
 from jaxpt.errors import RunError
 from jaxpt.job.origin import origin_of
 from jaxpt.job.stored_step import last_step_before
@@ -174,3 +175,31 @@ def test_an_epoch_is_the_text_once_and_counts_no_source_that_the_run_never_reach
     found = planned(config, *keys, "model.kv_heads=4", stage, "train.epochs=3").summary
     one_step = found["sources"]["main"]["epochs"] / found["steps"]
     assert 3 - one_step < found["sources"]["main"]["epochs"] <= 3
+
+
+def test_a_run_that_is_extended_warms_up_again_and_its_branches_know_its_past(finished, tmp_path):
+    train(finished, "train.steps=32", "log.every=5", "checkpoint.keep=9")
+    rates = {line["step"]: line["lr"] for line in metrics(finished)}
+    longer = [1e-2 * (1 + math.cos(math.pi * (step - 2) / 30)) / 2 for step in range(33)]
+    stored = last_step_before(config := jaxpt.load_config(finished))
+    for step in (12, 16):  # As a later start has them, from either checkpoint.
+        point = origin_of(config, stored._replace(step=step)).branch_point
+        found = [scheduled_rate(config, n, point) for n in (13, 14, 15)]
+        assert found == pytest.approx([longer[13] / 2, longer[14], rates[15]])
+
+    (finished / "metrics.jsonl").write_text("")
+    keys = [f"run_dir={tmp_path}/b", f"branch_from={finished}/checkpoints/8"]
+    config = jaxpt.load_config(finished, keys)
+    point = origin_of(config, last_step_before(config)).branch_point
+    assert scheduled_rate(config, 9, point) == pytest.approx(rates[8] * longer[9] / longer[8])
+
+
+def test_groups_in_another_order_are_a_change(config):
+    groups = ['"*": {lr_scale: 1}', '"blocks.*": {lr_scale: 0}']
+    old, new = (
+        jaxpt.load_config(config, [f"optimizer.groups={{{', '.join(order)}}}"])
+        for order in (groups, groups[::-1])
+    )
+    [change] = rewrites(old, new, 4, branching=False)
+    as_before = jaxpt.load_config(config, advice(change)[0])
+    assert not rewrites(old, as_before, 4, branching=False)
