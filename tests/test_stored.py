@@ -10,7 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxpt
+from jaxpt.job.inputs import open_inputs
 from jaxpt.job.show import rows_of_step
+from jaxpt.runs.folder import RunDir
 from tests import commands, toy
 from tests.corpus.stores import write
 
@@ -40,7 +42,12 @@ def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path, messages):
         return
     np.testing.assert_allclose(toy.losses(tmp_path / "stored/run"), expected["losses"], rtol=1e-4)
     if "eval_loss" in expected:
-        assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+        # The releases took the mean over all the sources' scored tokens.
+        batches = open_inputs(jaxpt.load_config("run"), RunDir.open("run")).batches
+        scores = last["eval_sources"]
+        counts = [sum(row.weights.sum() for row in batches.held_out(n, 10**6)) for n in scores]
+        mean = np.average([each["loss"] for each in scores.values()], weights=counts)
+        assert mean == pytest.approx(expected["eval_loss"], rel=1e-4)
 
 
 def test_a_stored_run_samples_and_exports(expected):

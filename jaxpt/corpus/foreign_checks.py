@@ -21,7 +21,8 @@ from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 _WINDOWS, _WINDOW_TOKENS = 64, 1 << 16
 _EXCERPTS, _EXCERPT_TOKENS = 64, 64
-_LEAST_KEPT = 0.9
+# Of the ids, when their text is encoded again: with and without the separator as another sign.
+_LEAST_KEPT, _LEAST_KEPT_ALONE = 0.9, 0.97
 _COMPANION = re.compile(r".*\.(idx|ds\.index|ds\.metadata)")
 _VALIDATION = re.compile(r"(.*_)?val(_\d+)?\.bin")
 _FIX = "Set tokenizer.path to the tokenizer that made them"
@@ -51,7 +52,8 @@ def open_foreign(listing: Listing, format: str, tokenizer: Tokenizer) -> TokenSt
     lasts = np.append(lasts, store.read(store.tokens - 1, store.tokens))
     ids = np.concatenate(samples)
     if not listing.files[0].rules.any_tokenizer:
-        _check_spelling(name, ids, tokenizer)
+        least = _LEAST_KEPT if shards[0].separator in ids else _LEAST_KEPT_ALONE
+        _check_spelling(name, ids, tokenizer, least)
     _check_separator(name, shards[0], ids, lasts, tokenizer)
 
     sizes = np.array([shard.tokens for shard in shards], "<i8")
@@ -98,7 +100,7 @@ def _compare_tokenizers(name: str, made_by: str, tokenizer: Tokenizer) -> None:
         raise UserError(f"{name}: was made with {made_by}, not {tokenizer.name}. {_FIX}.")
 
 
-def _check_spelling(name: str, ids: np.ndarray, tokenizer: Tokenizer) -> None:
+def _check_spelling(name: str, ids: np.ndarray, tokenizer: Tokenizer, least: float) -> None:
     """A tokenizer's own ids come back when their text is encoded. Another's are cut otherwise."""
     kept = total = 0
     for at in range(0, len(ids), max(_EXCERPT_TOKENS, len(ids) // _EXCERPTS)):
@@ -106,10 +108,10 @@ def _check_spelling(name: str, ids: np.ndarray, tokenizer: Tokenizer) -> None:
         for part in np.split(excerpt, np.flatnonzero(tokenizer.token_bytes[excerpt] == 0)):
             inner = Counter(part[4:-4].tolist())  # Its ends may be parts of words or characters.
             text = tokenizer.decode(part[1:].tolist())
-            if "\ufffd" not in text.strip("\ufffd"):
-                kept += (inner & Counter(tokenizer.encode(text))).total()
-                total += inner.total()
-    if total >= 4 * _EXCERPT_TOKENS and kept < _LEAST_KEPT * total:
+            kept += (inner & Counter(tokenizer.encode(text))).total()
+            total += inner.total()
+    is_tiny = ids.max() < tokenizer.vocab_size // 100  # Characters' ids may pass for bytes'.
+    if total >= 4 * _EXCERPT_TOKENS and (is_tiny or kept < least * total):
         raise UserError(
             f"{name}: these ids are not as {tokenizer.name} would give them. With it, they start "
             f"{tokenizer.decode(ids[:24].tolist())!r}. {_FIX}, or train on the text."

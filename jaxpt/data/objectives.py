@@ -73,11 +73,12 @@ class NextToken:
             only_opening = ~ended & (targets[joints] == opening)
             if row.jumps:
                 only_opening[starts.searchsorted(row.jumps)] = False
+            if row.midway:
                 only_end[starts.searchsorted(row.midway)] = False
             inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
             weights[joints] = only_end | only_opening
-            starts = np.unique(starts - only_end)
-            starts = starts[starts > 0]
+            starts = starts - only_end
+            starts = starts[starts > np.append(0, starts[:-1])]  # None twice, and none at 0.
         starts = starts if self.mask_documents else starts[:0]
         return lay_out(inputs, targets, weights, starts, self.seq_len)
 

@@ -1,7 +1,7 @@
 """One source as an endless sequence of rows."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from jaxpt.corpus.store import TokenStore
 from jaxpt.data.order import derive, shuffled
 
 Span = tuple[int, int]
+
+_NEAR = 2048  # Tokens. Reading so many for nothing costs less than a second read.
 
 
 class Text:
@@ -186,23 +188,35 @@ def read_rows(addresses: Sequence[RowAddress]) -> list[Row]:
     ranges = (
         each
         for store, spans, _ in addresses
-        for number, (start, stop) in enumerate(spans)
-        # The token before a jump's landing tells whether a document begins there.
-        for each in store.ranges(start - bool(number and start), stop)
+        for start, stop, _ in _reads(spans)
+        for each in store.ranges(start, stop)
     )
     with prefetched(ranges):
         return [_read(*address) for address in addresses]
 
 
+def _reads(spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
+    """Spans that lie close together are read at once. After a jump, so is the token before."""
+    first = 0
+    for end in range(1, len(spans) + 1):
+        if end == len(spans) or not 0 <= spans[end][0] - spans[end - 1][1] <= _NEAR:
+            start = spans[first][0]
+            yield start - bool(first and start), spans[end - 1][1], spans[first:end]
+            first = end
+
+
 def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
     tokens, starts, length, jumps, midway = [], [], 0, [], []
-    for start, stop in spans:
-        if length:
-            jumps.append(length)
-            if start and not len(store.starts(start, start + 1)):
-                midway.append(length)
-        tokens.append(store.read(start, stop))
-        starts += [[length], store.starts(start + 1, stop) - start + length]
-        length += stop - start
+    for low, high, near in _reads(spans):
+        ids, firsts = store.read(low, high), store.starts(low + 1, high)
+        for start, stop in near:
+            first, last = firsts.searchsorted((start + 1, stop)).tolist()
+            if length:
+                jumps.append(length)
+                if start and not (first and firsts[first - 1] == start):
+                    midway.append(length)
+            tokens.append(ids[start - low : stop - low])
+            starts += [[length], firsts[first:last] + (length - start)]
+            length += stop - start
     ids = np.concatenate(tokens, dtype=np.int32)
     return Row(ids, np.concatenate(starts)[1:], seed, jumps, midway)

@@ -70,7 +70,7 @@ def opened(here, bytewise, cache):
 def test_any_range_is_read_in_place_with_its_boundaries(kind, opened, cache, messages):
     draw = random.Random(0)
     lengths = [10, *(draw.choice([1, 3]) for _ in range(5000)), 90_000, *[40] * 3000]
-    bodies = [list(b"Gallia est"), *(list(draw.randbytes(length)) for length in lengths[1:])]
+    bodies = [list(b"Gallia est"), *(draw.choices(range(128), k=length) for length in lengths[1:])]
     documents = [[END, *body] if "llm.c" in kind else [*body, END] for body in bodies]
     path = WRITERS[kind](documents)
 

@@ -179,7 +179,7 @@ def test_an_epoch_is_the_text_once_and_counts_no_source_that_the_run_never_reach
 
 def test_a_run_that_is_extended_warms_up_again_and_its_branches_know_its_past(finished, tmp_path):
     train(finished, "train.steps=32", "log.every=5", "checkpoint.keep=9")
-    rates = {line["step"]: line["lr"] for line in metrics(finished)}
+    rates = {line["step"]: line.get("lr") for line in metrics(finished)}
     longer = [1e-2 * (1 + math.cos(math.pi * (step - 2) / 30)) / 2 for step in range(33)]
     stored = last_step_before(config := jaxpt.load_config(finished))
     for step in (12, 16):  # As a later start has them, from either checkpoint.

@@ -6,6 +6,9 @@ from pathlib import Path
 from tests import toy
 from tests.released.interface import interface
 
+# A new run has other batches than the release's had. A stored one keeps them: see test_stored.py.
+NEW_RUNS_TEXT = ["show.rows.tokens", "show.rows.documents.line", "show.rows.documents.text"]
+
 
 def test_every_released_flag_recipe_and_json_key_is_as_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -16,4 +19,6 @@ def test_every_released_flag_recipe_and_json_key_is_as_it_was(tmp_path, monkeypa
     assert releases
     for release in releases:
         then = json.loads(release.read_text())
+        for name in NEW_RUNS_TEXT:
+            assert type(now[name]) is type(then.pop(name))
         assert {name: now.get(name, "gone") for name in then} == then
