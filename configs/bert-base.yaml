@@ -1,4 +1,6 @@
-# BERT-base (cased) by masked language modelling, with BERT's schedule. Set data.sources.
+# BERT-base (cased) by masked language modelling, all at length 512. Set data.sources.
+# The steps, batch and rates are BERT's. But BERT ran 90% of its steps at length 128, so this is
+# 131B tokens where it had 43B, and no reproduction of it.
 run_dir: runs/bert-base
 tokenizer: {path: google-bert/bert-base-cased}
 data:

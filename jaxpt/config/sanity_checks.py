@@ -4,12 +4,14 @@ These are no part of the schema, because a run that was started with one must st
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from jaxpt.config.draft import Draft
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import flatten
+from jaxpt.families import FAMILIES
+from jaxpt.system.console import log
 from jaxpt.system.files import locate
 
 _NAMES_A_PLACE = ("_dir", "_from", ".path", ".wandb")
@@ -34,7 +36,13 @@ def _exists(name: str) -> bool:
     return False
 
 
-def lost_decay(config: Config, draft: Draft) -> Iterator[str]:
+def ineffective(config: Config, draft: Draft) -> Iterator[str]:
+    """Mistakes in a new run. One that has begun with them goes on."""
+    yield from _lost_decay(config, draft)
+    yield from _replaced_in_every_layer(config, draft)
+
+
+def _lost_decay(config: Config, draft: Draft) -> Iterator[str]:
     """A decay that is over before it starts, so that the rest of the run learns next to nothing."""
     if not (steps := config.train.steps):
         return
@@ -47,14 +55,41 @@ def lost_decay(config: Config, draft: Draft) -> Iterator[str]:
         )
 
 
-def replaced_in_every_layer(config: Config) -> Iterator[str]:
-    """Keys of the model that its pattern leaves no layer to inherit."""
+def _replaced_in_every_layer(config: Config, draft: Draft) -> Iterator[str]:
+    """Keys of the model that were chosen, though its pattern leaves no layer to inherit them."""
     model = config.model
+    defaults = {"rope_theta": 10_000.0} | FAMILIES[model.family].preset
     for key in ("window", "rope_theta", "rope_scaling"):
         value = getattr(model, key)
-        is_chosen = value and key in model.model_fields_set
+        is_inherited = (config.init_from or config.branch_from) and (
+            "model",
+            key,
+        ) not in draft.places
+        is_chosen = value and value != defaults.get(key) and not is_inherited
         if is_chosen and all(getattr(spec, key) != value for spec in model.layer_specs):
-            yield f"model.{key} has no effect: every layer of model.pattern has its own."
+            yield draft.mistake(
+                ("model", key),
+                "no layer would use it, since each layer of model.pattern has its own. "
+                "Remove it, or set it there.",
+            )
+
+
+def with_room_to_learn(config: Config, earlier: Callable[[], Config | None]) -> Config:
+    """A recipe that is shortened to less than its warm-up gets the warm-up of a run that short.
+
+    A few steps only try a recipe out, and a run that has begun keeps the warm-up that it has.
+    """
+    steps, schedule = config.train.steps or 0, config.schedule
+    shorter = schedule.model_copy(update={"warmup_steps": "auto"})
+    if not shorter.warmup(steps) or schedule.warmup(steps) <= steps:
+        return config
+    if (run := earlier()) and run.schedule.warmup_steps != "auto":
+        return config
+    log.info(
+        "The run has %d steps, so its warm-up takes %d and not %d.",
+        *(steps, shorter.warmup(steps), schedule.warmup(steps)),
+    )
+    return config.model_copy(update={"schedule": shorter})
 
 
 def cut_short(config: Config) -> Iterator[str]:
@@ -81,3 +116,11 @@ def cut_short(config: Config) -> Iterator[str]:
     }.items():
         if late := [step for step in named if step > steps]:
             yield f"{key} names step {late[0]}, but the run ends at train.steps ({steps})."
+
+
+lost_decay = ineffective
+
+
+def replaced_in_every_layer(config: Config) -> Iterator[str]:
+    """`ineffective` reports these."""
+    yield from ()

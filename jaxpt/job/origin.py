@@ -108,7 +108,11 @@ class Branch(Origin):
                 f"{run.path} has reached. Raise it, or branch from an earlier step."
             )
         record = run.record()
-        now: dict[str, Any] = {"until": step, "steps": old.train.steps, "branch_point": record.get("branch_point")}
+        now: dict[str, Any] = {
+            "until": step,
+            "steps": old.train.steps,
+            "branch_point": record.get("branch_point"),
+        }
         lengths = [*record.get("earlier_lengths", []), now]
         self._lengths = [each for each in lengths if each["until"] < step]
         self._lengths.append(

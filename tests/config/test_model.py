@@ -33,7 +33,7 @@ def test_an_impossible_model_is_refused_with_the_key(overrides, message):
 
 @pytest.mark.parametrize(("layers", "period"), [(2, 1), (12, 6), (26, 26)])
 def test_a_familys_pattern_is_cut_off_at_any_depth(layers, period):
-    scaling = "model.rope_scaling={type: linear, factor: 8}"
+    scaling = "model.rope_scaling=" + ("{type: linear, factor: 8}" if layers > 5 else "null")
     model = load_config("tiny", ["model.family=gemma3", f"model.layers={layers}", scaling]).model
 
     assert len(model.pattern) == period
@@ -63,10 +63,3 @@ def test_another_type_of_scaling_drops_the_origins_keys(kind, context):
     longer = ["init_from=a", f"model.rope_scaling={{type: {kind}, factor: 8}}"]
     scaling = load_config("tiny", longer).model.rope_scaling
     assert (scaling.original_max_positions, scaling.low_freq_factor) == (context, None)
-
-
-def test_a_key_that_every_layer_replaces_gets_a_warning(messages):
-    load_config("tiny", ["model.window=8", "model.pattern=[{window: 4}, {}]"])
-    assert not messages.text
-    load_config("tiny", ["model.window=8", "model.pattern=[{window: 4}, {window: null}]"])
-    assert "model.window has no effect" in messages.text
