@@ -1,6 +1,7 @@
 """How likely a model finds each answer after its context: all that a benchmark asks of it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -73,17 +74,28 @@ def _split_ids(
 
     An answer that is encoded alone may gain a space token, so its ids are those that it adds to the
     context's. Spaces that end the context belong to the answer's first token.
+
+    Where a token spans the join, scoring starts with that token. It does so for all of an item's
+    choices, which come one after another, so that each score covers the same text of the context.
     """
     stripped = [request.context.rstrip() for request in requests]
     distinct = list(dict.fromkeys(stripped))
     contexts = dict(zip(distinct, tokenizer.encode_batch(distinct), strict=True))
     wholes = tokenizer.encode_batch([request.context + request.answer for request in requests])
     begin = [] if tokenizer.begin is None else [tokenizer.begin]
-    for request, text, ids in zip(requests, stripped, wholes, strict=True):
-        context, whole = np.asarray(contexts[text]).tolist(), np.asarray(ids).tolist()
-        if request.answer and len(whole) <= len(context):  # It has merged into the last token.
-            context = whole[:-1]
-        yield begin + context or [tokenizer.end], whole[len(context) :]
+    encoded = zip(stripped, requests, wholes, strict=True)
+    for text, choices in groupby(encoded, lambda each: each[0]):
+        context, texts = np.asarray(contexts[text]).tolist(), []
+        for _, request, ids in choices:
+            texts.append(whole := np.asarray(ids).tolist())
+            context = _common_start(context, whole[:-1] if request.answer else whole)
+        for whole in texts:
+            yield begin + context or [tokenizer.end], whole[len(context) :]
+
+
+def _common_start(ids: list[int], others: list[int]) -> list[int]:
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(ids, others, strict=False))
+    return [token for token, _ in same]
 
 
 def _windows(

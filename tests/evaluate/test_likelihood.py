@@ -1,4 +1,6 @@
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -92,3 +94,15 @@ def test_a_ruined_model_gets_no_score(model):
     ruined = replace(model, params=jax.tree.map(lambda weight: weight * np.nan, model.params))
     with pytest.raises(jaxpt.UserError, match="not finite"):
         scores(ruined, REQUESTS[:2])
+
+
+def test_where_a_token_spans_the_join_every_choice_is_scored_from_the_same_place():
+    vocabulary = {"a": 1, ":": 2, " ": 3, ": C": 4, "t": 5, "d": 6}
+
+    def encode_batch(texts):
+        return [[vocabulary[piece] for piece in re.findall(": C|.", text)] for text in texts]
+
+    tokenizer = SimpleNamespace(encode_batch=encode_batch, begin=0)
+    requests = [Request("a:", " dat"), Request("a:", " Cat"), Request("t:", " dat")]
+    targets = [list(piece.targets) for piece in encode(requests, tokenizer, 32).pieces]
+    assert targets == [[2, 3, 6, 1, 5], [4, 1, 5], [3, 6, 1, 5]]
