@@ -6,6 +6,7 @@ import orjson
 from typer import Argument, Option
 
 from jaxpt.errors import UserError
+from jaxpt.system.redaction import without_secrets
 
 if TYPE_CHECKING:
     from jaxpt.config.data import ReadOptions
@@ -20,13 +21,28 @@ Overrides = Annotated[
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
-Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the newest.")]
 Plugins = Annotated[
     list[str] | None,
     Option("--plugin", help="A Python file or module that registers a part of the model."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Target = Annotated[str | None, Option(help="Other devices, such as v6e-16, 2xv5e-256 or h100-8.")]
+
+
+def _a_step(given: str) -> int | str:
+    if not (given.isdecimal() or given.lower() == "best"):
+        raise UserError(f"--step {given}: give a step's number, or best.")
+    return int(given) if given.isdecimal() else "best"
+
+
+Step = Annotated[
+    Any,
+    Option(
+        parser=_a_step,
+        metavar="N|best",
+        help="A run's checkpoint, or the one with the best held-out loss. Default: the newest.",
+    ),
+]
 
 
 def _is_a_share(mfu: float | None) -> float | None:
@@ -86,5 +102,6 @@ def import_plugins(names: list[str] | None) -> None:
     import_all(names or ())
 
 
-def print_json(value: Any) -> None:
+def print_json(value: Any, *, redact: bool = True) -> None:
+    value = without_secrets(value) if redact else value
     print(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode())

@@ -13,10 +13,13 @@ from jaxpt.cli.options import AsJson, ConfigName, Mfu, Overrides, Target, print_
 from jaxpt.config.recipes import recipes
 from jaxpt.errors import UserError
 from jaxpt.system.console import log, printable, say
+from jaxpt.system.redaction import for_sharing
 
 app = typer.Typer()
 
-Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, live or not.")]
+Runs = Annotated[
+    list[str], typer.Argument(metavar="RUN...", help="Runs, live or not, or folders of runs.")
+]
 
 
 @app.command()
@@ -31,7 +34,7 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
     if hosts.is_first():
         bits, causal = last.get("eval_bits_per_byte"), config.model.causal
         score = ""
-        if bits and "evaluation_failed" not in last:
+        if bits:
             score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
         prompt = "" if causal else ' --prompt "A [MASK] day."'
         say(f"Finished {config.train.steps or last['step']:,} steps in {config.run_dir}{score}.")
@@ -56,11 +59,16 @@ def check(
     no_data: Annotated[bool, typer.Option("--no-data", help="Do not open the sources.")] = False,
     mfu: Mfu = None,
     as_json: AsJson = False,
+    show_secrets: Annotated[
+        bool, typer.Option("--show-secrets", help="With --json, keep URLs' passwords and queries.")
+    ] = False,
 ) -> None:
     """Say whether a run would work, and what it would take. The devices may be elsewhere."""
     config = api.load_config(name, overrides or ())
     if estimate and not target:
         raise UserError("--estimate applies to a --target. Give one, or leave it out.")
+    if show_secrets and not as_json:
+        raise UserError("--show-secrets applies to --json. Add that, or leave it out.")
     from jaxpt.corpus.listing import MissingSource
     from jaxpt.devices import chips
     from jaxpt.devices.machine import Machine
@@ -72,7 +80,7 @@ def check(
     machine = Machine.named(target, compile=not estimate) if target else Machine.at_hand()
     planned = plan(config, machine, here=not target, with_data=not no_data, strict=False)
     found = at_mfu(planned.summary, mfu) if mfu else planned.summary
-    print_json(found) if as_json else print(printable(describe(found)))
+    print_json(found, redact=not show_secrets) if as_json else print(printable(describe(found)))
     # A recipe's sources stand in for the user's, and a target's data may be over there.
     is_recipe = name in recipes() and config.data.sources == api.load_config(name).data.sources
     for problem in planned.problems:
@@ -84,11 +92,11 @@ def check(
 @app.command()
 def status(runs: Runs, as_json: AsJson = False) -> None:
     """Show the state and progress of runs. For one that has ended, it says how."""
-    from jaxpt.runs.folder import RunDir
-    from jaxpt.runs.status import describe, status_of
+    from jaxpt.runs.status import caution, describe, find_runs, status_of
 
-    found = [status_of(RunDir.open(run)) for run in runs]
-    print_json({"runs": found}) if as_json else print(printable("\n".join(map(describe, found))))
+    found = list(map(status_of, find_runs(runs)))
+    lines = filter(None, [*map(describe, found), caution(found)])
+    print_json({"runs": found}) if as_json else print(printable("\n".join(lines)))
 
 
 @app.command()
@@ -103,7 +111,10 @@ def show(
     from jaxpt.job.show import describe_rows, rows_of_step
 
     rows = rows_of_step(config, step)
-    print_json({"step": step, "rows": rows}) if as_json else print(printable(describe_rows(rows)))
+    if as_json:
+        print_json({"step": step, "rows": rows}, redact=False)  # The text may have URLs of its own.
+    else:
+        print(printable(describe_rows(rows)))
 
 
 @app.command()
@@ -118,7 +129,7 @@ def report(
     """Compare runs on one HTML page. It has their curves, samples and config differences."""
     from jaxpt.report.history import read_history
     from jaxpt.report.page import render
-    from jaxpt.runs.folder import RunDir
+    from jaxpt.runs.status import find_runs, is_starting
     from jaxpt.system.files import locate, write_whole
 
     path = locate(out)
@@ -126,11 +137,12 @@ def report(
         raise UserError(f"--out {out}: give the name of a file that ends in .html.")
     if path.exists() and (found := path.read_bytes()) and b"<h1>jaxpt report</h1>" not in found:
         raise UserError(f"--out {out}: exists, and is not a report. Give a new file name.")
-    folders = [RunDir.open(run) for run in runs]
+    if not (folders := [run for run in find_runs(runs) if not is_starting(run)]):
+        raise UserError(f"{runs[0]} is only starting, and has nothing to report. Try again soon.")
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
-        names = runs
-    configs = [run.config().model_dump(mode="json") for run in folders]
+        names = for_sharing([str(folder.path) for folder in folders])
+    configs = for_sharing([run.config().model_dump(mode="json") for run in folders])
     page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)], axis)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page.encode())

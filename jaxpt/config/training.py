@@ -175,7 +175,7 @@ class SpikeConfig(Section):
 
 
 class CheckpointConfig(Section):
-    """When the run is saved. It is also saved at its end, and on SIGINT, SIGTERM or SIGHUP."""
+    """When the run is saved. It is also saved at its end, and before a signal or error ends it."""
 
     every: Count = 1000
     """Steps between checkpoints."""
@@ -185,6 +185,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints are kept."""
     keep_every: Count | None = None
     """Also save every step that is a multiple of this, and keep it for good."""
+    keep_best: bool = True
+    """Also save a step whose held-out loss is the best so far, and keep it until it is beaten."""
 
 
 class WatchdogConfig(Section):

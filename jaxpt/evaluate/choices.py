@@ -14,6 +14,7 @@ from jaxpt.corpus.inputs import Input
 from jaxpt.corpus.records import encoding_fault
 from jaxpt.errors import UserError
 from jaxpt.evaluate.likelihood import Likelihood, Request
+from jaxpt.runs.scores import basis_of
 
 _FORM = 'Each line is like {"query": "2 + 2 =", "choices": ["3", "4"], "gold": 1}.'
 
@@ -33,6 +34,7 @@ class ChoicesTask:
         self.requests = [
             Request(item.query, f" {choice}") for item in self._items for choice in item.choices
         ]
+        self.basis = basis_of(self._items)
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, dict[str, Any]]:
         """`acc` takes the likeliest choice, and `acc_norm` the likeliest for each character."""

@@ -1,6 +1,7 @@
 """What is measured during a run. Given its settings, each is `(model) -> {metric: value}`."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,18 +20,25 @@ Reader = Callable[[Callable[[int], bool]], Iterator[Batch[np.ndarray] | None]]
 
 
 def held_out_loss(
-    model: Model, *, batches: Batches, max_tokens: int, batch_size: int, scored: int
+    model: Model,
+    *,
+    batches: Batches,
+    weights: Mapping[str, float],
+    max_tokens: int,
+    batch_size: int,
+    scored: int,
 ) -> dict[str, Any]:
+    """Of each source, and of the mixture that is being trained on: their mean, by `weights`."""
     readers = {n: functools.partial(batches.held_out, n, max_tokens) for n in batches.sources}
     scores = _scores(model, readers, (batch_size, batches.objective.seq_len), scored)
-    if not scores:
-        return {}
-    total = sum(scores.values(), Score())
-    return {
-        "eval_loss": total.loss,
-        "eval_bits_per_byte": total.bits_per_byte,
-        "eval_sources": _by_name(scores),
-    }
+    results: dict[str, Any] = {}
+    if trained := [name for name in scores if weights.get(name)]:
+        shares = [weights[name] for name in trained]
+        losses = [scores[name].loss for name in trained]
+        bits = [scores[name].bits_per_byte for name in trained]
+        results["eval_loss"] = statistics.fmean(losses, shares)
+        results["eval_bits_per_byte"] = statistics.fmean(bits, shares)
+    return results | ({"eval_sources": _by_name(scores)} if scores else {})
 
 
 def set_losses(

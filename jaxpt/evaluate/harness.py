@@ -25,6 +25,7 @@ from lm_eval.tasks.manager import TaskIndex, load_yaml
 from jaxpt.errors import Stop, TransientError, UserError
 from jaxpt.evaluate.likelihood import Likelihood, Request
 from jaxpt.evaluate.task_file import TaskFile
+from jaxpt.runs.scores import basis_of
 from jaxpt.system.console import log
 from jaxpt.system.library_errors import gist, is_transient
 
@@ -63,6 +64,7 @@ class HarnessTask:
         own = next(iter(self._loaded["groups"] or self._loaded["tasks"]))
         self._renamed = {own: name} if path else {}
         self.names = [self._renamed.get(each, each) for each in found]
+        self.basis = basis_of(self.requests)
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, dict[str, Any]]:
         left = iter(likelihoods)

@@ -1,5 +1,6 @@
 """Benchmarks by name or file: opened and checked once, then scored as often as is wanted."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from jaxpt.evaluate.pieces import BatchShape
 from jaxpt.infer.model import Model
 from jaxpt.system.console import log
 from jaxpt.system.files import is_local, locate
+from jaxpt.system.redaction import without_secrets
 from jaxpt.tokenizer import Tokenizer
 
 Results = dict[str, dict[str, Any]]
@@ -29,6 +31,8 @@ class Task(Protocol):
     names: list[str]
     """Of its results. A group has its members' too."""
     requests: list[Request]
+    basis: str
+    """Stands for what is asked."""
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> Results: ...
 
@@ -48,7 +52,7 @@ def open_tasks(specs: Sequence[str], limit: int | None) -> list[Task]:
 
 
 def _open_task(spec: str, limit: int | None) -> Task:
-    file = Input(spec, path := locate(spec), size=0, chosen=True)
+    file = Input(without_secrets(spec), path := locate(spec), size=0, chosen=True)
     name, is_yaml = basename(file.stem), file.suffix in _YAML
     if not (is_yaml or file.named_format or "/" in spec or path.is_file()):
         return _harness(spec)(spec, None, limit)
@@ -84,6 +88,8 @@ class Benchmarks:
             requests = [request for task in tasks for request in task.requests]
             encoded = encode(requests, tokenizer, window)
         self._encoded: Encoded = hosts.broadcast(encoded)
+        bases = {name: task.basis for task in tasks for name in task.names}
+        self.bases: dict[str, str] = hosts.broadcast(bases)
         if encoded.cut:
             log.warning(
                 "%d of the benchmarks' %d texts are longer than the window of %d tokens, so the "
@@ -99,12 +105,26 @@ class Benchmarks:
             for task in self._tasks:
                 results |= task.metrics(left[: len(task.requests)])
                 left = left[len(task.requests) :]
-        return hosts.broadcast(results)
+        return hosts.broadcast({name: _never_certain(own) for name, own in results.items()})
 
     def _least_shape(self) -> BatchShape:
         longest = max((piece.size for piece in self._encoded.pieces), default=1)
         length = min(self._window, -(-longest // _SHORTEST_ROW) * _SHORTEST_ROW)
         return max(1, _TOKENS_AT_ONCE // length), length
+
+
+def _never_certain(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Items that are all right, or all wrong, have no spread, yet prove no accuracy of 1 or 0.
+
+    Their error is Agresti and Coull's: that of two more right answers and two more wrong ones.
+    """
+    count, errors = metrics.get("items", 0) + 4, {}
+    for key, value in metrics.items():
+        name, comma, filter_ = key.partition(",")
+        error = f"{name}_stderr{comma}{filter_}"
+        if value in (0, 1) and metrics.get(error) == 0:
+            errors[error] = math.sqrt(2 / count * (1 - 2 / count) / count)
+    return metrics | errors
 
 
 def in_words(metrics: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxpt.config.data import SourceConfig
 from jaxpt.config.run import Config
@@ -19,23 +19,61 @@ from jaxpt.infer.model import Model
 from jaxpt.infer.stored import opening_token
 from jaxpt.job.inputs import Inputs, remote_only, token_cache
 from jaxpt.runs.metrics import Line
+from jaxpt.runs.scores import basis_of
 from jaxpt.training.loop import Observer
 from jaxpt.training.metrics import Every
 from jaxpt.training.step import State, TrainStep
 
-Evaluation = Callable[..., Line]
-"""Takes a model, and as keywords the `batch_size` that fits and the most targets `scored` a row."""
+
+class Evaluation(NamedTuple):
+    run: Callable[..., Line]
+    """Takes a model and its step, and as keywords the `batch_size` that fits and the most targets
+    `scored` a row."""
+    scored_on: Callable[[int], dict[str, str]] = lambda _: {}
+    """The basis of each score that it gives at a step."""
 
 
 def open_evaluations(config: Config, inputs: Inputs) -> list[Evaluation]:
     """Every host must call this."""
     settings = config.eval
+
+    def sample(model: Model, step: int, **_: int) -> Line:
+        return samples(model, prompts=settings.prompts, tokens=settings.sample_tokens)
+
     return [
-        functools.partial(held_out_loss, batches=inputs.batches, max_tokens=settings.max_tokens),
+        _of_held_out_text(config, inputs),
         *([_of_sets(config, inputs)] if settings.sets else []),
         *([_of_tasks(config, inputs)] if settings.tasks else []),
-        lambda model, **_: samples(model, prompts=settings.prompts, tokens=settings.sample_tokens),
+        Evaluation(sample),
     ]
+
+
+def _of_held_out_text(config: Config, inputs: Inputs) -> Evaluation:
+    batches, most = inputs.batches, config.eval.max_tokens
+
+    def shares(step: int) -> dict[str, float]:
+        stages = config.data.weights_by_stage()
+        weights = stages[max(start for start in stages if start <= max(step, 1))]
+        return {name: each / sum(weights.values()) for name, each in weights.items() if each}
+
+    def run(model: Model, step: int, **sizes: int) -> Line:
+        return held_out_loss(model, batches=batches, weights=shares(step), max_tokens=most, **sizes)
+
+    def scored_on(step: int) -> dict[str, str]:
+        texts = []
+        for name, share in shares(step).items():
+            rows = batches.sources[name]
+            texts.append((_basis_of_text(rows.store, config), rows.held_out_mark, round(share, 9)))
+        holdout = config.eval.holdout
+        return {"eval_loss": basis_of(sorted(texts), holdout)} if holdout else {}
+
+    return Evaluation(run, scored_on)
+
+
+def _basis_of_text(store: TokenStore, config: Config) -> str:
+    """A causal model has no mask rate."""
+    text = store.corpus or store.fingerprint
+    return basis_of(text, config.eval.max_tokens, config.data.mask_rate)
 
 
 def _of_tasks(config: Config, inputs: Inputs) -> Evaluation:
@@ -44,7 +82,10 @@ def _of_tasks(config: Config, inputs: Inputs) -> Evaluation:
             raise UserError(NEEDS_CAUSAL)
         tasks = open_tasks(config.eval.tasks, config.eval.task_limit) if hosts.is_first() else []
     benchmarks = Benchmarks(tasks, inputs.tokenizer, config.data.seq_len)
-    return lambda model, batch_size, **_: {"eval_tasks": benchmarks(model, batch_size)}
+    return Evaluation(
+        lambda model, step, batch_size, **_: {"eval_tasks": benchmarks(model, batch_size)},
+        lambda _: {f"eval_tasks.{name}": basis for name, basis in benchmarks.bases.items()},
+    )
 
 
 def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
@@ -53,7 +94,9 @@ def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
     hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
     objective, most = inputs.batches.objective, config.eval.max_tokens
     sets = {name: HeldOutRows(store, objective, most) for name, store in stores.items()}
-    return functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
+    bases = {f"eval_sets.{name}": _basis_of_text(store, config) for name, store in stores.items()}
+    losses = functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
+    return Evaluation(lambda model, step, **sizes: losses(model, **sizes), lambda _: bases)
 
 
 def _open_sets(
@@ -107,10 +150,14 @@ def observers(
     inputs: Inputs,
     between_launches: Callable[[Any], None],
 ) -> list[Observer]:
-    def run(evaluation: Evaluation, state: State, _: Line) -> Line:
+    def run(evaluation: Evaluation, state: State, line: Line) -> Line:
         between_launches(state.progress)
         model = model_at(state, step, inputs, between_launches)
-        return evaluation(model, batch_size=step.batch_shape[0] // step.passes, scored=step.scored)
+        size = step.batch_shape[0] // step.passes
+        results = evaluation.run(model, line["step"], batch_size=size, scored=step.scored)
+        if bases := evaluation.scored_on(line["step"]):
+            results["scored_on"] = line.get("scored_on", {}) | bases
+        return results
 
     steps = Every((config.eval.every,), config.train.steps)
     return [Observer(steps, functools.partial(run, each)) for each in evaluations]

@@ -24,21 +24,22 @@ from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan
 from jaxpt.job.supervise import logged_at_once
 from jaxpt.runs.checkpoints import Checkpoints
-from jaxpt.runs.folder import RunDir
-from jaxpt.runs.lock import locked, shows_a_lock
+from jaxpt.runs.folder import EVALUATION_KEYS, RunDir
+from jaxpt.runs.lock import HeldFolder, locked, shows_a_lock
 from jaxpt.runs.log import RunLog
-from jaxpt.runs.metrics import Line, MetricsFile
+from jaxpt.runs.metrics import Line, MetricsFile, replace_line
 from jaxpt.runs.saver import Saver
+from jaxpt.runs.scores import best_checkpoint, held_out_loss, latest_values
 from jaxpt.system.console import log
 from jaxpt.system.library_errors import is_out_of_memory
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training import trackers
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.display import display
-from jaxpt.training.loop import StepFunction, observe, train
+from jaxpt.training.loop import StepFunction, add_results, observe, train
 from jaxpt.training.metrics import MetricsLogger, Sink
 from jaxpt.training.profiler import profiled
-from jaxpt.training.step import TrainStep
+from jaxpt.training.step import State, TrainStep
 
 _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
@@ -50,8 +51,9 @@ def start(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback] = ()) -> Li
         raise plan.problems[0]
     try:
         with ExitStack() as stack, logged_at_once(run_log), _memory_explained(plan):
-            _claim_folder(plan, stack)
-            return _train(plan, run_log, callbacks, stack)
+            folder = _claim_folder(plan, stack)
+            run_log.run = folder.now
+            return _train(plan, folder, run_log, callbacks, stack)
     except Diverged as diverged:
         diverged.args = (f"{diverged} {_way_back(plan, diverged.last_good_step)}",)
         raise
@@ -88,7 +90,7 @@ def _way_back(plan: Plan, last_good_step: int) -> str:
     return f"Its checkpoints are kept. To {aim} with a lower rate: {command}"
 
 
-def _claim_folder(plan: Plan, stack: ExitStack) -> None:
+def _claim_folder(plan: Plan, stack: ExitStack) -> HeldFolder:
     with hosts.together():
         if hosts.is_first():
             stack.enter_context(locked(plan.run))
@@ -98,28 +100,35 @@ def _claim_folder(plan: Plan, stack: ExitStack) -> None:
                     "ready. Run the same command again, or change run_dir."
                 )
     hosts.require_agreement({"whether they see the first host's run_dir": shows_a_lock(plan.run)})
+    return stack.enter_context(closing(HeldFolder(plan.run)))
 
 
-def _train(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback], stack: ExitStack) -> Line:
-    config, run, last = plan.config, plan.run, plan.config.train.steps
+def _train(
+    plan: Plan, folder: HeldFolder, run_log: RunLog, callbacks: Sequence[Callback], stack: ExitStack
+) -> Line:
+    config, last = plan.config, plan.config.train.steps
     inputs, step = plan.inputs, plan.fit.step
     assert inputs and step, "only a plan with data, for the devices at hand, can start"
     watchdog.expect("Loading the weights")
     done, state = plan.origin.initial_state(step, config.seed)
-    file, sinks = None, []
+    file, best, sinks = None, None, []
     with hosts.together():
         if hosts.is_first():
-            _write_folder(plan, inputs, done)
-            file = stack.enter_context(closing(MetricsFile(run, plan.origin.run or run, done)))
+            _write_folder(plan, run := folder.now(), inputs, done)
+            history = run if plan.origin.keeps_folder else plan.origin.run or run
+            file = stack.enter_context(closing(MetricsFile(folder.now, history, done)))
             sinks = [file.append, *map(stack.enter_context, _trackers(config, run, done))]
+            best = best_checkpoint(run)
     run_log.start(done, f"on {plan.machine.count} × {plan.machine.chip.name}")
-    unfinished = hosts.gather(file and file.unfinished)[0]
+    unfinished, best = hosts.broadcast((file and file.unfinished, best))
     if done == last and not unfinished:
-        return {key: value for line in run.metrics() for key, value in line.items()}
+        if file:
+            file.close()
+        return _scores_as_configured(plan, folder, inputs, step, state)
 
-    saver = stack.enter_context(closing(Saver(Checkpoints(run.checkpoints), config.checkpoint)))
-    checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh)
-    stack.enter_context(checkpointer.catching_signals())
+    saver = Saver(lambda: folder.now().checkpoints, config.checkpoint)
+    checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh, best)
+    stack.enter_context(checkpointer.running())
     train_step = _compiled_step(plan, inputs, done)
     tokens, causal = plan.summary["total_tokens"], config.model.causal
     sinks.append(stack.enter_context(display(done, last, tokens, causal=causal)))
@@ -140,9 +149,40 @@ def _train(plan: Plan, run_log: RunLog, callbacks: Sequence[Callback], stack: Ex
     steps = range(done + 1, last + 1)
     batches = train_batches(inputs.batches, steps, step.mesh, count_segments=packed)
     if window := config.log.profile_steps:
-        batches = profiled(batches, *window, str(run.path / "profile"))
+        batches = profiled(batches, *window, str(folder.now().path / "profile"))
     train(state, batches, train_step, logger, observers, checkpointer)
+    best, final = checkpointer.best, held_out_loss(logger.latest)
+    if best and final and not final.loss <= 1.01 * best.loss:
+        log.warning(
+            "step %d did better than the last, with a held-out loss of %.4f against %.4f. It is "
+            "kept: give --step best to sample, eval and export.",
+            *(best.step, best.loss, final.loss),
+        )
     return logger.latest
+
+
+def _scores_as_configured(
+    plan: Plan, folder: HeldFolder, inputs: Inputs, step: TrainStep, state: State
+) -> Line:
+    """A finished run's latest metrics. It is evaluated again if the config asks for other texts."""
+    config, last = plan.config, plan.config.train.steps
+    lines = list(folder.now().metrics()) if hosts.is_first() else []
+    line, latest = hosts.broadcast((lines[-1] if lines else {}, latest_values(lines)))
+    has = line.get("scored_on", {}).items()
+    if line.get("step") != last or all(e.scored_on(last).items() <= has for e in plan.evaluations):
+        return latest
+    log.info("Step %d has not been scored on the texts that are now asked for.", last)
+    line.pop("evaluation_failed", None)
+    observers = evaluation.observers(
+        config, plan.evaluations, step, inputs, lambda _: watchdog.expect("An evaluation")
+    )
+    add_results(state, line, observers)
+    with hosts.together():
+        if hosts.is_first():
+            replace_line(folder.now(), line)
+    with display(last, last, 0, causal=config.model.causal) as show:
+        show({key: line[key] for key in line if key == "step" or key in EVALUATION_KEYS})
+    return latest_values([latest, line])
 
 
 def _compiled_step(plan: Plan, inputs: Inputs, done: int) -> StepFunction:
@@ -172,9 +212,9 @@ def _logger(
     return logger
 
 
-def _write_folder(plan: Plan, inputs: Inputs, done: int) -> None:
+def _write_folder(plan: Plan, run: RunDir, inputs: Inputs, done: int) -> None:
     """Bring the folder to step `done`."""
-    run, devices = plan.run, {"chip": plan.machine.chip.name, "hosts": jax.process_count()}
+    devices = {"chip": plan.machine.chip.name, "hosts": jax.process_count()}
     starts = run.record()["starts"] if plan.origin.keeps_folder else []
     if done < plan.config.train.steps:
         starts.append(

@@ -91,7 +91,8 @@ def check_room(config: Config, checkpoint_bytes: int) -> None:
     saves = config.train.steps if keep.every_minutes else -(-config.train.steps // keep.every)
     kept = min(keep.keep + 1, saves)
     milestones = config.train.steps // keep.keep_every if keep.keep_every else 0
-    if free < (needed := max(1, kept + milestones - there) * checkpoint_bytes):
+    best = keep.keep_best and config.eval.every < config.train.steps
+    if free < (needed := max(1, kept + best + milestones - there) * checkpoint_bytes):
         problem = (
             f"run_dir: the disk of {run.path} has {size(free)} free, and the checkpoints will need "
             f"{size(needed)}, at {size(checkpoint_bytes)} each. Make room, or keep fewer."

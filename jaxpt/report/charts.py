@@ -95,12 +95,26 @@ def _set_scales(axes: Axes, values: np.ndarray, may_be_log: bool) -> None:
         axes.set_ylim(0, values.max() * 1.08 or 1)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(lambda value, _: brief(value))
+        axis.set_major_formatter(_Labels())
 
 
-def brief(number: float) -> str:
-    """Four significant digits at most, as in 0.0003, 2.718, 12.5k and 629.1B."""
+class _Labels(ticker.Formatter):
+    """With as many digits as tell the ticks apart."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return brief(x)
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        for digits in range(4, 17):
+            labels = [brief(value, digits) for value in values]
+            if len(set(labels)) == len(labels):
+                break
+        return labels
+
+
+def brief(number: float, digits: int = 4) -> str:
+    """With so many significant digits at most, as in 0.0003, 2.718, 12.5k and 629.1B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(number) < 1000 * size:
-            return f"{number / size:.4g}{suffix}"
-    return f"{number:.4g}"
+            return f"{number / size:.{digits}g}{suffix}"
+    return f"{number:.{digits}g}"

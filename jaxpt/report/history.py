@@ -67,6 +67,9 @@ def read_history(run: RunDir, name: str, config: dict[str, Any]) -> History:
     history = History(name, config)
     _read_metrics(run, history)
     history.status = status_of(run)
+    for key in ("eval_loss", "eval_bits_per_byte"):  # Not a parent's, nor an earlier evaluation's.
+        if history.status[key] is None:
+            history.latest.pop(key, None)
     for start in run.record().get("starts", []):
         if start["step"]:
             history.events.append(Event(start["step"], "resumed", str(start.get("time", ""))))

@@ -1,6 +1,7 @@
 """The page: which charts and tables there are, and what goes into each."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import cycle
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 import orjson
 from markupsafe import Markup
 
+from jaxpt.config.draft import Draft
 from jaxpt.config.yaml_file import flatten, to_yaml
 from jaxpt.report.charts import Curve, brief, chart
 from jaxpt.report.history import AXES, History
 from jaxpt.runs.ranking import Entry, ranking
+from jaxpt.runs.status import caution
 from jaxpt.system.console import printable
 
 # The first six stay apart for readers with the common kinds of colour blindness.
@@ -64,6 +67,7 @@ def render(runs: Sequence[History], axis: str = "step") -> str:
         sections=sections,
         differences=differences,
         ranking=ranking(entries),
+        caution=caution([run.status for run in runs]),
     )
     return printable(page)
 
@@ -93,11 +97,27 @@ def _evenly_spaced(samples: list[tuple[int, str]]) -> list[tuple[int, str]]:
 
 
 def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
-    """Each run's value of every key on which the runs disagree."""
+    """Each run's value of every key on which the runs disagree, unless it follows from others."""
     configs = [flatten(run.config) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
     rows = {key: [_shown(config.get(key, "–")) for config in configs] for key in keys}
-    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+    differing = [key for key, values in rows.items() if len(set(values)) > 1]
+    derived = _derived(runs, differing)
+    return {key: rows[key] for key in differing if key not in derived}
+
+
+def _derived(runs: Sequence[History], keys: Sequence[str]) -> set[str]:
+    """The keys that every run could do without, and get the same values from its other keys."""
+    drafts = [Draft("", deepcopy(run.config)) for run in runs]
+    wanted, derived = [draft.config() for draft in drafts], set()
+    for key in reversed([key for key in keys if key.count(".") == 1]):
+        trials = deepcopy(drafts)
+        for trial in trials:
+            trial.remove(tuple(key.split(".")))
+        if all(config and t.config() == config for t, config in zip(trials, wanted, strict=True)):
+            drafts = trials
+            derived.add(key)
+    return derived
 
 
 def _shown(value: Any) -> str:

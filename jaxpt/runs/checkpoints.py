@@ -192,16 +192,19 @@ class Checkpoints:
         """Spare a step from all pruning, whatever the config says later."""
         (self.path(step) / "keep").touch()
 
-    def prune(self, config: CheckpointConfig) -> None:
-        """Only what jaxpt saved here counts, and only that is removed."""
+    def prune(self, config: CheckpointConfig, best: int | None = None) -> None:
+        """Only what jaxpt saved here counts, and only that is removed.
+
+        A step that was saved only for being the best takes the place of none of the newest.
+        """
         steps = [number for number in self._numbers() if self._saved_as(number) == number]
+        regular = [step for step in steps if not self.notes(step).get("only_as_best")]
+        spared = {*regular[-config.keep :], *steps[-1:], best}
         for step in steps:
             path = self.path(step)
             if config.keep_every and step % config.keep_every == 0:
                 self.keep(step)
-            elif not (
-                step in steps[-config.keep :] or (path / "keep").exists() or path.is_symlink()
-            ):
+            elif not (step in spared or (path / "keep").exists() or path.is_symlink()):
                 # It stops being a checkpoint first, so that a kill leaves no half of one.
                 if is_local(path):
                     path = path.rename(path.with_name(f"{step}{ocp.step.TMP_DIR_SUFFIX}"))

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,7 @@ from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import UserError
 from jaxpt.runs.migrate import FORMAT_VERSION, migrated
 from jaxpt.system.files import locate, read_json, remove_folder, write_json, write_whole
+from jaxpt.system.redaction import without_secrets
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -25,8 +26,17 @@ if TYPE_CHECKING:
 COMMIT_FILE = "commit_success.txt"
 """Orbax writes it last. Only a checkpoint that has it was saved to the end."""
 
-_EVALUATIONS = ("eval_loss", "eval_sets", "eval_tasks", "samples", "evaluation_failed")
-_METRICS = frozenset({"loss", "lr", "skipped", *_EVALUATIONS})
+EVALUATION_KEYS = frozenset(
+    {"eval_loss", "eval_bits_per_byte", "eval_sources", "eval_sets", "eval_tasks"}
+    | {"scored_on", "samples", "evaluation_failed"}
+)
+OWN_KEYS = frozenset(
+    {"step", "loss", "mean_loss", "grad_norm", "lr", "tokens", "time", "flops", "mfu", "norms"}
+    | {"skipped", "skip_reason", "skipped_in_a_row", "tokens_per_second"}
+    | {"balance_loss", "router_z_loss", "expert_load_max", "expert_load_min", *EVALUATION_KEYS}
+)
+"""Of the metrics, on any line. A callback or a plug-in may not give one."""
+_METRICS = frozenset({"loss", "lr", "skipped", *EVALUATION_KEYS})
 """Each line that jaxpt writes has one of these."""
 
 
@@ -69,12 +79,16 @@ class RunDir:
         return self.path / "cache"
 
     def newest_checkpoint(self) -> int | None:
+        return self.first_checkpoint_of(sorted(self._numbered(), reverse=True))
+
+    def first_checkpoint_of(self, steps: Iterable[int]) -> int | None:
         """Going by the files' names alone, which takes no JAX."""
-        if not self.checkpoints.exists():
-            return None
-        names = [path.name for path in self.checkpoints.iterdir()]
-        steps = sorted(map(int, filter(str.isdecimal, names)), reverse=True)
-        return next((n for n in steps if (self.checkpoints / str(n) / COMMIT_FILE).exists()), None)
+        there = filter(self._numbered().__contains__, steps)
+        return next((n for n in there if (self.checkpoints / str(n) / COMMIT_FILE).exists()), None)
+
+    def _numbered(self) -> set[int]:
+        paths = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
+        return {int(path.name) for path in paths if path.name.isdecimal()}
 
     @property
     def format_version(self) -> int:
@@ -112,7 +126,7 @@ class RunDir:
 
     def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
-        write_whole(self.config_file, to_yaml(config).encode())
+        write_whole(self.config_file, to_yaml(without_secrets(config)).encode())
 
     @property
     def metrics_file(self) -> UPath:

@@ -2,15 +2,19 @@
 
 import fcntl
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
+import psutil
 from filelock import FileLock, Timeout
 
 from jaxpt.errors import RunError, UserError
 from jaxpt.runs.folder import RunDir
-from jaxpt.system.files import in_cloud_storage, is_local, remove_file, write_whole
+from jaxpt.system.console import log
+from jaxpt.system.files import in_cloud_storage, is_local, locate, remove_file, write_whole
 from jaxpt.system.lease import Lease
 
 
@@ -59,6 +63,44 @@ def locked(run: RunDir) -> Iterator[None]:
                     (run.path / ".lock").unlink()
                     for folder in new:
                         folder.rmdir()
+
+
+class HeldFolder:
+    """The folder that was locked, wherever it is moved to and whatever takes its name.
+
+    Every host makes one, once the first has the lock. A bucket's folder cannot move.
+    """
+
+    def __init__(self, run: RunDir):
+        self._run = run
+        self._identity = Path(str(run.path)).stat() if is_local(run.path) else None
+        self._anchor = (run.path / ".lock").open("rb") if self._identity else None
+
+    def now(self) -> RunDir:
+        """Ask before each write."""
+        if not self._is_at(str(self._run.path)):
+            was, self._run = self._run, self._find()
+            log.warning("%s is now %s, and the run goes on there.", was.path, self._run.path)
+        return self._run
+
+    def close(self) -> None:
+        if self._anchor:
+            self._anchor.close()
+
+    def _is_at(self, name: str) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return not self._identity or os.path.samestat(Path(name).stat(), self._identity)
+        return False
+
+    def _find(self) -> RunDir:
+        """The system knows the present name of an open file."""
+        for file in psutil.Process().open_files():
+            if self._is_at(folder := str(Path(file.path).parent)):
+                return RunDir(locate(folder))
+        raise RunError(
+            f"{self._run.path} was deleted, or moved to another disk, so the run has stopped. "
+            "If there is a copy, `jaxpt train COPY` continues from its last checkpoint."
+        )
 
 
 def _lock(run: RunDir) -> AbstractContextManager[object]:

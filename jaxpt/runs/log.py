@@ -4,7 +4,7 @@ import logging
 import re
 import textwrap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import log, printable
 from jaxpt.system.exits import before_abort
 from jaxpt.system.files import append
+from jaxpt.system.redaction import without_secrets
 
 KILLED = "was killed, or lost its first host."
 
@@ -46,7 +47,9 @@ class RunLog(logging.Handler):
 
     def __init__(self, run: RunDir, host: int):
         super().__init__(logging.WARNING)
-        self._run, self._host = run, host
+        self.run: Callable[[], RunDir] = lambda: run
+        """Where the run is now."""
+        self._host = host
         self._lines: list[str] = []
         self._ended = threading.Event()
         self._writer = threading.Thread(target=self._keep_writing, name="log.txt", daemon=True)
@@ -68,7 +71,7 @@ class RunLog(logging.Handler):
     def start(self, step: int, details: str = "") -> None:
         if self._host == 0:
             lines = [self._line(f"start at step {step}{details and ', '}{details}")]
-            if any(each.status is None for each in starts_of(self._run)[-1:]):
+            if any(each.status is None for each in starts_of(self.run())[-1:]):
                 lines.insert(0, self._line(f"The start before this one {KILLED}"))
             self._lines[:0] = lines
             self._write()
@@ -84,7 +87,7 @@ class RunLog(logging.Handler):
             self._lines.append(self._line(f"{record.levelname.lower()}: {record.getMessage()}"))
 
     def _line(self, message: str) -> str:
-        first, _, rest = printable(message).partition("\n")
+        first, _, rest = printable(without_secrets(message)).partition("\n")
         time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return f"{time} host {self._host}: {first}\n{textwrap.indent(rest, '    ')}".rstrip() + "\n"
 
@@ -96,7 +99,7 @@ class RunLog(logging.Handler):
     def _write(self) -> None:
         if lines := self._lines[:]:
             with suppress(Stop, OSError):  # They are on the console too, and may get through later.
-                append(self._run.log_file, "".join(lines).encode())
+                append(self.run().log_file, "".join(lines).encode())
                 del self._lines[: len(lines)]
 
     def finish(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -21,15 +21,15 @@ _HELD = ".held-line.json"
 class MetricsFile:
     """Open for appending. A bucket cannot append, so there each sync uploads the whole file."""
 
-    def __init__(self, run: RunDir, history: RunDir, step: int):
+    def __init__(self, run: Callable[[], RunDir], history: RunDir, step: int):
         """Start with the lines that `history` has up to `step`, and any of the user's own."""
-        self._path, self._held = run.metrics_file, run.path / _HELD
+        self._run, self._path = run, run().metrics_file
         content, last = bytearray(), 0
         for written, line in history.metrics_as_written():
             if not line or 0 < step >= line["step"]:
                 content += written
                 last = line["step"] if line else last
-        held = read_json(history.path / _HELD) if (history.path / _HELD).exists() else {}
+        held = held_line(history)
         self.unfinished: Line | None = held if last < step == held.get("step") else None
         """The line of `step`, if the run stopped after saving that step and before writing it."""
         write_whole(self._path, bytes(content))
@@ -48,16 +48,17 @@ class MetricsFile:
         """Keep a line, and all before it, safe from a crash until it is appended and released."""
         self._sync()
         with self._unless_the_bucket_fails():
-            write_json(self._held, line)
+            write_json(self._run().path / _HELD, line)
 
     def release(self) -> None:
         if self._sync():
             with self._unless_the_bucket_fails():
-                remove_file(self._held)
+                remove_file(self._run().path / _HELD)
 
     def close(self) -> None:
-        with self._file:
-            self._sync()
+        if not self._file.closed:
+            with self._file:
+                self._sync()
 
     def _sync(self) -> bool:
         """Whether every line is now stored."""
@@ -77,6 +78,20 @@ class MetricsFile:
             yield
         except TransientError as error:
             log.warning("%s is not up to date: %s", self._path, error)
+
+
+def held_line(run: RunDir) -> Line:
+    """The line of a step that is saved and may yet have to be evaluated. Empty if there is none."""
+    return read_json(run.path / _HELD) if (run.path / _HELD).exists() else {}
+
+
+def replace_line(run: RunDir, line: Line) -> None:
+    """Put a line in the place of its step's. No MetricsFile may be open."""
+    lines = (
+        _encode(line) if old and old["step"] == line["step"] else written
+        for written, old in run.metrics_as_written()
+    )
+    write_whole(run.metrics_file, b"".join(lines))
 
 
 def _encode(line: Line) -> bytes:

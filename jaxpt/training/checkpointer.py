@@ -1,10 +1,10 @@
-"""When a run saves: by step, by the clock, or because a signal asks it to stop."""
+"""When a run saves: by step, by the clock, at a new best, and before a signal or error ends it."""
 
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -12,12 +12,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxpt.devices import hosts
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import Interrupted
 from jaxpt.runs.metrics import Line, MetricsFile
 from jaxpt.runs.saver import Saver
+from jaxpt.runs.scores import HeldOutLoss, held_out_loss
+from jaxpt.system.console import log
 from jaxpt.system.watchdog import watchdog
-from jaxpt.training.metrics import Every
+from jaxpt.training.metrics import Every, MetricsLogger
 from jaxpt.training.step import State
 
 
@@ -26,9 +29,17 @@ class _Signalled(BaseException):
 
 
 class Checkpointer:
-    def __init__(self, saver: Saver, metrics: MetricsFile | None, steps: range, mesh: Mesh):
+    def __init__(
+        self,
+        saver: Saver,
+        metrics: MetricsFile | None,
+        steps: range,
+        mesh: Mesh,
+        best: HeldOutLoss | None,
+    ):
         """For the `steps` that are still to run. Only the first host has `metrics`."""
-        self.saver, self._metrics = saver, metrics
+        self._saver, self._metrics = saver, metrics
+        self.best = best if saver.config.keep_best else None
         self._saved_step, self._last_step = steps.start - 1, steps.stop - 1
         config = saver.config
         self._steps = Every((config.every, config.keep_every), self._last_step)
@@ -42,8 +53,11 @@ class Checkpointer:
         self._reduced: Any = np.zeros(2, np.int32)
 
     @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Make SIGINT, SIGTERM and SIGHUP ask for a save. A second Ctrl-C is not held back."""
+    def running(self) -> Iterator[None]:
+        """Until the last save is complete, SIGINT, SIGTERM and SIGHUP only ask for a save.
+
+        A second Ctrl-C is not held back.
+        """
 
         def note(number: int, _: FrameType | None) -> None:
             self._own_signal = number
@@ -55,7 +69,8 @@ class Checkpointer:
         is_main = threading.current_thread() is threading.main_thread()
         earlier = {number: signal.signal(number, note) for number in numbers if is_main}
         try:
-            yield
+            with closing(self._saver):
+                yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
@@ -66,6 +81,9 @@ class Checkpointer:
         own = [self._own_signal, self._saves + overdue]
         self._signal, saves_wanted = self._max_over_hosts(own, after)
         return bool(self._signal) or saves_wanted > self._saves or step in self._steps
+
+    def prune(self, last_good_step: int) -> None:
+        self._saver.prune(last_good_step, self.best.step if self.best else None)
 
     def leave_if_signalled(self, after: Any) -> None:
         """For every host to call between an evaluation's launches, within `observing`."""
@@ -92,30 +110,63 @@ class Checkpointer:
     def observing(
         self, state: State, line: Line, unlogged: Sequence[float], *, save: bool
     ) -> Iterator[None]:
-        """Save first if asked, let the block finish the step's line, and obey any signal.
+        """Save first if asked, let the block add the step's scores to `line`, and obey any signal.
 
         A signal cuts an evaluation short. The line is then still held, and a resume finishes it.
         """
-        step = line["step"]
+        step, unscored = line["step"], dict(line)
         if save:
-            self._save(state, line, unlogged)
+            self._save(state, unscored, unlogged)
         try:
             yield
         except _Signalled:
-            self._save(state, line, unlogged)
+            self._save(state, unscored, unlogged)
         else:
+            if self._is_new_best(line):
+                self._save(state, unscored, unlogged, only_as_best=True)
             if self._metrics and step == self._saved_step > 0:
                 self._metrics.release()
             if step == self._last_step or not self._signal:
                 return
         watchdog.expect(f"Saving step {step}")
-        self.saver.wait()
+        self._saver.wait()
         raise Interrupted(self._signal, step)
 
-    def _save(self, state: State, line: Line, unlogged: Sequence[float]) -> None:
-        if line["step"] != self._saved_step:
-            if self._metrics:
-                self._metrics.hold(line)
-            self.saver.save(line["step"], state._asdict(), unlogged_losses=list(unlogged))
-            self._saved_step = line["step"]
+    def _is_new_best(self, line: Line) -> bool:
+        score, best = held_out_loss(line), self.best
+        if not (score and score.step and self._saver.config.keep_best):
+            return False
+        if best and best.basis == score.basis and best.loss <= score.loss:
+            return False
+        self.best = score
+        return True
+
+    def save_before_failing(self, state: State, step: int, logger: MetricsLogger) -> None:
+        """Keep the steps done so far, whatever went wrong after them.
+
+        One host of several cannot: a save takes them all, and the others know of no failure.
+        """
+        if step <= self._saved_step or not hosts.is_alone():
+            return
+        try:
+            watchdog.expect(f"Saving step {step}")
+            line = logger.flush()
+            if line.get("step") == step and not self._saver.has_failed:
+                self._save(state, line, logger.unlogged)
+                self._saver.wait()
+                log.info("Saved step %d before stopping.", step)
+        except Exception:  # The error that ends the run is the one to show.
+            log.warning("step %d could not be saved before stopping.", step)
+
+    def _save(
+        self, state: State, line: Line, unlogged: Sequence[float], *, only_as_best: bool = False
+    ) -> None:
+        if line["step"] == self._saved_step:
+            return
+        if self._metrics:
+            self._metrics.hold(line)
+        notes = {"unlogged_losses": list(unlogged), "only_as_best": only_as_best}
+        self._saver.save(line["step"], state._asdict(), **notes)
+        self._saved_step = line["step"]
+        if not only_as_best:  # Those are soon pruned, so the clock goes on.
             self._saves, self._last_save = self._saves + 1, time.monotonic()

@@ -8,9 +8,7 @@ from jax import Array
 
 from jaxpt.config import plugins
 from jaxpt.model.network import Params, Weight
-
-_OURS = {"step", "loss", "mean_loss", "grad_norm", "lr", "tokens", "time", "flops", "mfu", "norms"}
-_OURS |= {"skipped", "skip_reason", "skipped_in_a_row", "tokens_per_second"}
+from jaxpt.runs.folder import OWN_KEYS
 
 
 def layer_norms(weights: Mapping[str, Weight], **trees: Params) -> dict[str, dict[str, Array]]:
@@ -30,7 +28,7 @@ def plugin_metrics(names: Sequence[str], *trees: Params) -> dict[str, Any]:
         for key, value in (result if isinstance(result, dict) else {name: result}).items():
             if not isinstance(value, Array | float | int) or jnp.ndim(value):
                 raise plugins.mistake("metric", name, "must return a scalar, or a dict of them.")
-            if key in _OURS:
+            if key in OWN_KEYS:
                 raise plugins.mistake("metric", name, f"gives {key}, as jaxpt does. Rename it.")
             metrics[key] = jnp.asarray(value)
     return metrics

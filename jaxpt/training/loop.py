@@ -8,9 +8,10 @@ from jax import Array
 from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices import hosts
 from jaxpt.devices.launches import Throttle
-from jaxpt.errors import Stop
+from jaxpt.errors import Diverged, Stop
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import log
+from jaxpt.system.redaction import without_secrets
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.metrics import MetricsLogger
@@ -36,39 +37,49 @@ def train(
     checkpointer: Checkpointer | None = None,
 ) -> State:
     """Train until the batches run out, or a signal asks for a stop."""
-    throttle = Throttle()
-    for batch in batches:
-        step = batch.step
-        watchdog.step(step)
-        state, metrics = train_step(state, batch)  # Returns before the device finishes.
-        logger.add(step, throttle(metrics))
+    throttle, step = Throttle(), 0
+    try:
+        for batch in batches:
+            watchdog.step(batch.step)
+            state, metrics = train_step(state, batch)  # Returns before the device finishes.
+            step = batch.step
+            logger.add(step, throttle(metrics))
 
-        saving = bool(checkpointer and checkpointer.is_due(step, after=metrics))
-        if not (saving or step in logger.steps or any(step in each.steps for each in observers)):
-            continue
+            saving = bool(checkpointer and checkpointer.is_due(step, after=metrics))
+            is_observed = any(step in each.steps for each in observers)
+            if not (saving or is_observed or step in logger.steps):
+                continue
 
-        line = logger.flush()  # Waits for the device.
-        watchdog.expect(f"Saving or evaluating step {step}")
-        if checkpointer:
-            checkpointer.saver.prune(logger.last_good_step)
-            with checkpointer.observing(state, line, logger.unlogged, save=saving):
+            line = logger.flush()  # Waits for the device.
+            watchdog.expect(f"Saving or evaluating step {step}")
+            if checkpointer:
+                checkpointer.prune(logger.last_good_step)
+                with checkpointer.observing(state, line, logger.unlogged, save=saving):
+                    observe(state, line, logger, observers)
+            else:
                 observe(state, line, logger, observers)
-        else:
-            observe(state, line, logger, observers)
-        watchdog.step(step + 1)
+            watchdog.step(step + 1)
+    except BaseException as error:
+        if checkpointer and not isinstance(error, Diverged):
+            checkpointer.save_before_failing(state, step, logger)
+        raise
     watchdog.expect("Saving the last step")
     if checkpointer and not logger.bad_steps:
-        checkpointer.saver.prune(logger.last_step + 1)  # No later step will vouch for the last.
+        checkpointer.prune(logger.last_step + 1)  # No later step will vouch for the last.
     return state
 
 
 def observe(state: State, line: Line, logger: MetricsLogger, observers: Sequence[Observer]) -> None:
-    """Write a step's line, with the results of the observers that are due."""
+    """Add the results of the observers that are due to a step's line, and write it."""
     with logger.untimed():
-        for observer in observers:
-            if line["step"] in observer.steps:
-                line = line | _result_of(observer, state, line)
+        add_results(state, line, observers)
         logger.write(line)
+
+
+def add_results(state: State, line: Line, observers: Sequence[Observer]) -> None:
+    for observer in observers:
+        if line["step"] in observer.steps:
+            line |= _result_of(observer, state, line)
 
 
 def _result_of(observer: Observer, state: State, line: Line) -> Line:
@@ -85,4 +96,4 @@ def _result_of(observer: Observer, state: State, line: Line) -> Line:
             line["step"],
             reason,
         )
-        return {"evaluation_failed": reason}
+        return {"evaluation_failed": without_secrets(reason)}

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxpt.errors import Diverged
 from jaxpt.runs.metrics import Line
+from jaxpt.runs.scores import latest_values
 from jaxpt.system.console import log
 from jaxpt.training.spikes import SkipReason
 
@@ -59,6 +60,7 @@ class MetricsLogger:
     """The sum and the count of the losses since the last line. A checkpoint keeps them."""
     latest: Line = field(default_factory=dict)
     _pending: dict[int, Mapping[str, Array]] = field(default_factory=dict)
+    _flushed: Line = field(default_factory=dict)
     _has_blown_up: bool = False
     _since: float = field(default_factory=time.perf_counter)
 
@@ -68,6 +70,8 @@ class MetricsLogger:
 
     def flush(self) -> Line:
         """Wait for the steps added so far. The last one's line is returned, for `write`."""
+        if not self._pending:
+            return dict(self._flushed)
         fetched, self._pending = jax.device_get(self._pending), {}
         speed = self._speed(min(fetched) - 1, max(fetched), time.perf_counter() - self._since)
         line: Line = {}
@@ -80,12 +84,12 @@ class MetricsLogger:
             if sign := self._divergence(step, metrics.get("loss", 0), reason, streak):
                 self.write(line)
                 raise Diverged(f"{sign}, up to step {step}", self.last_good_step)
-        self._since = time.perf_counter()
-        return line
+        self._since, self._flushed = time.perf_counter(), line
+        return dict(line)
 
     def write(self, line: Line) -> None:
         if line.keys() - {"step"}:
-            self.latest |= line
+            self.latest = latest_values([self.latest, line])
             for sink in self.sinks:
                 sink(line)
 

@@ -12,6 +12,7 @@ from jaxpt.config.yaml_file import flatten
 from jaxpt.runs.metrics import Line
 from jaxpt.system.console import optional
 from jaxpt.system.files import is_local, user_cache
+from jaxpt.system.redaction import for_sharing
 
 Send = Callable[[int, dict[str, float]], None]
 
@@ -35,19 +36,30 @@ def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> It
     import wandb
 
     settings = wandb.Settings(
-        silent=True, console="off", login_timeout=10, init_timeout=30, finish_timeout=60
+        silent=True,
+        console="off",
+        login_timeout=10,
+        init_timeout=30,
+        finish_timeout=60,
+        disable_git=True,
+        x_disable_meta=True,  # It has the command line, with any URL's password, and local paths.
     )
-    with wandb.init(
+    tracked = wandb.init(
         project=project,
         name=run.name,
         id=run_id,
         resume="allow",
-        config=config,
+        config=for_sharing(config),
         dir=str(run if is_local(run) else user_cache()),
         settings=settings,
-    ) as tracked:
+    )
+    exit_code = 1
+    try:  # In a `with`, it would print any error's traceback as it is, past the log.
         tracked.define_metric("*", step_metric="step")
         yield lambda step, numbers: tracked.log({"step": step, **numbers})
+        exit_code = 0
+    finally:
+        tracked.finish(exit_code)
 
 
 @contextmanager

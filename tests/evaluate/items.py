@@ -47,5 +47,12 @@ def metrics(model, lines):
     return (
         {"items": len(lines)}
         | {name: np.mean(each) for name, each in right.items()}
-        | {f"{name}_stderr": sem(np.array(each, float)) for name, each in right.items()}
+        | {f"{name}_stderr": error(each) for name, each in right.items()}
     )
+
+
+def error(right):
+    """Where all agree, that of a sample with two more of each kind."""
+    if len(set(right)) == 1:
+        return sem(np.array([*right, 0, 0, 1, 1], float), ddof=0)
+    return sem(np.array(right, float))

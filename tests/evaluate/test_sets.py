@@ -37,6 +37,7 @@ def test_a_set_is_scored_whole_and_changes_nothing_in_the_run(config, valid, _fi
     assert last["eval_sets"] == expected_score(jaxpt.load(_finished))
     lines = toy.metrics(config.with_name("run"))
     assert [line["step"] for line in lines if line.pop("eval_sets", None)] == [6, 12]
+    assert all(line["scored_on"].pop("eval_sets.latin") for line in (lines[5], lines[11]))
     assert lines == toy.metrics(_finished)
     assert f"step 12  latin: loss {last['eval_sets']['latin']['loss']:.4f}" in messages.text
 
@@ -48,6 +49,7 @@ def test_a_set_does_not_move_with_the_mixture_the_seed_or_the_holdout(
     settings = [f"init_from={_finished}", f"data.sources.other={other}", "seed=3", "eval.holdout=0"]
     toy.train(config, *valid, *settings, "eval.at_start=true")
     first = next(line for _, line in RunDir.open(tmp_path / "run").metrics_as_written())
+    assert first.pop("scored_on") == {"eval_sets.latin": mock.ANY}
     assert first == {"step": 0, "eval_sets": expected_score(jaxpt.load(_finished))}
 
 

@@ -130,3 +130,10 @@ def test_opening_a_run_opens_none_of_the_tasks_that_it_names(finished, quiz, tmp
     found = json.loads(commands.invoke("eval", finished, "--task", quiz, "--json"))
     assert list(found["tasks"]) == ["quiz"]
     assert commands.invoke("show", finished, "--step", 1)
+
+
+@pytest.mark.parametrize("gold", [0, 1], ids=["all right", "all wrong"])
+def test_a_few_items_that_all_agree_still_have_an_error(_finished, quiz, gold):
+    write(quiz, [{"query": "arma", "choices": ["que", "ZZ#Q@"], "gold": gold}] * 4)
+    said = commands.invoke("eval", _finished, "--task", quiz)
+    assert f"acc {1 - gold}.0000 ± 0.1531" in said  # Of 2 in 8: the root of 0.25 × 0.75 / 8.

@@ -9,7 +9,6 @@ import pytest
 from jaxpt import UserError
 from jaxpt.config.grid import folder_name, grid
 from jaxpt.fit import workload
-from jaxpt.runs.ranking import Entry, ranking
 from jaxpt.training.step import TrainStep
 from tests import commands, toy
 
@@ -57,7 +56,7 @@ def test_a_sweep_compiles_once_outlives_divergence_continues_and_ranks(config, f
     assert runs[4]["overrides"] == ["optimizer.lr=1e-2", "seed=0"]
 
     shutil.rmtree(run / "optimizer.lr=1e-2,seed=0/checkpoints/12")
-    _, best, second, last = sweep(*keys, *OVER).splitlines()
+    _, best, second, last, note = sweep(*keys, *OVER).splitlines()
     toy.assert_identical(run / "optimizer.lr=1e-2,seed=0", finished)
     assert (run / "optimizer.lr=1e4,seed=0/log.txt").read_text().count("start at step") == 1
     losses = [each["eval_loss"] for each in runs[4:]]
@@ -65,18 +64,35 @@ def test_a_sweep_compiles_once_outlives_divergence_continues_and_ranks(config, f
     assert best.startswith("1e-2 ") and spread in best and best.endswith("2 finished")
     assert second.startswith("1e-3 ") and last.startswith("1e4 ") and last.endswith("2 failed")
 
+    assert note.startswith("Ranked by bits per byte. The first row leads by")
+
     commands.invoke("report", *run.iterdir(), "--axis", "flops", "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert spread in page and "By FLOPs" in page
 
 
-def test_validation_sets_decide_a_ranking_before_the_held_out_text_does():
-    def entry(mix, own, *sets):
-        scores = {"eval_sets": {n: {"bits_per_byte": each} for n, each in enumerate(sets)}}
-        return Entry({"mix": mix}, {"state": "finished", "eval_bits_per_byte": own, **scores})
+def test_finished_runs_are_scored_again_on_a_new_set_before_they_are_ranked(config, tmp_path):
+    def runs(text, over):
+        keys = ["train.steps=2", f"eval.sets={tmp_path}/set.txt", "--over", over, "--json"]
+        (tmp_path / "set.txt").write_text(text)
+        return json.loads(sweep(config, *keys))["runs"]
 
-    assert ranking([entry("easy", 1, 3, 5), entry("hard", 2, 3, 4)]) == [
-        ["mix", "Sets' bits per byte", "Bits per byte", "Runs"],
-        ["hard", "3.5000", "2.0000", "1 finished"],
-        ["easy", "4.0000", "1.0000", "1 finished"],
-    ]
+    (before,) = runs("zzz xxx", "watchdog.step_minutes=20")
+    again, fresh = runs("arma virum", "watchdog.step_minutes=20,30")
+    assert before["eval_sets"] != again["eval_sets"] == fresh["eval_sets"]
+    assert before["scored_on"] != again["scored_on"] == fresh["scored_on"]
+    toy.assert_identical(*sorted((tmp_path / "run").iterdir()))
+
+
+def test_a_sweep_over_corpora_is_ranked_only_by_a_common_set(config, tmp_path):
+    junk = toy.write_corpus(tmp_path / "junk.jsonl", ["la " * 50] * 40)
+    (tmp_path / "set.txt").write_text(" ".join(toy.WORDS))
+    over = ["train.steps=4", "--over", f"data.sources={junk},{tmp_path}/corpus.jsonl"]
+    toy.train(config, "train.steps=1", f"run_dir={tmp_path}/first")
+    over.insert(0, f"tokenizer.path={tmp_path}/first")
+    _, first, second, *notes = sweep(config, *over).splitlines()
+    assert "(a)" in first and "(b)" in second and "ranked only within a letter" in notes[-1]
+    assert "do not all compare" in commands.invoke("status", tmp_path / "run")
+
+    _, first, _, *notes = sweep(config, f"eval.sets={tmp_path}/set.txt", *over).splitlines()
+    assert "corpus.jsonl" in first and "Ranked by sets' bits per byte" in notes[-1]

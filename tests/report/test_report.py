@@ -7,7 +7,7 @@ import pytest
 
 from jaxpt.config.load import load
 from jaxpt.errors import UserError
-from jaxpt.report.charts import brief, condense
+from jaxpt.report.charts import Curve, brief, chart, condense
 from jaxpt.report.history import read_history
 from jaxpt.report.page import render
 from jaxpt.runs.folder import RunDir
@@ -100,7 +100,15 @@ def test_a_live_run_shows_its_newest_complete_values(tmp_path):
 
     page = Page(render([history_of(run, "live")]))
 
-    assert page.after("live", 7) == ["20 of 300", "2k", "4.25", "5.5", "–", "31.4k", "41.2%"]
+    assert page.after("live", 7) == [
+        "20 of 300",
+        "2k",
+        "4.25",
+        "5.5 at step 10",
+        "–",
+        "31.4k",
+        "41.2%",
+    ]
 
 
 def test_the_first_and_last_samples_are_among_those_shown(tmp_path):
@@ -186,7 +194,38 @@ def test_the_command_overlays_runs_and_shows_only_where_their_configs_differ(tmp
 
 def test_the_command_refuses_a_folder_that_is_no_run_and_a_file_that_is_no_page(tmp_path):
     make_run(tmp_path / "run")
+    (tmp_path / "no").mkdir()
 
-    assert "not a run folder" in jaxpt("report", ".", "--out=a.html", cwd=tmp_path, status=2).stderr
+    assert (
+        "not a run folder" in jaxpt("report", "no", "--out=a.html", cwd=tmp_path, status=2).stderr
+    )
     jaxpt("report", "run", "--out=run/run.json", cwd=tmp_path, status=2)
     assert json.loads((tmp_path / "run/run.json").read_text())["starts"]
+
+
+def test_a_glob_may_take_in_what_lies_beside_the_runs_and_a_folder_stands_for_its_runs(tmp_path):
+    sweep, out = make_run(tmp_path / "sweep").path, tmp_path / "page.html"
+    (sweep / "checkpoints").mkdir()
+    for seed in (1, 2):
+        make_run(sweep / f"seed={seed}", overrides=[f"seed={seed}"])
+    invoke("report", *sorted(sweep.iterdir()), "--out", out)
+    assert Page(out.read_text()).after("Key", 5) == ["seed=1", "seed=2", "seed", "1", "2"]
+
+    (sweep / "run.json").unlink()
+    names = [line.split(":")[0] for line in invoke("status", sweep).splitlines()]
+    assert names == [f"{sweep}/seed=1", f"{sweep}/seed=2"]
+    with pytest.raises(UserError, match="seed=3: no such folder"):
+        invoke("status", sweep / "seed=1", sweep / "seed=3")
+
+
+@pytest.mark.parametrize(("key", "values"), [("model.width", (64, 256)), ("model.heads", (1, 2))])
+def test_keys_that_follow_from_others_are_no_differences(tmp_path, key, values):
+    runs = [make_run(tmp_path / str(each), overrides=[f"{key}={each}"]) for each in values]
+    page = Page(render([history_of(run, "run") for run in runs]))
+    assert page.after("Key", 6) == ["run", "run", key, *map(str, values), "run"]
+
+
+def test_no_two_ticks_of_a_narrow_axis_have_one_label():
+    points = np.array([[1, 5.70001], [2, 5.70009]])
+    labels = re.findall(r">(5\.7\d*)</text>", chart([Curve("red", points, [])], 2, may_be_log=True))
+    assert len(set(labels)) == len(labels) > 2

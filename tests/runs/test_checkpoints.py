@@ -30,7 +30,7 @@ def state(**changed):
 @pytest.fixture
 def checkpoints(tmp_path):
     checkpoints = Checkpoints(locate(tmp_path))
-    with closing(Saver(checkpoints, CheckpointConfig())) as saver:
+    with closing(Saver(lambda: checkpoints.folder, CheckpointConfig())) as saver:
         saver.save(4, state())
     return checkpoints
 
@@ -74,7 +74,7 @@ def test_a_gpus_arrays_are_not_saved_through_pinned_memory(tmp_path):
 
     tree = state()
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        ours, by_default = (Saver(Checkpoints(locate(tmp_path)), CheckpointConfig()) for _ in "ab")
+        ours, by_default = (Saver(lambda: locate(tmp_path), CheckpointConfig()) for _ in "ab")
         by_default._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
     assert "pinned_host" in memories_used(by_default, 1)
     assert "pinned_host" not in memories_used(ours, 2)
@@ -91,7 +91,7 @@ def test_a_save_cut_short_is_no_step_and_is_all_that_is_cleaned_away(checkpoints
 
 def test_a_save_that_does_not_open_is_a_failure_and_evicts_nothing(tmp_path, monkeypatch):
     checkpoints = Checkpoints(locate(tmp_path / "a[1]"))
-    saver = Saver(checkpoints, CheckpointConfig(keep=1))
+    saver = Saver(lambda: checkpoints.folder, CheckpointConfig(keep=1))
     saver.save(4, state())
     saver.wait()
     # Given a plain path with brackets, Orbax reports success and leaves nothing that opens.
@@ -104,7 +104,7 @@ def test_a_save_that_does_not_open_is_a_failure_and_evicts_nothing(tmp_path, mon
 
 
 def test_pruning_counts_and_removes_only_what_was_saved_there(checkpoints, tmp_path):
-    with closing(Saver(checkpoints, CheckpointConfig())) as saver:
+    with closing(Saver(lambda: checkpoints.folder, CheckpointConfig())) as saver:
         saver.save(8, state())
     for number in ("1", "99"):
         shutil.copytree(tmp_path / "4", tmp_path / number)

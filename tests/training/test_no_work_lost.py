@@ -10,9 +10,11 @@ import pytest
 
 import jaxpt
 from jaxpt import UserError
+from jaxpt.corpus import prepared
 from jaxpt.data.batches import Batches
-from jaxpt.errors import Interrupted, RunError
+from jaxpt.errors import Interrupted, RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints
+from jaxpt.runs.saver import Saver
 from tests import toy
 from tests.toy import assert_identical, losses, metrics, steps_in, train
 
@@ -132,3 +134,78 @@ def test_a_users_own_lines_in_the_metrics_stay(finished):
     train(finished)
     lines = path.read_text().splitlines()
     assert lines[8:-4] == own and len(lines) == 12 + len(own)
+
+
+def test_a_signal_during_the_last_save_waits_for_it(config, tmp_path, monkeypatch):
+    close, fatal = Saver.close, []
+
+    def signalled(saver):
+        os.kill(os.getpid(), signal.SIGTERM)
+        close(saver)
+
+    monkeypatch.setattr(Saver, "close", signalled)
+    earlier = signal.signal(signal.SIGTERM, lambda *_: fatal.append(True))
+    try:
+        train(config, "train.steps=2")
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert not fatal and steps_in(tmp_path / "run") == [2]
+
+
+def test_tokens_that_go_under_a_run_cost_no_step(config, tmp_path):
+    def delete(step, metrics, model):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        prepared._checked.cache_clear()  # So small a corpus is all in memory.
+
+    keys = [f"data.cache_dir={tmp_path}/cache", "checkpoint.every=999", "train.steps=999"]
+    keys += ["eval.holdout=0"]
+    with pytest.raises(TransientError, match="is gone"):
+        train(config, *keys, callbacks=[delete])
+    assert steps_in(tmp_path / "run") == [len(metrics(tmp_path / "run"))]
+    reached = len(metrics(tmp_path / "run"))
+    assert train(config, *keys, f"train.steps={reached + 1}")["step"] == reached + 1
+
+
+def test_a_callbacks_error_costs_no_step_and_its_line_is_written_on_resuming(
+    config, finished, tmp_path
+):
+    with pytest.raises(ZeroDivisionError):
+        train(config, callbacks=[lambda step, *_: 1 / (step - 7)])
+    assert (steps_in(tmp_path / "run")[-1], len(metrics(tmp_path / "run"))) == (7, 6)
+    train(config)
+    assert_identical(tmp_path / "run", finished)
+
+
+def test_a_moved_run_goes_on_in_its_own_folder_and_leaves_its_successor_alone(
+    config, finished, tmp_path
+):
+    run, moved = tmp_path / "run", tmp_path / "moved"
+
+    def contents(folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder): path.read_bytes() for path in files}
+
+    def move(step, metrics, model):
+        if step == 2:
+            run.rename(moved)
+            shutil.copytree(finished, run)
+
+    train(config, "checkpoint.keep=1", callbacks=[move])
+    assert contents(run) == contents(finished) and steps_in(moved) == [12]
+    assert_identical(moved, finished)
+    assert (moved / "log.txt").read_text().endswith("Finished.\n")
+
+
+def test_a_run_whose_folder_is_deleted_stops_and_does_not_bring_it_back(config, tmp_path):
+    with pytest.raises(RunError, match="run was deleted"):
+        train(config, callbacks=[lambda *_: shutil.rmtree(tmp_path / "run")])
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_callback_may_change_the_working_folder(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    train(
+        config, "run_dir=run", "train.steps=2", callbacks=[lambda *_: os.chdir(tmp_path / "other")]
+    )
+    assert steps_in(tmp_path / "run") == [2] and not list((tmp_path / "other").iterdir())

@@ -74,7 +74,7 @@ def test_status_counts_the_starts_that_saved_nothing_until_one_does(config, tmp_
             toy.train(config)
         counts.append(status(run)["failed_starts"])
     assert counts == [0, 1, 2]
-    assert (status(run)["state"], status(run)["checkpoint_step"]) == ("failed", 4)
+    assert (status(run)["state"], status(run)["checkpoint_step"]) == ("failed", 6)
     assert "Input/output error" in commands.invoke("status", run)
 
     failing(None)
@@ -83,7 +83,7 @@ def test_status_counts_the_starts_that_saved_nothing_until_one_does(config, tmp_
     expected |= {"loss": last["loss"], "eval_loss": last["eval_loss"], "seconds_left": 0}
     assert status(run).items() >= expected.items()
     starts = [event.split(",")[0] for event in events(run) if event.startswith("start")]
-    assert starts == [f"start at step {step}" for step in (0, 4, 4, 4)]
+    assert starts == [f"start at step {step}" for step in (0, 6, 6, 6)]
 
 
 def test_a_killed_run_is_not_running_and_the_next_start_says_so(config, tmp_path):
@@ -99,12 +99,12 @@ def test_a_killed_run_is_not_running_and_the_next_start_says_so(config, tmp_path
     assert "The start before this one was killed, or lost its first host." in events(run)
 
 
-def test_status_imports_no_jax_and_refuses_what_is_no_run(finished, tmp_path):
+def test_status_imports_no_jax_and_refuses_what_is_no_run(finished):
     script = "import sys, jaxpt.cli as c; c.app(standalone_mode=False); print('jax' in sys.modules)"
     said = subprocess.check_output([sys.executable, "-c", script, "status", finished], text=True)
     assert "finished at step 12 of 12" in said and said.endswith("False\n")
     with pytest.raises(UserError, match="not a run folder"):
-        status(tmp_path)
+        status(finished / "tokenizer")
 
 
 @pytest.mark.parametrize("url", ["gcs://bucket/run", "s3://bucket/run", "memory://run"])
