@@ -7,7 +7,9 @@ import functools
 import hashlib
 import importlib
 import inspect
+import itertools
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +21,7 @@ from typing import Any, TypeVar
 from pydantic import AfterValidator, WrapValidator
 
 from jaxpt.errors import Stop, UserError
+from jaxpt.system.console import log
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +40,10 @@ Registry = dict[tuple[str, str], Callable[..., Any]]
 _registered: Registry = {}
 _imported: dict[tuple[str, bytes], Registry] = {}
 """What each file or module has registered, by its name and its source."""
-_versions: list[Registry] = []
+_versions: list[tuple[Registry, int]] = []
+"""The numbers given to sets of functions, none of which has been called since."""
+_numbers = itertools.count(1)
+_is_settled = ContextVar("is_settled", default=False)
 _is_unchecked = ContextVar("is_unchecked", default=False)
 
 
@@ -55,10 +61,29 @@ def register(kind: str, name: str, taken: Iterable[str] = ()) -> Callable[[F], F
 
 
 def version() -> int:
-    """Stands for the functions now registered. Programs that were traced with others are unfit."""
-    if _registered not in _versions:
-        _versions.append(dict(_registered))
-    return _versions.index(_registered)
+    """Stands for what the registered functions compute. Programs of another version are unfit.
+
+    A function may read anything, which may change at any time. So each call of one ends a version.
+    """
+    if not _registered:
+        return 0
+    for functions, number in _versions:
+        if functions == _registered:
+            return number
+    _versions.append((dict(_registered), number := next(_numbers)))
+    return number
+
+
+@contextmanager
+def settled() -> Iterator[None]:
+    """For a sweep: none of the user's code runs between its runs, so they may share programs."""
+    _versions.clear()
+    token = _is_settled.set(True)
+    try:
+        yield
+    finally:
+        _is_settled.reset(token)
+        _versions.clear()
 
 
 def is_registered(kind: str, name: object) -> bool:
@@ -75,6 +100,8 @@ def guarded(function: Callable[..., Any], kind: str, name: str) -> Callable[...,
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
+        if kind != "objective" and not _is_settled.get():  # An objective is in no program.
+            _versions.clear()
         try:
             return function(*arguments, **options)
         except Stop:
@@ -91,12 +118,112 @@ def mistake(kind: str, name: str, what: str, error: Exception | None = None) -> 
 
 
 def fingerprint(kind: str, name: str) -> dict[str, str]:
-    """What a run records: the file, and a hash of the function's own source."""
-    function, source = _registered[kind, name], ""
+    """What a run records: the file, and hashes of the function's source and of all it uses."""
+    function = _registered[kind, name]
+    return {
+        "file": _definition(function)[0],
+        "source": _digest([_source(function)]),
+        "uses": _digest(_described_in_full(function, {})),
+    }
+
+
+def warn_of_changes(
+    recorded: dict[str, dict[str, str]], used: dict[str, str] | None = None
+) -> None:
+    """`recorded` has a run's fingerprints by `KIND NAME`. `used` narrows them to names by kind."""
+    for title, then in recorded.items():
+        kind, _, name = title.partition(" ")
+        if is_registered(kind, name) and (used is None or used.get(kind) == name):
+            now = fingerprint(kind, name)
+            if any(then[key] != now[key] for key in ("source", "uses") if key in then):
+                log.warning(
+                    "the %s, in %s, has changed since the run last started.", title, now["file"]
+                )
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _source(function: Any) -> str:
     with suppress(OSError, TypeError):
-        source = inspect.getsource(function)
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    return {"file": _definition(function)[0], "source": digest}
+        return inspect.getsource(function)
+    return ""
+
+
+def _described_in_full(
+    value: Any, seen: dict[int, Any], names: Iterable[str] = ()
+) -> Iterator[str]:
+    """A value, with the user's code and the values that it leads to. A library's is only named.
+
+    `names` are those that the function which led here may look up in a module.
+    """
+    if isinstance(value, str | bytes | int | float | complex | Path | None):
+        yield repr(value)
+        return
+    if id(value) in seen and not inspect.ismodule(value):
+        return
+    seen[id(value)] = value  # Kept, so that no other value is given its id.
+    parts: Any = ()
+    if hasattr(type(value), "__array__") and not inspect.isclass(value):
+        with suppress(TypeError):  # JAX's random keys give none.
+            yield hashlib.sha256(value.__array__().tobytes()).hexdigest()
+    elif isinstance(value, dict):
+        parts = itertools.chain(*value.items())
+    elif isinstance(value, set | frozenset):
+        yield from sorted(_digest(_described_in_full(each, {})) for each in value)
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, value.keywords
+    elif inspect.ismethod(value):
+        parts = value.__func__, value.__self__
+    elif inspect.isfunction(value) and _is_the_users(value.__code__.co_filename):
+        yield _source(value.__code__)
+        names = sorted(_names_in(value.__code__))
+        read = [value.__globals__[name] for name in names if name in value.__globals__]
+        parts = value.__defaults__, value.__kwdefaults__, *_enclosed(value), *read
+    elif inspect.ismodule(value):
+        if _is_the_users(getattr(value, "__file__", None)):
+            found = [vars(value)[name] for name in names if name in vars(value)]
+            parts = [each for each in found if not (inspect.ismodule(each) and id(each) in seen)]
+    elif inspect.isclass(value):
+        yield value.__qualname__
+        module = sys.modules.get(value.__module__)
+        if value.__module__ == "__main__" or _is_the_users(getattr(module, "__file__", None)):
+            own = vars(value).items()
+            parts = [each for key, each in own if not key.startswith("__") or callable(each)]
+            parts += value.__bases__
+    elif wrapped := getattr(value, "__wrapped__", None):  # As by jax.jit.
+        parts = [wrapped]
+    elif inspect.isroutine(value):
+        yield getattr(value, "__name__", "")
+        parts = _enclosed(value)  # The settings that a library's function was made with.
+    else:
+        attributes = getattr(value, "__dict__", {})
+        parts = type(value), [attributes[name] for name in names if name in attributes]
+        if _is_the_users(getattr(sys.modules.get(type(value).__module__), "__file__", None)):
+            parts = type(value), attributes
+    for part in parts:
+        yield from _described_in_full(part, seen, names)
+
+
+def _enclosed(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not set yet.
+            yield cell.cell_contents
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = [_names_in(each) for each in code.co_consts if inspect.iscode(each)]
+    return set(code.co_names).union(*inner)
+
+
+def _is_the_users(file: str | None) -> bool:
+    libraries = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parent.parent}/", "<frozen")
+    if not file or file.startswith(libraries):
+        return False
+    return not {"site-packages", "dist-packages"} & set(Path(file).parts)
 
 
 def import_all(names: Iterable[str]) -> None:

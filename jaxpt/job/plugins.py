@@ -1,15 +1,23 @@
 """The plug-ins that a run uses: tried before step 1, and recorded."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from jaxpt.config import plugins
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import flatten
 from jaxpt.data.batches import Batches
+from jaxpt.errors import UserError
+from jaxpt.model.plugins import shape_preserving
 from jaxpt.runs.folder import RunDir
-from jaxpt.system.console import log
 from jaxpt.training.step import TrainStep
+
+_TRIAL_LENGTH = 512
 
 
 def in_use(config: Config) -> dict[str, dict[str, str]]:
@@ -28,14 +36,74 @@ def try_out(
 ) -> None:
     if not (used := in_use(config)):
         return
-    recorded: dict[str, Any] = earlier.record().get("plugins", {}) if earlier else {}
-    for name, now in used.items():
-        if recorded.get(name, now)["source"] != now["source"]:
-            log.warning("the %s, in %s, has changed since the run last started.", name, now["file"])
+    recorded = earlier.record().get("plugins", {}) if earlier else {}
+    plugins.warn_of_changes({title: then for title, then in recorded.items() if title in used})
     if batches:
         batches.rows([(name, 0) for name in batches.sources])
     if step:
         step.traced(max(step.compute.kernel.capacities, default=None))
+    for kind, name in config.model.plugins.items() if config.model.causal else ():
+        try:
+            leak = _leak(kind, name, config, min(config.data.seq_len, _TRIAL_LENGTH))
+        except UserError:  # It may work only at the run's own length.
+            leak = _leak(kind, name, config, config.data.seq_len)
+        if leak:
+            raise plugins.mistake(kind, name, leak)
+
+
+def _leak(kind: str, name: str, config: Config, length: int) -> str | None:
+    """Change some of two sequences' inputs, and see whether outputs move that must not."""
+    model, plugin = config.model, shape_preserving(kind, name)
+    shapes: list[tuple[int, ...]]
+    if kind == "attention":
+        heads = (model.heads, model.kv_heads, model.kv_heads)
+        shapes = [(2, length, count, model.head_size) for count in heads]
+    else:
+        shapes = [(2, length, model.mlp_width)]
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+    @jax.jit
+    def outputs(inputs: list[Array], starts_T: Array) -> Array:
+        attend = [_simple_attention(starts_T)] if kind == "attention" else []
+        return jnp.nan_to_num(plugin(*inputs, *attend))
+
+    def moves_others(changed_BT: np.ndarray, starts_T: np.ndarray) -> bool:
+        changed = [x.copy() for x in inputs]
+        for x in changed:
+            x[changed_BT] = 3 + 2 * rng.standard_normal(x[changed_BT].shape)
+        before, after = (np.asarray(outputs(x, starts_T))[~changed_BT] for x in (inputs, changed))
+        return bool(abs(after - before).max(initial=0) > 1e-4 * abs(before).max(initial=0))
+
+    positions_T = np.arange(length)
+    cuts = sorted({1, length // 2 | 1, length // 2, length - 1})
+    for cut in cuts:
+        if moves_others(np.tile(positions_T >= cut, (2, 1)), np.zeros_like(positions_T)):
+            return (
+                "lets a token see later ones, so a causal model would copy its targets. Mix "
+                "positions only through `attend`, or from earlier to later ones."
+            )
+    for cut in cuts if config.data.mask_documents else ():
+        others_BT = np.stack([positions_T < cut, np.ones(length, bool)])
+        if moves_others(others_BT, np.where(positions_T < cut, 0, cut)):
+            return (
+                "lets a token see other documents, which data.mask_documents keeps apart. Mix "
+                "positions only through `attend`, or set data.mask_documents=false."
+            )
+    return None
+
+
+def _simple_attention(starts_T: Array) -> Callable[[Array, Array, Array], Array]:
+    """Stands in for the kernel: a softmax over each token itself and its document's first token."""
+
+    def attend(q_BTHK: Array, k_BTGK: Array, v_BTGK: Array) -> Array:
+        group = q_BTHK.shape[2] // k_BTGK.shape[2]
+        k_BTHK, v_BTHK = (jnp.repeat(x, group, axis=2) for x in (k_BTGK, v_BTGK))
+        lead_BTH1 = (q_BTHK * (k_BTHK[:, starts_T] - k_BTHK)).mean(-1, keepdims=True)
+        share_BTH1 = jax.nn.sigmoid(lead_BTH1)
+        return share_BTH1 * v_BTHK[:, starts_T] + (1 - share_BTH1) * v_BTHK
+
+    return attend
 
 
 def with_whole_paths(config: Config) -> Config:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxpt.config import plugins
 from jaxpt.config.run import Config
 from jaxpt.devices import hosts
 from jaxpt.errors import Diverged, UserError
@@ -13,11 +14,13 @@ from jaxpt.runs.folder import RunDir
 from jaxpt.runs.status import status_of
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
+from jaxpt.system.redaction import without_secrets
 
 Point = tuple[str, ...]
 """A run's own KEY=VALUE overrides."""
 
 
+@plugins.settled()
 def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
     """Check them all, then train all that have not diverged. The first host gets their statuses."""
     for point, config in configs.items():
@@ -38,7 +41,7 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
         except Diverged as error:
             log.warning("%s", error)
     return [
-        status_of(RunDir.open(config.run_dir)) | {"overrides": list(point)}
+        status_of(RunDir.open(config.run_dir)) | {"overrides": without_secrets(list(point))}
         for point, config in (configs.items() if hosts.is_first() else ())
     ]
 

@@ -1,14 +1,21 @@
 """Users' own activations, attention, objectives, optimizers, metrics and callbacks."""
 
 import json
+import os
 import shutil
+import sys
+from contextlib import nullcontext
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxpt
 from jaxpt import UserError
 from jaxpt.config import plugins
+from jaxpt.job.callbacks import as_observer
+from jaxpt.job.plugins import try_out
 from tests import commands, toy
 from tests.toy import train
 
@@ -207,7 +214,107 @@ def test_a_dictionary_and_an_iterator_give_the_run_that_files_do(config, finishe
     keys = {"extends": config, "tokenizer": {"path": tokens}, "data.sources": tokens}
     with toy.on_devices(1):
         jaxpt.train(keys)
-    toy.assert_identical(tmp_path / "run", finished)
+    assert toy.losses(tmp_path / "run") == toy.losses(finished)
     with pytest.raises(UserError, match="<texts>:2: is a dict"):
         jaxpt.prepare(["a", {"text": "b"}], tokenizer=finished, out=tmp_path / "other")
     assert commands.invoke("--version") == f"jaxpt {jaxpt.__version__}\n"
+
+
+@pytest.mark.parametrize("key", ["samples", "eval_loss", "loss", "expert_load_max"])
+def test_a_callback_may_not_give_a_key_that_jaxpt_has_on_any_line(key):
+    observer = as_observer(lambda *_: {key: 4}, [1], lambda state: None)
+    with pytest.raises(UserError, match=f"returns {key}, as jaxpt does"):
+        observer.run(None, {"step": 1, "loss": 2.0})
+
+
+def test_what_a_callback_returns_is_logged_as_it_is():
+    def logged(callback):
+        return as_observer(callback, [1], lambda state: None).run(None, {"step": 1, "loss": np.nan})
+
+    plain = {"top": [["the", 0.5], ["a", 0.25]], "ragged": [[1], [2, 3]], "mixed": [1, 2.5, True]}
+    assert repr(logged(lambda step, metrics, model: metrics | plain)) == repr(plain)
+    arrays = {"a": (np.arange(2), {1: np.float32(0.5)})}
+    assert logged(lambda *_: arrays) == {"a": [[0, 1], {"1": 0.5}]}
+    with pytest.raises(UserError, match="returns odd, which JSON cannot hold"):
+        logged(lambda *_: {"odd": {1, 2}})
+
+
+def test_every_call_of_a_callback_has_a_loss_also_with_an_evaluation_at_the_start(config):
+    seen = {}
+    keys = ["train.steps=2", "eval.at_start=true"]
+    train(config, *keys, callbacks=[lambda step, metrics, _: seen.update({step: metrics["loss"]})])
+    assert list(seen) == [1, 2]
+
+
+def test_a_second_run_in_one_process_uses_the_plugin_as_it_is_then(config, tmp_path, monkeypatch):
+    jaxpt.register("metric", "level")(lambda *_: float(os.environ["LEVEL"]))
+    for level in (1, 2):
+        monkeypatch.setenv("LEVEL", str(level))
+        keys = ["train.steps=1", "eval.holdout=0", f"run_dir={tmp_path}/{level}"]
+        assert train(config, *keys, "log.metrics=[level]")["level"] == level
+
+
+REACHING = """\
+import functools, jax, numpy as np, optax, jaxpt, neighbour
+SLOPE, TABLE, RULE, UNUSED = 0.1, np.arange(3), optax.scale(7), 5
+class Settings:
+    gain = 11
+    def shift(self): return 12
+@jax.jit
+def helper(x, power=13): return x**power
+def scaled(factor):
+    return lambda x: factor * x
+double, add = scaled(14), functools.partial(np.add, 15)
+@jaxpt.register("activation", "mine")
+def mine(x):
+    parts = [SLOPE * x for _ in TABLE], RULE, Settings.gain, Settings().shift()
+    return parts, helper(x), double(x), add(x), neighbour.bend(x)
+"""
+
+
+@pytest.mark.parametrize(
+    "old", ["0.1", "(3", "(7", "= 11", "return 12", "=13", "(14", ", 15", "x + 16", ", 5"]
+)
+def test_a_change_in_anything_that_a_plugin_uses_is_noticed(tmp_path, monkeypatch, messages, old):
+    def fingerprint(folder, change):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "lab.py").write_text(change(REACHING))
+        (tmp_path / folder / "neighbour.py").write_text(change("def bend(x): return x + 16"))
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        plugins.import_all([f"{tmp_path}/{folder}/lab.py"])
+        del sys.modules["neighbour"]
+        return plugins.fingerprint("activation", "mine")
+
+    recorded = {"activation mine": fingerprint("before", str)}
+    fingerprint("after", lambda source: source.replace(old, f"{old}1"))
+    plugins.warn_of_changes(recorded)
+    assert ("has changed" in messages.text) == (old != ", 5")
+
+
+def shifted(x):
+    return jnp.pad(x, [(0, 0), (1, 0), (0, 0), (0, 0)])[:, :-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "keys", "seen"),
+    [
+        ("attention", lambda q, k, v, f: f(q, k, v + jnp.roll(v, -1, 1)), [], "later ones"),
+        ("attention", lambda q, k, v, f: f(q, k, v + jnp.roll(v, 1, 1)), [], "later ones"),
+        ("attention", lambda q, k, v, f: f(q, k / k.std(1, keepdims=True), v), [], "later ones"),
+        ("attention", lambda q, k, v, f: f(q, k - k.mean(1, keepdims=True), v), [], None),
+        ("activation", lambda x: x / jax.lax.stop_gradient(x.std()), [], "later ones"),
+        ("attention", lambda q, k, v, f: f(q, k, v + shifted(v)), [], "other documents"),
+        ("activation", lambda x: x - x.mean(0), [], "other documents"),
+        ("attention", lambda q, k, v, f: f(q, k, shifted(v)), ["data.mask_documents=false"], None),
+        ("activation", lambda x: x - x.mean(1, keepdims=True), ["model.family=bert"], None),
+        ("attention", lambda q, k, v, f: f(q, k, v) - f(q[..., :4], k[..., :4], v), [], None),
+        ("activation", lambda x: jax.nn.softmax(x), [], None),
+    ],
+)
+def test_a_causal_models_plugin_may_see_no_later_token_and_no_other_document(
+    config, kind, function, keys, seen
+):
+    jaxpt.register(kind, "mine")(function)
+    loaded = jaxpt.load_config(config, [f"model.{kind}=mine", *keys])
+    with pytest.raises(UserError, match=f"lets a token see {seen}") if seen else nullcontext():
+        try_out(loaded, None, None, None)
