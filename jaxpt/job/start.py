@@ -29,7 +29,7 @@ from jaxpt.runs.lock import HeldFolder, locked, shows_a_lock
 from jaxpt.runs.log import RunLog
 from jaxpt.runs.metrics import Line, MetricsFile, replace_line
 from jaxpt.runs.saver import Saver
-from jaxpt.runs.scores import best_checkpoint, held_out_loss, latest_values
+from jaxpt.runs.scores import HeldOutLoss, best_checkpoint, held_out_loss, latest_values
 from jaxpt.system.console import log
 from jaxpt.system.library_errors import is_out_of_memory
 from jaxpt.system.watchdog import watchdog
@@ -151,14 +151,26 @@ def _train(
     if window := config.log.profile_steps:
         batches = profiled(batches, *window, str(folder.now().path / "profile"))
     train(state, batches, train_step, logger, observers, checkpointer)
-    best, final = checkpointer.best, held_out_loss(logger.latest)
-    if best and final and not final.loss <= 1.01 * best.loss:
-        log.warning(
-            "step %d did better than the last, with a held-out loss of %.4f against %.4f. It is "
-            "kept: give --step best to sample, eval and export.",
-            *(best.step, best.loss, final.loss),
-        )
+    if checkpointer.best:
+        _compare_with_best(logger, checkpointer.best)
     return logger.latest
+
+
+def _compare_with_best(logger: MetricsLogger, best: HeldOutLoss) -> None:
+    """A model that had learned and ends at guessing has not finished. One that overfits has."""
+    final, guessing = held_out_loss(logger.latest), logger.guessing_loss
+    if not final or final.loss <= 1.01 * best.loss:
+        return
+    figures = f"a held-out loss of {best.loss:.4f} against {final.loss:.4f}"
+    least = min(final.loss, logger.latest.get("mean_loss") or 0)
+    if best.loss < 0.9 * guessing and least > 0.98 * guessing:
+        sign = f"it ends no better than guessing, though step {best.step} had {figures}"
+        raise Diverged(sign, last_good_step=best.step + 1)
+    log.warning(
+        "step %d did better than the last, with %s. It is kept: give --step best to sample, eval "
+        "and export.",
+        *(best.step, figures),
+    )
 
 
 def _scores_as_configured(

@@ -95,7 +95,7 @@ def best_checkpoint(run: RunDir, evaluations: list[Line] | None = None) -> HeldO
         evaluations = own_evaluations(run, run.metrics())
     scores = list(filter(None, map(held_out_loss, evaluations)))
     alike = [score for score in scores if score.basis == scores[-1].basis]
-    alike.sort(key=lambda score: score.loss)
+    alike.sort(key=lambda score: (score.loss, -score.step))
     by_step = {score.step: score for score in alike}
     step = run.first_checkpoint_of(by_step)
     return None if step is None else by_step[step]

@@ -136,7 +136,7 @@ class Checkpointer:
         score, best = held_out_loss(line), self.best
         if not (score and score.step and self._saver.config.keep_best):
             return False
-        if best and best.basis == score.basis and best.loss <= score.loss:
+        if best and best.basis == score.basis and best.loss < score.loss:
             return False
         self.best = score
         return True

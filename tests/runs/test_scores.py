@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.errors import Interrupted
+from jaxpt.errors import Diverged, Interrupted
 from jaxpt.job.evaluation import open_evaluations
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.folder import RunDir
@@ -47,6 +47,14 @@ def test_the_best_step_is_saved_and_outlasts_pruning_and_a_resume(config, tmp_pa
     with with_held_out_losses(2, 2.5):
         train(config, *keys, "train.steps=21")
     assert steps_in(run) == [18, 21] and status(run)["best_step"] == 18
+
+
+def test_a_run_that_had_learned_and_ends_at_guessing_has_diverged(config, tmp_path):
+    keys = ["optimizer.lr=1e-9", "eval.every=3"]  # So its training loss is that of guessing.
+    message = r"no better than guessing, though step 6 .* To go on from step 6 "
+    with with_held_out_losses(5, 3, 4, 5.7), pytest.raises(Diverged, match=message):
+        train(config, *keys)
+    assert status(tmp_path / "run")["state"] == "failed"
 
 
 def test_a_step_saved_as_the_best_evicts_no_other_and_may_be_done_without(config, tmp_path):
