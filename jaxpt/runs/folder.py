@@ -90,10 +90,6 @@ class RunDir:
         paths = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
         return {int(path.name) for path in paths if path.name.isdecimal()}
 
-    @property
-    def format_version(self) -> int:
-        return self.record()["format_version"]
-
     def config(self) -> "Config":
         """No code that it names is run."""
         with plugins.unchecked():
