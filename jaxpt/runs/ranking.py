@@ -36,7 +36,7 @@ _Column = dict[str, dict[_Row, list[float]]]
 
 _RANKED_BY = ("Sets' bits per byte", "Bits per byte", "Held-out loss", "Loss")
 """Those that compare best come first: sets do not move with the mixture, nor bits per byte with
-the tokenizer."""
+the size of the tokens."""
 
 
 def ranking(entries: Sequence[Entry]) -> Ranking:
@@ -68,8 +68,8 @@ def ranking(entries: Sequence[Entry]) -> Ranking:
         )
     if len(deciding) > 1:
         notes.append(
-            "So rows are ranked only within a letter. To rank runs on other data, give them all "
-            "the same eval.sets."
+            "So rows are ranked only within a letter. To rank runs with other data or tokenizers, "
+            "give them all the same eval.sets."
         )
     elif decider and len(by_row := next(iter(deciding.values()))) > 1:
         whole = [by_row[row] for row in order if len(by_row.get(row, ())) == len(rows[row])]

@@ -1,7 +1,7 @@
 """A score belongs to one step, one text and one objective. Only scores of one basis compare.
 
 An evaluation's line has `scored_on`: the basis of `eval_loss`, of each `eval_sets.NAME` and of each
-`eval_tasks.NAME`. A basis leaves out the tokenizer, which bits per byte do not depend on.
+`eval_tasks.NAME`. A set's basis leaves out the tokenizer, so that its bits per byte compare.
 """
 
 import math

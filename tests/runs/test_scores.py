@@ -117,13 +117,18 @@ def test_a_branch_does_not_take_its_parents_score_for_its_own(finished, tmp_path
     assert (found["step"], found["eval_loss"], found["best_step"]) == (9, None, None)
 
 
-def test_a_text_has_one_basis_for_any_tokenizer_and_another_when_masked(config):
-    def basis(*keys):
-        loaded = jaxpt.load_config(config, keys)
-        return open_evaluations(loaded, open_inputs(loaded))[0].scored_on(12)
+def test_a_basis_moves_with_the_scored_text_and_the_objective_and_nothing_else(config, tmp_path):
+    (tmp_path / "set.txt").write_text(" ".join(toy.WORDS))
 
-    assert basis() == basis("tokenizer.vocab_size=290", "seed=1", "data.seq_len=16")
-    assert basis() not in (basis("model.family=bert"), basis("eval.holdout=0.2"))
+    def bases(*keys):
+        loaded = jaxpt.load_config(config, [f"eval.sets={tmp_path}/set.txt", *keys])
+        return [each.scored_on(12) for each in open_evaluations(loaded, open_inputs(loaded))[:2]]
+
+    held_out, of_set = bases()
+    assert bases("seed=1", "data.seq_len=16") == [held_out, of_set]
+    for key in ("tokenizer.vocab_size=290", "eval.holdout=0.2"):  # Each holds out other text.
+        assert (found := bases(key))[0] != held_out and found[1] == of_set
+    assert all(each not in (held_out, of_set) for each in bases("model.family=bert"))
 
 
 def test_runs_whose_lines_name_no_basis_are_compared_by_their_settings(finished, tmp_path):
