@@ -23,7 +23,7 @@ from jaxpt.system.library_errors import is_transient
 from jaxpt.system.redaction import without_secrets
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/]*")
+_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/.]*([^/]*)")
 
 
 class MissingSource(UserError):
@@ -203,9 +203,9 @@ def _as_last_saved(files: list[Input], skipped: list[str]) -> list[Input]:
     stale = {f.name for f in arrows if (own := lists[f.path.parent]) and f.path.name not in own}
     skipped += sorted(stale)
     files = [file for file in files if file.name not in stale]
-    firsts: dict[str, re.Match[str]] = {}
+    firsts: dict[tuple[str, str], re.Match[str]] = {}
     for found in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
-        if (first := firsts.setdefault(found[1], found))[2] != found[2]:
+        if (first := firsts.setdefault((found[1], found[3]), found))[2] != found[2]:
             raise UserError(
                 f"{first[0]} and {found[0]} are shards of two savings of one dataset. Remove the "
                 f"older ones, or choose with a glob such as '{found[1]}*-of-{found[2]}*'."

@@ -9,7 +9,8 @@ from upath import UPath
 from jaxpt.corpus import clutter
 from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Listing, Rules
 from jaxpt.corpus.listing import Finder, each_once
-from jaxpt.corpus.splits import beside_training
+from jaxpt.corpus.splits import beside_training, held_out
+from jaxpt.system.console import log
 
 _NOT_CORPUS = re.compile(r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I)
 _DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
@@ -23,6 +24,12 @@ def list_files(path: str, rules: Rules) -> Listing:
         held = beside_training([file.name for file in data])
         files = [file for file in files if file.chosen or file.name not in held]
         files = each_once(files, finder.skipped)
+    if splits := sorted(held_out(files)):
+        log.warning(
+            "this run began with the held-out split %s among its training text, and keeps its "
+            "batches. No score on that split is fair. A new run leaves it out.",
+            splits[0],
+        )
     return Listing(path, [file._replace(rules=rules) for file in files], finder.skipped)
 
 

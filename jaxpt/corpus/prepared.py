@@ -16,7 +16,7 @@ from jaxpt.corpus.inputs import MANIFEST, REJECTED, UNFINISHED
 from jaxpt.corpus.ranges import Folder, Range
 from jaxpt.corpus.store import Location, Shard, SourceFile, TokenStore
 from jaxpt.errors import UserError
-from jaxpt.system.files import is_local, locate, read_json, require_format, write_whole
+from jaxpt.system.files import is_local, read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.additions import extends
 
@@ -275,9 +275,9 @@ def _stretches_in(path: UPath, manifest: dict[str, Any]) -> stretches.Stretches 
 
 
 def _text_files(manifest: dict[str, Any]) -> list[SourceFile]:
-    """By their content, or else by the names that they had, if those are of this machine."""
+    """By their content, or else only by the names that they had."""
     if "file_digests" not in manifest:
-        return [SourceFile(locate(name)) for name in manifest["files"] if "://" not in name]
+        return [SourceFile(name) for name in manifest["files"]]
     pairs = zip(manifest["files"], manifest["file_digests"], strict=True)
     return [SourceFile(name, manifest["text_key"], digest) for name, digest in pairs]
 

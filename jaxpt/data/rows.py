@@ -126,8 +126,8 @@ class Rows:
         the new epoch waits for as many rows as the unread text of the last one would fill."""
         self.store, self.division, self.start = store, division, start
         self.tokens, self.held_out = division.training.tokens, division.held_out.tokens
-        self.held_out_mark = f"{derive(sorted(division.settings.items())):x}"
-        """Tells apart the ways in which a share of one text may be held out."""
+        self.held_out_mark = f"{derive(division.held_out.spans(0, self.held_out)):x}"
+        """Tells apart the parts of one store that may be held out."""
         self._phases = [_Phase(0, cuts[0], start.epoch, start.turn)]
         for row in sorted(cuts)[1:]:
             self._phases.append(self._next_phase(row, cuts[row], fills=row in fills_epoch_at))

@@ -32,8 +32,9 @@ def with_steps(config: Config, timeline: Timeline, data: Callable[[], Inputs | N
 
 def declared_sizes(config: Config) -> dict[str, int]:
     """The training tokens of each source that says how many it has."""
-    sources, share = config.data.sources, 1 - config.eval.holdout
-    return {name: int(each.tokens * share) for name, each in sources.items() if each.tokens}
+    sizes = {name: each.tokens for name, each in config.data.sources.items() if each.tokens}
+    holdout, most = config.eval.holdout, config.eval.max_tokens
+    return {name: size - min(int(size * holdout), most) for name, size in sizes.items()}
 
 
 def is_declared_elsewhere(config: Config) -> bool:
@@ -76,7 +77,7 @@ def _require_weights(config: Config, sizes: dict[str, int], tokens: int) -> None
     weights = {f"data.sources.{name}.weight": size // seq_len for name, size in sizes.items()}
     raise UserError(
         f"train.epochs: at equal weights, {smallest} would be read {share / sizes[smallest]:.3g} "
-        f"times and {largest} {share / sizes[largest]:.2g} times. To read each "
-        f"{config.train.epochs:g} times, add: {typed(weights)}\n"
+        f"times and {largest} {share / sizes[largest]:.2g} times. To read them "
+        f"equally often, add: {typed(weights)}\n"
         f"For equal shares, add: {typed({'train.tokens': tokens})}"
     )

@@ -222,3 +222,19 @@ def test_a_run_from_anothers_weights_goes_on_in_the_text_unless_it_has_another_s
     again = open_inputs(jaxpt.load_config("follower"), RunDir.open("follower"), step=1)
     assert again.batches.sources["renamed"].spans(0) == parent.spans(3 * 8)
     assert json.loads(Path("follower/run.json").read_text())["format_version"] == 3
+
+
+def test_tokens_that_list_no_digests_are_known_by_the_names_of_files_that_are_read():
+    rng = np.random.default_rng(0)
+    for out in ("a", "b"):  # Two texts of one name, as commit f0942b4 prepared them.
+        write_texts("text", [text(rng, 2000)])
+        invoke("prepare", "text", "--tokenizer", "words", "--out", out)
+        manifest = json.loads((path := Path(out, "manifest.json")).read_text())
+        del manifest["file_digests"], manifest["seams"]
+        path.write_text(json.dumps(manifest))
+
+    inputs = opened("data.sources={a: a, b: b}")[1]
+    assert scored(inputs) and not scored(inputs) & trained(inputs)
+    write_texts("text", [text(rng, 20)], "more ")
+    with pytest.raises(UserError, match=r"would be trained on.*reads text/0000.txt"):
+        open_evaluations(*opened("data.sources=b", "eval.sets=text"))
