@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,11 +10,10 @@ from upath import UPath
 from jaxpt.config.draft import Draft
 from jaxpt.config.inherit import written_defaults
 from jaxpt.config.recipes import recipes
-from jaxpt.config.schema import CORPORA, SOURCES, fields_at, is_text, type_at
+from jaxpt.config.schema import CORPORA, fields_at, is_text, type_at
 from jaxpt.config.yaml_file import MAX_DEPTH, Key, Parsed, config_text, parse_yaml
 from jaxpt.errors import UserError
-from jaxpt.system.console import log
-from jaxpt.system.files import locate, read_json
+from jaxpt.system.files import locate
 
 _COMMAND_LINE = "command line"
 _BUDGETS = [("train", key) for key in ("steps", "tokens", "epochs")]  # The last one counts.
@@ -39,7 +37,6 @@ def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...]
         keys["run_dir"] = str(path.parent)  # Wherever the run has been moved to.
     draft.places |= _places(path, lines)
     draft.apply(settings_in(keys))
-    _warn_of_names_read_as_numbers(draft, path, lines)
     if is_stored:
         draft.stored = draft.config()
         draft.defaults = written_defaults(draft.stored) if draft.stored else set()
@@ -69,24 +66,7 @@ def _read(path: UPath) -> Parsed:
     keys, lines = parse_yaml(text, str(path), lambda key: is_text(_undotted(key)))
     if not isinstance(keys, dict):
         raise UserError(f"{path}:1: a config is a set of keys. Start with `extends: tiny`.")
-    if re.fullmatch(r"[-+.\d]\S*", typed := str(keys.get("run_dir"))):
-        keys["run_dir"] = _released_run_dir(typed, text) or keys["run_dir"]
     return Parsed(keys, lines)
-
-
-def _released_run_dir(typed: str, text: str) -> str | None:
-    """Release 0.1 read `run_dir: 1.10` as the number 1.1. A run that it started stays there."""
-    with suppress(UserError):
-        folder = str(parse_yaml(text, "").value["run_dir"])
-        is_new = not locate(f"{typed}/run.json").is_file()
-        if is_new and read_json(locate(f"{folder}/run.json")).get("format_version") == 1:
-            log.warning(
-                "run_dir: %s is read as %s, which holds a run. Quote it for a new one.",
-                typed,
-                folder,
-            )
-            return folder
-    return None
 
 
 def _places(path: UPath, lines: dict[Key, int]) -> dict[Key, str]:
@@ -96,14 +76,6 @@ def _places(path: UPath, lines: dict[Key, int]) -> dict[Key, str]:
             raise UserError(f"{path}:{line}: {'.'.join(key)}: also set at {places[key]}. Keep one.")
         places[key] = f"{path}:{line}"
     return places
-
-
-def _warn_of_names_read_as_numbers(draft: Draft, path: UPath, lines: dict[Key, int]) -> None:
-    """A source's name seeds the order of its text, so `007` must stay the 7 that it always was."""
-    for key, line in lines.items():
-        is_number = key[:-1] == SOURCES and re.fullmatch(r"[\d.]+", key[-1])
-        if is_number and key[-1] not in draft.keys["data"]["sources"]:
-            log.warning("%s:%d: the name %s is shortened, as a number is.", path, line, key[-1])
 
 
 def _undotted(key: Key) -> Key:

@@ -30,9 +30,10 @@ def load(
 
     `sections_of` gives the `model` and `tokenizer` of the model that `init_from` names.
     """
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     draft = Draft(str(name))
     apply_file(draft, str(name))
-    mistakes = apply_overrides(draft, overrides := list(overrides))
+    mistakes = apply_overrides(draft, overrides)
     if draft.missing:
         if not (run := _EarlierRuns(draft).own):
             raise UserError(draft.missing)

@@ -44,7 +44,8 @@ def parse_yaml(
 ) -> Parsed:
     """Parse `text`. An error names `name` and the line.
 
-    A value at a key that `is_text` stays as it was typed, be it `1.10` or `007`, unless it is null.
+    A key stays as it was typed, be it `1.10` or `007`. So does a value at a key that `is_text`,
+    unless it is null.
     """
     too_large = UserError(f"{name}: holds more than {_LIMITS}, so it is not a config.")
     if len(text) > MAX_CHARACTERS:
@@ -94,7 +95,7 @@ def _name(key: Node) -> str:
     if not isinstance(key, ScalarNode):
         problem = "a key must be a name, not a list or a block"
         raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-    if key.tag == "tag:yaml.org,2002:timestamp":
+    if key.tag in _NOT_TEXT:
         key.tag = "tag:yaml.org,2002:str"
     return key.value
 

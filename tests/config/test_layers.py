@@ -29,18 +29,18 @@ def test_a_name_that_yaml_would_convert_stays_as_typed(name):
     assert {config.data.cache_dir, a.path, b.text_key, c.path} == {name}
 
 
-@pytest.mark.parametrize(("typed", "folder"), [("1.10", "1.1"), ("007", "7"), ("1e3", "1000.0")])
-def test_a_run_that_the_release_put_in_a_renumbered_folder_continues_there(typed, folder, messages):
-    begun = start("tiny", f"run_dir={folder}")
-    assert load_config(written(f"run_dir: {typed}")) == begun
-    assert f"is read as {folder}, which holds a run. Quote it" in messages.text
-    assert load_config(written(f"run_dir: '{typed}'")).run_dir == typed
+@pytest.mark.parametrize("name", ["007", "1.10", "1e3", "2024", "2026-12-26", "true"])
+def test_a_sources_name_stays_as_typed_wherever_it_is_a_key(name):
+    stages = f"[{{start_step: 5, weights: {{{name}: 2}}}}]"
+    path = written(f"data: {{sources: {{{name}: a, 7: b}}, stages: {stages}}}")
+    config = load_config(path, [f"eval.sets={{{name}: c}}"])
+
+    assert list(config.data.sources) == [name, "7"]
+    assert (config.data.stages[0].weights, list(config.eval.sets)) == ({name: 2}, [name])
 
 
-def test_a_sources_name_is_read_as_the_release_read_it_with_a_warning(messages):
-    config = load_config(written("data: {sources: {007: a, 2024: b, 2026-12-26: c}}"))
-    assert list(config.data.sources) == ["7", "2024", "2026-12-26"]
-    assert len(messages.records) == 1 and "my.yaml:2: the name 007" in messages.text
+def test_one_override_need_not_be_in_a_list():
+    assert load_config("tiny", "seed=12").seed == 12
 
 
 def test_a_lone_tilde_is_explained():
