@@ -2,7 +2,9 @@
 
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import sentencepiece
@@ -48,20 +50,35 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
     passages = list(_passages(documents))
     if not any(passage.strip() for passage in passages):
         raise UserError("There is no text to train a tokenizer on.")
-    model = io.BytesIO()
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(passages), model_writer=model, vocab_size=vocab_size, **_OPTIONS
-        )
+        vocabulary = _train(passages, vocab_size)
     except (RuntimeError, ValueError) as error:
-        needed = least_vocabulary(error)
-        cause = f"this text's characters need at least {needed}" if needed else str(error)
-        raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {cause}.") from None
-    vocabulary = SentencePieceVocabulary(model.getvalue())
+        raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {error}.") from None
     if (size := len(vocabulary.pieces)) < vocab_size:
         log.warning("The text fills only %d of the %d tokens asked for.", size, vocab_size)
     begin, end, mask = map(vocabulary.pieces.index, ("<s>", "</s>", "<mask>"))
     return Tokenizer(f"trained, {size} tokens", vocabulary, begin, end, mask)
+
+
+def _train(passages: list[str], vocab_size: int) -> SentencePieceVocabulary:
+    def learn(texts: Iterator[str]) -> SentencePieceVocabulary:
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=texts, model_writer=model, vocab_size=vocab_size, **_OPTIONS
+        )
+        return SentencePieceVocabulary(model.getvalue())
+
+    try:
+        return learn(iter(passages))
+    except (RuntimeError, ValueError) as error:
+        if not least_vocabulary(error):
+            raise
+    # The characters alone would overfill it, so the commonest get half and merges get the rest.
+    # The trainer takes no character_coverage under 0.98, so it is not shown the others.
+    room = max(1, (vocab_size - MIN_SIZE) // 2)
+    common = [character for character, _ in Counter(chain(*passages)).most_common(room)]
+    stretch = re.compile(f"[{re.escape(''.join(common))}]+")
+    return learn(chain.from_iterable(map(stretch.findall, passages)))
 
 
 def _passages(documents: Iterable[str]) -> Iterator[str]:

@@ -62,6 +62,21 @@ def test_blank_lines_are_learned():
     assert len(tokenizer.encode(".\n\n")) < 3
 
 
+@pytest.mark.parametrize("size", [262, 300])
+def test_characters_that_the_vocabulary_has_no_room_for_are_stored_as_bytes(size):
+    text = "".join(f"{chr(0x4E00 + n)} a-z] " for n in range(500))
+    tokenizer = train_tokenizer([text], size)
+
+    assert tokenizer.vocab_size <= size
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert len(tokenizer.encode(text[-7])) == 3
+    assert len(tokenizer.encode(" a")) == (1 if size == 300 else 2)
+
+
+def test_a_vocabulary_with_just_room_for_the_characters_gives_each_a_token():
+    assert sorted(train_tokenizer(["abcdefghij"], 271).vocabulary.pieces[261:]) == [*"abcdefghij"]
+
+
 def test_a_vocabulary_that_the_text_cannot_fill_has_its_real_size_stated(messages):
     tokenizer = train_tokenizer([PROSE[:1000]], 5000)
 
@@ -73,7 +88,6 @@ def test_a_vocabulary_that_the_text_cannot_fill_has_its_real_size_stated(message
     ("documents", "size", "message"),
     [
         (["abc"], 100, "256 bytes and 5 special tokens take 261"),
-        (["abcdefghij"], 265, "need at least 271"),
         (["", " \n"], 500, "no text"),
     ],
 )
