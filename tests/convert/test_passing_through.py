@@ -75,6 +75,29 @@ def test_a_run_gives_its_origins_files_back_after_the_origin_has_gone(tmp_path, 
     assert read_json(tmp_path / "hf" / "jaxpt_export.json")["model"] == "run at step 1"
 
 
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("tokenizer.vocab_size=300", "tokenizer: .* is not the one of"), ("model.layers=3", "has 1")],
+)
+def test_what_conflicts_with_init_from_is_refused_before_the_text_is_tokenized(
+    config, tmp_path, key, message
+):
+    origin, cache = folders.chat(tmp_path / "origin"), tmp_path / "cache"
+
+    with pytest.raises(jaxpt.UserError, match=message):
+        toy.train(config, f"init_from={origin}", key, f"data.cache_dir={cache}")
+    assert not list(cache.rglob("manifest.json"))
+
+
+def test_check_refuses_the_weights_that_train_would_refuse(config, tmp_path):
+    """An encoder saved without its head, as embedding models are."""
+    path = folders.added_words(tmp_path / "origin") / "model.safetensors"
+    save_file({name: v for name, v in load_file(path).items() if "cls." not in name}, path)
+
+    with pytest.raises(jaxpt.UserError, match=r"cls\.predictions\S+ is missing"):
+        invoke("check", config, f"init_from={path.parent}")
+
+
 def test_a_borrowed_tokenizer_brings_its_template_but_not_another_models_sampling(tmp_path):
     tokenizer = load_tokenizer(str(folders.chat(tmp_path / "chat")))
     export(random_model(tokenizer), "hf", locate(out := tmp_path / "out"), "f32")

@@ -16,6 +16,8 @@ from jaxpt.convert.huggingface import read_model
 from jaxpt.errors import TransientError, UserError
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.hub import commits_of, pin
+from tests import toy
+from tests.commands import cluster_environments
 from tests.convert import folders
 
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -128,6 +130,40 @@ def test_a_host_that_saw_a_later_commit_takes_the_one_that_it_is_given(versions,
 
     assert pin("some/model", FIRST) == FIRST
     assert version_of(read_model("some/model")) == 1
+
+
+def test_a_run_records_its_commit_and_keeps_it_when_the_branch_has_moved(versions, config):
+    keys = ["init_from=some/model", "eval={holdout: 0, prompts: []}"]
+    for steps in (1, 2):
+        toy.train(config, *keys, f"train.steps={steps}")
+        record = json.loads((config.parent / "run" / "run.json").read_text())
+        assert record["commits"] == {"some/model": FIRST}
+        versions.refs["main"] = SECOND
+        pin("some/model", SECOND)  # As a later process would find it.
+
+
+@pytest.mark.release
+def test_every_host_takes_the_first_hosts_commit(versions, config, tmp_path):
+    """The second host is offline, and `main` in its cache is another commit."""
+    read_model(f"some/model@{FIRST}").verify()
+    versions.refs["main"] = SECOND
+    read_model("some/model").verify()
+    versions.refs["main"] = FIRST
+    own = [
+        {"HF_HUB_CACHE": str(tmp_path / "first"), "HF_HUB_OFFLINE": "0"},
+        {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"},
+    ]
+    shared = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    keys = ["init_from=some/model", "train.steps=1", "optimizer.lr=1e-6", "mesh.fsdp=2"]
+    hosts = [
+        toy.start("train", config, *keys, env=env | shared | own[index])
+        for index, env in enumerate(cluster_environments(2))
+    ]
+    said = [host.communicate(timeout=300)[1] for host in hosts]
+
+    assert [host.returncode for host in hosts] == [0, 0], said
+    scale = toy.arrays(tmp_path / "run", 1)["params/final_norm.scale"]
+    np.testing.assert_allclose(scale, 1, atol=1e-3)
 
 
 def test_a_download_and_the_reading_of_weights_say_that_they_have_begun(versions, messages):
