@@ -14,7 +14,7 @@ from upath import UPath
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert import huggingface, llama_cpp, safetensors_files
 from jaxpt.convert.huggingface_config import config_obstacles
-from jaxpt.convert.huggingface_tokenizer import tokenizer_obstacles
+from jaxpt.convert.huggingface_tokenizer import exported_config, tokenizer_obstacles
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE
 from jaxpt.convert.tensors import DTYPES
@@ -36,9 +36,13 @@ def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str
     """Why this model cannot be exported, for each format that its family has and it cannot."""
     for kind, name in config.plugins.items():  # An export might load, but as another model.
         return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
-    found = {"hf": config_obstacles(config) + tokenizer_obstacles(tokenizer)}
+    either = config_obstacles(config) + tokenizer_obstacles(tokenizer)
+    found = {"hf": either}
+    if not either and (other := exported_config(config, tokenizer)) is not config:
+        why = f"transformers takes its tokenizer only with a {other.family}, not a {config.family}"
+        found["hf"] = [f"{why}, and {each}" for each in config_obstacles(other)]
     if FAMILIES[config.family].gguf:
-        found["gguf"] = found["hf"] + llama_cpp.obstacles(config, tokenizer)
+        found["gguf"] = either or llama_cpp.obstacles(config, tokenizer)
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}
 
 

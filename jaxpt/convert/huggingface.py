@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 from upath import UPath
 
-from jaxpt.convert.huggingface_config import read_config, write_config
-from jaxpt.convert.huggingface_tokenizer import write_tokenizer
+from jaxpt.convert.huggingface_config import read_config, spelt_as_before
+from jaxpt.convert.huggingface_tokenizer import exported_config, write_tokenizer
 from jaxpt.convert.pretrained import Pretrained, resized
 from jaxpt.convert.safetensors_files import WEIGHTS_FILE, Stored, list_tensors, write_tensors
 from jaxpt.convert.tensors import Tensor, tensors_of
@@ -31,7 +31,8 @@ _FUSED = (
 
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
     """Write a model that has no obstacles. Without its config, which comes last, nothing loads."""
-    config, tokenizer = model.config, model.tokenizer
+    model = _in_family_for_its_tokenizer(model)
+    config, tokenizer, spare = model.config, model.tokenizer, model.spare()
     family = FAMILIES[config.family].huggingface
     tensors = list(tensors_of(Network(config, tokenizer.vocab_size), conv1d=family.conv1d))
 
@@ -40,12 +41,32 @@ def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
 
     shapes = {each: t.shape for t in tensors for name in t.names for each in names(name)}
     arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
+    shapes |= {name: array.shape for name, array in spare.items()}
     out.mkdir(parents=True, exist_ok=True)
-    write_tensors(out / WEIGHTS_FILE, shapes, arrays, dtype)
+    write_tensors(out / WEIGHTS_FILE, shapes, chain(arrays, spare.items()), dtype)
     generation = write_tokenizer(tokenizer, config, out)
     precision = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype]
     stored = {"vocab_size": tokenizer.vocab_size, "dtype": precision, "torch_dtype": precision}
-    files.write_json(out / CONFIG, write_config(config) | generation | stored)
+    settings = spelt_as_before(config, tokenizer.source.config)
+    files.write_json(out / CONFIG, settings | generation | stored)
+
+
+def _in_family_for_its_tokenizer(model: Pretrained) -> Pretrained:
+    if (config := exported_config(model.config, model.tokenizer)) is model.config:
+        return model
+    log.info(
+        "It is written as the %s that computes the same, since transformers gives any %s its own "
+        "kind of tokenizer.",
+        *(config.family, model.config.family),
+    )
+    old, new = (Network(each, model.tokenizer.vocab_size) for each in (model.config, config))
+
+    def weight(name: str) -> np.ndarray:
+        if name in old.weights:
+            return model.weight(name)
+        return np.zeros(new.real_shape(name), np.float32)
+
+    return replace(model, config=config, weight=weight)
 
 
 def read_model(name: str) -> Pretrained:
@@ -84,7 +105,15 @@ def read_model(name: str) -> Pretrained:
         whole = stack.reshape(network.real_shape(ours))
         return resized(whole, size) if network.weights[ours].axes.startswith("V") else whole
 
-    return Pretrained(name, config, tokenizer, weight, verify=stored)
+    def spare() -> dict[str, np.ndarray]:
+        return {theirs: stored()[theirs].read() for theirs in _spare(family) if theirs in stored()}
+
+    return Pretrained(name, config, tokenizer, weight, verify=stored, spare=spare)
+
+
+def _spare(family: HuggingFace) -> dict[str, str]:
+    kinds = product(family.spare.items(), ("weight", "bias"))
+    return {f"{module}.{suffix}": what for (module, what), suffix in kinds}
 
 
 def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
@@ -109,6 +138,8 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
                 f"{name}: tie_word_embeddings is true, but {stored.name} and {copy.name} differ. "
                 f"Set it to false in {CONFIG}."
             )
+    spare = {theirs: what for theirs, what in _spare(family).items() if plain(theirs) in unused}
+    found |= {theirs: unused.pop(plain(theirs)) for theirs in spare}
     ignored = family.ignored
     kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
     extra = [key for key in unused if key not in kinds]
@@ -120,6 +151,9 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
         raise UserError(f"{name}: its weights are not those of a {family.architecture}: {some}.")
     if kinds:
         log.info("%s: left out %s.", name, " and ".join(sorted(set(kinds.values()))))
+    if spare:
+        parts = " and ".join(sorted(set(spare.values())))
+        log.info("%s: its own export keeps %s, but a run from it does not.", name, parts)
     return found
 
 

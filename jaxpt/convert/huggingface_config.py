@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -51,7 +52,11 @@ def write_config(config: ModelConfig) -> Settings:
     """Every setting explicitly, in the spellings of both transformers 4 and 5."""
     family = FAMILIES[config.family].huggingface
     ours: Settings = config.model_dump()
-    ours["activation"] = _WRITTEN_AS.get(config.activation, config.activation)
+    _, usual = family.settings[_their_keys(family)["activation"]]
+    if ACTIVATION_ALIASES.get(usual) == config.activation:  # Some loaders take no other name.
+        ours["activation"] = usual
+    else:
+        ours["activation"] = _WRITTEN_AS.get(config.activation, config.activation)
     ours["init_std"] = min(config.init_std, 1.0)  # transformers 5 accepts no more.
     ours["query_scalar"] = config.query_scalar or config.head_size
     if experts := config.experts:
@@ -63,6 +68,25 @@ def write_config(config: ModelConfig) -> Settings:
     settings |= {theirs: ours.get(key, usual) for theirs, (key, usual) in family.settings.items()}
     settings |= family.biases.get(config.bias, {}) | family.fixed | {family.attention_dropout: 0.0}
     return settings | write_layers(config, family)
+
+
+def spelt_as_before(config: ModelConfig, before: Settings) -> Settings:
+    """`write_config`, with each setting that has not changed as the model's origin spelt it."""
+    name, written = config.family, write_config(config)
+    family = FAMILIES[name].huggingface
+    if before.get("model_type") != family.model_type:
+        return written
+
+    def meaning(settings: Settings) -> Settings | None:
+        with suppress(UserError):
+            return write_config(_model_of(settings, name, name))
+        return None
+
+    meant = meaning(written)
+    for key in (*family.settings, *family.by_layer, "rope_theta"):
+        if key in before and meaning(trial := written | {key: before[key]}) == meant:
+            written = trial
+    return written
 
 
 def config_obstacles(config: ModelConfig) -> list[str]:

@@ -10,7 +10,9 @@ from jaxpt.convert.huggingface_rope import Settings
 from jaxpt.families import FAMILIES
 from jaxpt.system import files
 from jaxpt.tokenizer import Tokenizer
-from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
+from jaxpt.tokenizer.gguf_vocabulary import pre_tokenizer_of
+from jaxpt.tokenizer.json_vocabulary import JsonVocabulary
+from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary, first_difference
 from jaxpt.tokenizer.transformers_files import CONFIG, SETTINGS, TransformersFiles
 from jaxpt.tokenizer.vocab_files import framing, mask_alias
 
@@ -18,10 +20,26 @@ from jaxpt.tokenizer.vocab_files import framing, mask_alias
 def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
     vocabulary = tokenizer.vocabulary
     if isinstance(vocabulary, SentencePieceVocabulary):
-        return [f"its sentencepiece model has {what}" for what in vocabulary.peculiarities()]
+        if found := vocabulary.peculiarities():
+            return [f"its sentencepiece model has {what}" for what in found]
+        if text := first_difference(vocabulary, JsonVocabulary(vocabulary.spec).encode_batch):
+            return [f"no tokenizer.json gives its sentencepiece model's ids, as for {text!r:.80}"]
+        return []
     if (version := vocabulary.spec.get("version", "1.0")) != "1.0":
         return [f"its tokenizer.json is in format {version}, and transformers reads only 1.0"]
     return []
+
+
+def exported_config(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    """The model as one of a family for which AutoTokenizer gives this tokenizer's ids."""
+    forced, vocabulary = FAMILIES[config.family].huggingface.forced_tokenizer, tokenizer.vocabulary
+    if not forced or (
+        isinstance(vocabulary, JsonVocabulary)
+        and pre_tokenizer_of(vocabulary) == forced.pre_tokenizer
+        and vocabulary.stage("normalizer") == forced.normalizer
+    ):
+        return config
+    return config.model_copy(update=forced.otherwise)
 
 
 def is_own_tokenizer(tokenizer: Tokenizer, config: ModelConfig) -> bool:
@@ -105,6 +123,8 @@ def _settings(tokenizer: Tokenizer, config: ModelConfig) -> Settings:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": config.max_positions,
         "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "unk_token": None,  # A class that is forced on it would add its own, which has no row.
+        "pad_token": None,
         "clean_up_tokenization_spaces": False,
         "add_bos_token": tokenizer.begin is not None,
         "add_eos_token": not config.causal,

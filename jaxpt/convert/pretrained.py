@@ -22,6 +22,8 @@ class Pretrained:
     """Of a run's checkpoint."""
     verify: Callable[[], object] = lambda: None
     """Refuses files whose weights are not this model's, as the first `weight` otherwise would."""
+    spare: Callable[[], dict[str, np.ndarray]] = dict
+    """Reads the trained tensors that came with it and are not used here, by transformers' names."""
 
 
 def resized(table: np.ndarray, rows: int) -> np.ndarray:

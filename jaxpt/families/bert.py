@@ -46,11 +46,8 @@ FAMILY = Family(
         fixed={"position_embedding_type": "absolute", "is_decoder": False},
         attention_dropout="attention_probs_dropout_prob",
         aliases={"cls.predictions.decoder.bias": "cls.predictions.bias"},
-        ignored={
-            r"pooler\..*": "the pooler",
-            r"cls\.seq_relationship\..*": "the next-sentence head",
-            r"embeddings\.(position|token_type)_ids": "the stored positions",
-        },
+        ignored={r"embeddings\.(position|token_type)_ids": "the stored positions"},
+        spare={"bert.pooler.dense": "the pooler", "cls.seq_relationship": "the next-sentence head"},
     ),
     gguf=None,
 )

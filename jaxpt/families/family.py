@@ -7,6 +7,17 @@ REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
+class ForcedTokenizer:
+    """The rules that AutoTokenizer applies to a type of model, whatever its files say."""
+
+    pre_tokenizer: str
+    """By llama.cpp's name for it."""
+    normalizer: dict[str, Any]
+    otherwise: dict[str, Any]
+    """The keys that make the same model one of another family, with zeros for any new weights."""
+
+
+@dataclass(frozen=True)
 class HuggingFace:
     model_type: str
     architecture: str
@@ -28,6 +39,8 @@ class HuggingFace:
     """What transformers assumes when it is absent."""
     ignored: dict[str, str] = field(default_factory=dict)
     """Patterns of the tensors that no logit depends on, and what they are."""
+    spare: dict[str, str] = field(default_factory=dict)
+    """Trained modules that no logit depends on, and what they are. A direct export keeps them."""
     aliases: dict[str, str] = field(default_factory=dict)
     """A second name under which a tensor is stored."""
     attention_dropout: str = "attention_dropout"
@@ -35,6 +48,7 @@ class HuggingFace:
     """Whether matrices are stored as [inputs, outputs], the transpose of `torch.nn.Linear`'s."""
     heads_divide_width: bool = False
     """Whether transformers insists on that, whatever the head size."""
+    forced_tokenizer: ForcedTokenizer | None = None
 
 
 @dataclass(frozen=True)

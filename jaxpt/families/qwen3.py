@@ -13,6 +13,7 @@ FAMILY = Family(
         architecture="Qwen3ForCausalLM",
         settings=qwen2.FAMILY.huggingface.settings | {"head_dim": ("head_size", 128)},
         biases=llama.ATTENTION_BIASES,
+        forced_tokenizer=None,
     ),
     gguf=Gguf("qwen3"),
 )

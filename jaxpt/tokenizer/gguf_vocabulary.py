@@ -6,7 +6,13 @@ from typing import IO, Any
 
 from upath import UPath
 
-from jaxpt.tokenizer.json_vocabulary import Spec, special_token, splitter
+from jaxpt.tokenizer.json_vocabulary import (
+    JsonVocabulary,
+    Spec,
+    essentials,
+    special_token,
+    splitter,
+)
 from jaxpt.tokenizer.sentencepiece_vocabulary import (
     SPACE,
     Kind,
@@ -42,6 +48,19 @@ PRE_TOKENIZERS = {
     "llama-bpe": _split_with(r"\p{N}{1,3}"),
     "qwen2": _split_with(r"\p{N}"),
 }
+
+
+def pre_tokenizer_of(vocabulary: JsonVocabulary) -> str | None:
+    """llama.cpp's name for this way of splitting text, found by the rules and not by a hash."""
+    model = vocabulary.spec["model"]
+    # Qwen composes accents first. llama.cpp does not, which shows only on decomposed text.
+    plain = vocabulary.stage("normalizer") in (None, {"type": "NFC"})
+    affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if not plain or affixes or "merges" not in model:
+        return None
+    rules = (vocabulary.stage("pre_tokenizer"), bool(model.get("ignore_merges")))
+    known = {name: (essentials(spec), name == "llama-bpe") for name, spec in PRE_TOKENIZERS.items()}
+    return next((name for name in known if known[name] == rules), None)
 
 
 def read_gguf(path: UPath) -> tuple[Vocabulary, Spec]:

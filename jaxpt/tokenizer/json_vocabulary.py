@@ -14,6 +14,7 @@ Spec = dict[str, Any]
 # A key that holds one of these values means the same as no key.
 _DEFAULTS = {"use_regex": True, "fuse_unk": False, "byte_fallback": False, "ignore_merges": False}
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class JsonVocabulary:
@@ -163,7 +164,7 @@ def essentials(value: Any) -> Any:
 
 def piece_length(piece: str) -> int:
     """The bytes of text in a piece, as sentencepiece spells it."""
-    return 1 if re.fullmatch("<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
+    return 1 if BYTE_PIECE.fullmatch(piece) else len(piece.replace("▁", " ").encode())
 
 
 def special_token(token: int, piece: str, special: bool = True) -> Spec:

@@ -13,7 +13,7 @@ from jaxpt.tokenizer import hub, vocab_files
 from jaxpt.tokenizer.amendments import amended
 from jaxpt.tokenizer.gguf_vocabulary import read_gguf
 from jaxpt.tokenizer.json_vocabulary import JsonVocabulary, Spec
-from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
+from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary, first_difference
 from jaxpt.tokenizer.tokenizer import (
     FORMAT_VERSION,
     ROLES_FILE,
@@ -131,7 +131,9 @@ def _read(path: UPath) -> tuple[Vocabulary, TransformersFiles, Roles]:
             if original.underlies(vocabulary):
                 begin, end = original.frame()
                 frame = frame[0] if vocabulary.spec.get("post_processor") else begin, end
-            if original.equals(vocabulary):
+            if original.equals(vocabulary) and not first_difference(
+                original, vocabulary.encode_batch
+            ):
                 vocabulary = original
     return vocabulary, source, frame
 

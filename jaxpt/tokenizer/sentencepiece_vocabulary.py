@@ -1,6 +1,7 @@
 """A sentencepiece `.model`, and the `tokenizer.json` that gives the same ids."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
@@ -21,6 +22,8 @@ from jaxpt.tokenizer.json_vocabulary import (
 SPACE = "▁"  # How sentencepiece writes a space.
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 Kind = ModelProto.SentencePiece
+
+_MOST_TOKENS_TRIED = 6000
 
 
 class SentencePieceVocabulary:
@@ -64,6 +67,7 @@ class SentencePieceVocabulary:
         normal = {self.pieces[token]: self.scores[token] for token in self._normal()}
         if (
             not COMPILES
+            or self.added
             or self.peculiarities()
             or len(set(normal.values())) < len(normal)
             or any(SPACE in piece.lstrip(SPACE) for piece in normal)
@@ -117,8 +121,10 @@ class SentencePieceVocabulary:
     def peculiarities(self) -> list[str]:
         """What only sentencepiece itself can reproduce."""
         found = list(self._settings())
-        if {Kind.USER_DEFINED, Kind.UNUSED} & set(self.kinds):
-            found.append("user-defined or unused symbols")
+        if Kind.UNUSED in self.kinds:
+            found.append("unused symbols")
+        if self.added and self.adds_space:  # Others would put a space after each of them too.
+            found.append("both user-defined symbols and add_dummy_prefix")
         if set("".join(self.pieces[token] for token in self._normal())) - set(self.pieces):
             found.append("pieces whose characters are not pieces")
         return found
@@ -133,7 +139,7 @@ class SentencePieceVocabulary:
         return (
             self.underlies(converted)
             and len(converted.pieces) == len(self.pieces)
-            and converted.added.keys() == converted.special_ids
+            and converted.added.keys() - converted.special_ids == self.added
             and converted.stage("normalizer") == self._space_stages().get("normalizer")
             and converted.stage("pre_tokenizer") is None
         )
@@ -156,7 +162,10 @@ class SentencePieceVocabulary:
             "byte_fallback": True,
         }
         # No text is unknown, so "<unk>" is left out and stays text in transformers too.
-        added = [special_token(t, pieces[t]) for t in sorted(self.special_ids - {self.unknown})]
+        added = [
+            special_token(token, pieces[token], special=token not in self.added)
+            for token in sorted(self.special_ids - {self.unknown} | self.added)
+        ]
         return {"version": "1.0", "added_tokens": added, "model": model, **self._space_stages()}
 
     def _space_stages(self) -> Spec:
@@ -171,6 +180,27 @@ class SentencePieceVocabulary:
             "normalizer": {"type": "Sequence", "normalizers": [prepend, escape]},
             "decoder": {"type": "Sequence", "decoders": [unescape, *decoders, strip]},
         }
+
+
+def first_difference(
+    ours: SentencePieceVocabulary | JsonVocabulary,
+    encode_batch: Callable[[list[str]], Sequence[Any]],
+) -> str | None:
+    """The shortest of some texts to which another form of a vocabulary gives other ids, if any.
+
+    The texts are its own tokens in a random order, so they try rare merges as often as common ones,
+    and need no corpus. None starts with a space, where programs differ whatever the vocabulary.
+    """
+    tokens = [t for t in range(len(ours.pieces)) if t not in ours.special_ids and ours.pieces[t]]
+    draw = random.Random(0)
+    tokens = draw.sample(tokens, min(len(tokens), _MOST_TOKENS_TRIED))
+    words = [ours.pieces[token].replace(SPACE, " ") for token in tokens]
+    texts = ["".join(words[start : start + 6]).lstrip(" ") for start in range(0, len(words), 6)]
+    added = sorted(set(ours.added) - ours.special_ids)
+    texts += [f"a{ours.pieces[token].replace(SPACE, ' ')}b" for token in added]
+    texts += ["aé玫😀\t\nb"]
+    pairs = zip(texts, ours.encode_batch(texts), encode_batch(texts), strict=True)
+    return min((text for text, a, b in pairs if list(a) != list(b)), key=len, default=None)
 
 
 def _last_merge(piece: str, ranks: dict[str, int]) -> list[str] | None:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -48,13 +48,17 @@ class Tokenizer:
 
     @cached_property
     def sentencepiece(self) -> SentencePieceVocabulary | None:
-        """The model that the vocabulary is, or was converted from. Only it has GGUF's scores."""
+        """The model that the vocabulary is, or was converted from."""
         if isinstance(self.vocabulary, SentencePieceVocabulary):
             return self.vocabulary
         with suppress(KeyError, ValueError):
             model = SentencePieceVocabulary(self.source.contents[SentencePieceVocabulary.file_name])
             return model if model.underlies(self.vocabulary) else None
         return None
+
+    def borrowed(self) -> "Tokenizer":
+        """For a model that does not start from the weights that this tokenizer came with."""
+        return replace(self, source=self.source.without_model())
 
     @cached_property
     def fingerprint(self) -> str:

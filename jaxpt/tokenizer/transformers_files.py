@@ -114,6 +114,18 @@ class TransformersFiles:
         groups = (self.settings.get(key) or [] for key in keys)
         return [spelling(t) for g in groups for t in (g.values() if isinstance(g, dict) else g)]
 
+    def without_model(self) -> Self:
+        """Without the config, sampling and chat templates, which are true of one model only."""
+        kept = {
+            name: content
+            for name, content in self.contents.items()
+            if name not in (CONFIG, GENERATION) and not name.endswith(".jinja")
+        }
+        if "chat_template" in (settings := self.parsed(SETTINGS)):
+            del settings["chat_template"]
+            kept[SETTINGS] = json.dumps(settings, indent=2).encode()
+        return type(self)(kept)
+
     def ending_with(self, piece: str, token: int) -> Self:
         """The files of a model that has been taught another end token, and stops there too."""
         result = self.edited(SETTINGS, eos_token=piece)

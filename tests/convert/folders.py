@@ -6,10 +6,13 @@ import shutil
 from jaxpt.convert.huggingface import write_model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
+from jaxpt.tokenizer.additions import with_tokens
+from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
+from jaxpt.tokenizer.json_vocabulary import special_token
 from jaxpt.tokenizer.sentencepiece_vocabulary import ModelProto, SentencePieceVocabulary
-from jaxpt.tokenizer.vocab_files import framing
+from jaxpt.tokenizer.vocab_files import BYTE_LEVEL, framing
 from tests.convert.models import random_model
-from tests.tokenizer.samples import BPE_PIECES, trained, write_byte_pairs, write_word_pieces
+from tests.tokenizer.samples import BPE_PIECES, BYTES, trained, write_byte_pairs, write_word_pieces
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}<user>{{ m.content }}<done>{% endfor %}"
 LETTERS = [*"abcdefghijklmnopqrstuvwxyzR", *(f"##{c}" for c in "abcdefghijklmnopqrstuvwxyz")]
@@ -75,6 +78,26 @@ def recased(folder):
     lowering = load_tokenizer(str(folder)).vocabulary.spec
     put(folder, {"tokenizer.json": lowering, "tokenizer_config.json": {"do_lower_case": False}})
     return with_weights(folder, 5 + len(LETTERS), "bert")
+
+
+def byte_level(pre, **stages):
+    """A tokenizer.json of 263 tokens, with merges that only some ways of splitting allow."""
+    merges = [["h", "e"], ["1", "2"], ["3", "4"], ["Ċ", "Ċ"], ["Ġ", "12"], [".", "Ċ"]]
+    pieces = [*BYTES, *map("".join, merges)]
+    model = {"type": "BPE", "vocab": {piece: token for token, piece in enumerate(pieces)}}
+    return {
+        "version": "1.0",
+        "added_tokens": [special_token(len(pieces), "<|end_of_text|>")],
+        "pre_tokenizer": PRE_TOKENIZERS[pre],
+        "decoder": BYTE_LEVEL,
+        "model": model | {"merges": merges, "ignore_merges": pre == "llama-bpe"},
+    } | stages
+
+
+def like_qwens(folder):
+    """A tokenizer of 500 tokens with which a qwen2 is exported as one."""
+    put(folder, {"tokenizer.json": byte_level("qwen2", normalizer={"type": "NFC"})})
+    return with_tokens(load_tokenizer(folder), [f"<{n}>" for n in range(500 - 263)])
 
 
 def llama_vocabulary():

@@ -46,6 +46,7 @@ def gguf_tensors(tmp_path, model, dtype="f32"):
         ({"heads": 3, "head_size": 16}, FORMATS, "model.width is 64"),
         ({"family": "qwen3", "bias": True}, FORMATS, "model.bias"),
         ({"family": "qwen3", "rope_scaling": LLAMA3}, ["gguf"], "model.rope_scaling"),
+        ({"family": "mistral", "window": 127}, ["gguf"], "no sliding window for mistral"),
         ({"activation": "gelu"}, ["gguf"], "model.activation"),
         ({"family": "bert", "token_types": 0}, ["hf"], "model.token_types is 0"),
     ],

@@ -20,6 +20,7 @@ from jaxpt.infer.model import Model
 from jaxpt.model.compute import Compute
 from jaxpt.system.files import locate
 from tests.commands import peer_python
+from tests.convert.folders import like_qwens
 from tests.convert.peers import (
     ask_transformers,
     assert_logits_agree,
@@ -65,7 +66,7 @@ CASES = {
     },
 }
 OWN = [name for name in CASES if name in FAMILIES]
-# llama.cpp applies a window only for Gemma. For the others it is right within the window.
+# llama.cpp applies a window only for Gemma. The others need a context that is no longer.
 WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window"]
 NO_GGUF = {
     "qwen3_moe fused": "llama.cpp always renormalises",
@@ -78,12 +79,13 @@ NO_GGUF = {
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root, cases = tmp_path_factory.mktemp("families"), {}
+    qwens = like_qwens(root / "qwen")
     for name, settings in CASES.items():
         kind = FAMILIES[name.split()[0]].huggingface.model_type
         settings = settings | {"model_type": kind}
         cases[name] = {"settings": settings, "ids": IDS, "fused": "fused" in name}
         for folder in ("model", "gradients"):
-            trained().save(locate(root / name / folder))
+            (qwens if kind == "qwen2" else trained()).save(locate(root / name / folder))
     (root / "cases.json").write_text(json.dumps(cases))
     peer_python(Path(__file__).with_name("families_peer.py"), root)
 
@@ -145,14 +147,18 @@ def test_an_export_has_the_tensors_that_transformers_saved(root, name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NO_GGUF])
-def test_llama_cpp_gives_the_same_logits(root, name, messages):
+def test_llama_cpp_gives_the_same_logits(root, name):
     model, path = opened(root / name), root / name / "model.gguf"
-    export(read_model(str(root / name / "model")), "gguf", locate(path), "f32")
+    stored = read_model(str(root / name / "model"))
+    if name in WITHIN_WINDOW:
+        assert "no sliding window" in export_obstacles(stored.config, stored.tokenizer)["gguf"]
+        short = stored.config.model_copy(update={"max_positions": 6})
+        stored = dataclasses.replace(stored, config=short)
+    export(stored, "gguf", locate(path), "f32")
     fields = gguf.GGUFReader(path).fields
     context = next(f for key, f in fields.items() if key.endswith(".context_length")).contents()
     prompt = "the d" if name in WITHIN_WINDOW else PROMPT
 
-    assert (context == 6) == ("has no sliding window" in messages.text) == (name in WITHIN_WINDOW)
     logits = model.logits(prompt)
     assert 2 < len(logits) <= context
     # Even in f32, llama.cpp looks GELU up in a table of halves.

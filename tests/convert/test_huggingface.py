@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -65,7 +66,7 @@ def test_a_model_comes_back_as_it_was_written(tmp_path, variant, tied):
     ids=lambda keys: keys["family"],
 )
 def test_a_familys_own_settings_come_back_as_they_were_written(tmp_path, keys):
-    model = written(tmp_path, **keys)
+    model = written(tmp_path, tokenizer=folders.like_qwens(tmp_path / "qwen"), **keys)
 
     assert config_obstacles(model.config) == []
     assert read_model(str(tmp_path)).config == model.config
@@ -174,9 +175,60 @@ def test_what_is_left_out_of_an_old_bert_is_reported(tmp_path, messages):
     change_tensors(tmp_path, as_in_2018)
 
     assert_same_weights(tmp_path, model)
-    assert "left out the next-sentence head and the pooler" in messages.text
+    assert (
+        "keeps the next-sentence head and the pooler, but a run from it does not" in messages.text
+    )
     assert "dropout of 0.1 on attention weights is not applied" in messages.text
     assert "no such setting: favourite_colour" in messages.text
+
+
+def test_a_berts_pooler_and_next_sentence_head_are_in_its_export(tmp_path):
+    written(tmp_path / "in", family="bert")
+    draw = np.random.default_rng(0)
+    shapes = {"bert.pooler.dense.weight": (64, 64), "bert.pooler.dense.bias": (64,)}
+    shapes["cls.seq_relationship.weight"] = (2, 64)
+    spare = {name: draw.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    change_tensors(tmp_path / "in", lambda tensors: tensors | spare)
+    export(read_model(str(tmp_path / "in")), "hf", locate(tmp_path / "out"), "f32")
+
+    before, after = (load_file(tmp_path / each / "model.safetensors") for each in ("in", "out"))
+    np.testing.assert_equal(after, before)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "name"),
+    [
+        ("gemma3", "hidden_activation", "gelu_pytorch_tanh"),
+        ("gpt2", "activation_function", "gelu_new"),
+    ],
+)
+def test_an_activation_has_the_name_that_its_family_uses(tmp_path, family, key, name):
+    written(tmp_path, family=family)
+
+    assert json.loads((tmp_path / "config.json").read_text())[key] == name
+
+
+@pytest.mark.parametrize(
+    ("keys", "spelt"),
+    [
+        (
+            {"family": "gpt2", "mlp_width": 256},
+            {"activation_function": "gelu_fast", "n_inner": None},
+        ),
+        ({}, {"hidden_act": "swish", "rope_theta": 10000}),
+        ({"family": "gemma3", "pattern": [{}, {"window": None}]}, {"sliding_window_pattern": 2}),
+    ],
+)
+def test_a_setting_keeps_its_origins_spelling_unless_it_has_changed(tmp_path, keys, spelt):
+    written(tmp_path / "in", **keys)
+    change_settings(tmp_path / "in", **spelt)
+    model = read_model(str(tmp_path / "in"))
+    changed = model.config.model_copy(update={"norm_eps": 0.5})
+    export(replace(model, config=changed), "hf", locate(tmp_path / "out"), "f32")
+
+    settings = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert repr({key: settings[key] for key in spelt}) == repr(spelt)
+    assert read_model(str(tmp_path / "out")).config.norm_eps == 0.5
 
 
 def test_embedding_rows_beyond_the_tokenizer_are_padding(tmp_path):
