@@ -58,6 +58,10 @@ class Config(Section):
     log: Annotated[LogConfig, MayChange.ON_RESUME] = LogConfig()
 
     @property
+    def starts_from_scratch(self) -> bool:
+        return not (self.init_from or self.branch_from)
+
+    @property
     def whole_model(self) -> ModelConfig:
         """`model` with its context filled in, so that it stands without the rest."""
         context = self.model.max_positions or self.data.seq_len

@@ -16,6 +16,9 @@ from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary, fi
 from jaxpt.tokenizer.transformers_files import CONFIG, SETTINGS, TransformersFiles
 from jaxpt.tokenizer.vocab_files import framing, mask_alias
 
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # It runs a tokenizer.json as it is.
+_CLASS_TOKEN = "<|endoftext|>"  # What GPT-2's and Qwen's classes give a role that is not named.
+
 
 def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
     vocabulary = tokenizer.vocabulary
@@ -72,11 +75,29 @@ def _give_back(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> Setting
     context = source.config.get(_their_key(config, "max_positions"), config.max_positions)
     if context != config.max_positions:
         source = source.edited(SETTINGS, model_max_length=config.max_positions)
+    if _class_would_split_otherwise(tokenizer):
+        roles = {f"{role}_token": _CLASS_TOKEN for role in ("bos", "eos", "unk")}
+        roles = roles if _CLASS_TOKEN in tokenizer.vocabulary.pieces else {}
+        defaults = roles | {"model_input_names": ["input_ids", "attention_mask"]}
+        absent = {key: value for key, value in defaults.items() if key not in source.settings}
+        source = source.edited(SETTINGS, tokenizer_class=_PLAIN_CLASS, **absent)
     TransformersFiles({n: c for n, c in source.contents.items() if n != CONFIG}).write(out)
     kept = {key: value for key, value in source.config.items() if GENERATION_KEYS.fullmatch(key)}
     if (kept.get("pad_token_id") or 0) >= tokenizer.vocab_size:  # Its row had no token.
         kept["pad_token_id"] = None
     return kept
+
+
+def _class_would_split_otherwise(tokenizer: Tokenizer) -> bool:
+    """transformers 5 drops a file's rules for its class's, and so SmolLM's splitting of digits."""
+    source, vocabulary = tokenizer.source, tokenizer.vocabulary
+    if not isinstance(vocabulary, JsonVocabulary) or vocabulary.file_name not in source.contents:
+        return False
+    kind = str(source.settings.get("tokenizer_class")).removesuffix("Fast")
+    if kind == "GPT2Tokenizer":
+        splitter = vocabulary.stage("pre_tokenizer") or {}
+        return splitter.get("type") != "ByteLevel" or bool(vocabulary.stage("normalizer"))
+    return kind == "Qwen2Tokenizer" and pre_tokenizer_of(vocabulary) != "qwen2"
 
 
 def token_roles(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, int | None]:
@@ -120,7 +141,7 @@ def _settings(tokenizer: Tokenizer, config: ModelConfig) -> Settings:
     source, segments = tokenizer.source, ["token_type_ids"] * bool(config.token_types)
     settings: dict[str, Any] = {
         # A family's own class would rebuild the pipeline from its defaults.
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": _PLAIN_CLASS,
         "model_max_length": config.max_positions,
         "model_input_names": ["input_ids", *segments, "attention_mask"],
         "unk_token": None,  # A class that is forced on it would add its own, which has no row.

@@ -6,7 +6,6 @@ import shutil
 from jaxpt.convert.huggingface import write_model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.additions import with_tokens
 from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
 from jaxpt.tokenizer.json_vocabulary import special_token
 from jaxpt.tokenizer.sentencepiece_vocabulary import ModelProto, SentencePieceVocabulary
@@ -96,8 +95,10 @@ def byte_level(pre, **stages):
 
 def like_qwens(folder):
     """A tokenizer of 500 tokens with which a qwen2 is exported as one."""
-    put(folder, {"tokenizer.json": byte_level("qwen2", normalizer={"type": "NFC"})})
-    return with_tokens(load_tokenizer(folder), [f"<{n}>" for n in range(500 - 263)])
+    spec = byte_level("qwen2", normalizer={"type": "NFC"})
+    spec["model"]["vocab"] |= {"<|end_of_text|>": 262} | {f"w{n}": n for n in range(263, 500)}
+    put(folder, {"tokenizer.json": spec})
+    return load_tokenizer(folder)
 
 
 def llama_vocabulary():

@@ -10,6 +10,7 @@ from jaxpt.config.load import load
 from jaxpt.config.run import Config
 from jaxpt.convert.nanotron.conversion import convert_nanotron
 from jaxpt.system.files import locate
+from jaxpt.tokenizer import load_tokenizer
 from tests.commands import jaxpt, public_data
 
 pytestmark = pytest.mark.peers
@@ -76,10 +77,10 @@ def test_smollm_has_its_published_size_and_rates(smollm):
 
 
 def test_smollm_takes_steps_on_five_datatrove_folders(smollm, tmp_path):
-    random = np.random.default_rng(0)
+    ids = load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode("Gallia est omnis divisa. " * 2000)
     for source in load(smollm).data.sources.values():
         (folder := tmp_path / source.path).mkdir(parents=True)
-        random.integers(100, 120, 5000).astype("<u2").tofile(folder / "000.ds")
+        np.array(ids[:5000], "<u2").tofile(folder / "000.ds")
         np.arange(500, 5001, 500).astype("<u8").tofile(folder / "000.ds.index")
         (folder / "000.ds.metadata").write_text("HuggingFaceTB/SmolLM2-135M|2\n5000\n5.0kT")
     small = ["train.batch_size=2", "data.seq_len=64", "train.steps=3"]

@@ -98,7 +98,7 @@ def test_check_refuses_the_weights_that_train_would_refuse(config, tmp_path):
         invoke("check", config, f"init_from={path.parent}")
 
 
-def test_a_borrowed_tokenizer_brings_its_template_but_not_another_models_sampling(tmp_path):
+def test_a_model_of_another_shape_gets_the_template_but_not_the_sampling(tmp_path):
     tokenizer = load_tokenizer(str(folders.chat(tmp_path / "chat")))
     export(random_model(tokenizer), "hf", locate(out := tmp_path / "out"), "f32")
     settings = read_json(out / "tokenizer_config.json")
@@ -116,6 +116,23 @@ def test_a_model_that_was_taught_another_end_token_and_context_is_exported_with_
     assert read_json(out / "generation_config.json")["eos_token_id"] == [262, 263, 259]
     assert read_json(out / "tokenizer_config.json")["model_max_length"] == 256
     assert load_tokenizer(str(out)).end == 262
+
+
+@pytest.mark.parametrize(
+    ("given", "pre", "written"),
+    [
+        ("GPT2Tokenizer", "gpt-2", "GPT2Tokenizer"),
+        ("GPT2Tokenizer", "smollm", "PreTrainedTokenizerFast"),
+        ("Qwen2TokenizerFast", "qwen2", "Qwen2TokenizerFast"),
+        ("Qwen2TokenizerFast", "llama-bpe", "PreTrainedTokenizerFast"),
+    ],
+)
+def test_a_class_is_not_given_back_if_it_splits_unlike_its_file(tmp_path, given, pre, written):
+    files = {"tokenizer.json": folders.byte_level(pre)}
+    put(tmp_path / "in", files | {"tokenizer_config.json": {"tokenizer_class": given}})
+    out = passed_through(folders.with_weights(tmp_path / "in", 263))
+
+    assert read_json(out / "tokenizer_config.json")["tokenizer_class"] == written
 
 
 def test_added_tokens_keep_their_ids_and_rows(tmp_path):
@@ -195,8 +212,10 @@ def behaviours(pairs):
 @pytest.mark.parametrize("name", [*NAMES, "smollm"])
 def test_transformers_does_the_same_with_a_folder_and_its_export(pairs, behaviours, name, version):
     folder, exported = (behaviours[version][str(path)] for path in pairs[name])
+    # Version 5 does not split SmolLM's digits, as its file and its training do. The export does.
+    ids = behaviours[4][str(pairs[name][0])]["ids"] if name == "smollm" else folder["ids"]
 
-    assert exported == folder
+    assert exported == folder | {"ids": ids}
 
 
 @pytest.mark.peers
