@@ -104,6 +104,8 @@ def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:
     from jaxpt.runs.checkpoints import Checkpoints
 
     tokenizer = run.load_tokenizer()
+    if run.config().starts_from_scratch:  # Its folder may hold the lender's settings too.
+        tokenizer = tokenizer.borrowed()
     network, checkpoints = Network(config, tokenizer.vocab_size), Checkpoints(run.checkpoints)
 
     def read(step: int, name: str) -> np.ndarray:

@@ -294,6 +294,8 @@ def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
         loaded = load_tokenizer(path, config.tokenizer.end_token) if path else None
     except UserError as error:
         raise UserError(f"tokenizer.path: {error}") from None
+    if loaded and config.starts_from_scratch:
+        loaded = loaded.borrowed()
     return loaded and with_added_tokens(loaded, config)
 
 
