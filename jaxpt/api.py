@@ -39,7 +39,7 @@ def train(
     return train(config, callbacks)
 
 
-def load(model: Name, *, step: int | None = None) -> "Model":
+def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
     from jaxpt.devices import chips
     from jaxpt.infer.model import Model

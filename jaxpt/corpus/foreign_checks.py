@@ -51,10 +51,10 @@ def open_foreign(listing: Listing, format: str, tokenizer: Tokenizer) -> TokenSt
     lasts = np.concatenate([ids[at[at > 0] - 1] for ids, at in pairs])
     lasts = np.append(lasts, store.read(store.tokens - 1, store.tokens))
     ids = np.concatenate(samples)
+    _check_separator(name, shards[0], ids, lasts, tokenizer)
     if not listing.files[0].rules.any_tokenizer:
         least = _LEAST_KEPT if shards[0].separator in ids else _LEAST_KEPT_ALONE
         _check_spelling(name, ids, tokenizer, least)
-    _check_separator(name, shards[0], ids, lasts, tokenizer)
 
     sizes = np.array([shard.tokens for shard in shards], "<i8")
     store.fingerprint = xxhash.xxh3_128_hexdigest(sizes.tobytes() + ids.astype("<i4").tobytes())

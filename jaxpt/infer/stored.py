@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import psutil
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.config.plugins import is_registered
+from jaxpt.config.plugins import is_registered, warn_of_changes
 from jaxpt.convert.huggingface_config import read_config
 from jaxpt.convert.pretrained import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.runs.scores import require_best_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
@@ -35,13 +36,17 @@ def opening_token(tokenizer: Tokenizer, predicts_first_token: bool) -> int | Non
     return tokenizer.end if tokenizer.begin is None and predicts_first_token else tokenizer.begin
 
 
-def find_model(name: str, step: int | None = None, average: int = 1) -> StoredModel:
+def find_model(
+    name: str, step: int | Literal["best"] | None = None, average: int = 1
+) -> StoredModel:
     """A run folder, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name."""
     folder, named_step = split_step(name)
     if RunDir(locate(folder)).started:
-        if None not in (step, named_step) and step != named_step:
-            raise UserError(f"{name} is step {named_step}, but --step asks for {step}.")
-        run, step = RunDir.open(folder), named_step if step is None else step
+        run = RunDir.open(folder)
+        number = require_best_step(run) if step == "best" else step
+        if None not in (number, named_step) and number != named_step:
+            raise UserError(f"{name} is step {named_step}, but --step asks for {number}.")
+        number = named_step if number is None else number
         config = run.config().whole_model
         for kind, plugin in config.plugins.items():
             if not is_registered(kind, plugin):
@@ -49,14 +54,17 @@ def find_model(name: str, step: int | None = None, average: int = 1) -> StoredMo
                     f"{name}: its {kind}, {plugin}, is a plug-in, and opening a model runs no "
                     "code. Give its file with --plugin or in `plugins`, or import it first."
                 )
-        return StoredModel(config, folder, lambda: _open_average(run, config, step, average), run)
+        warn_of_changes(run.record().get("plugins", {}), config.plugins)
+        return StoredModel(config, folder, lambda: _open_average(run, config, number, average), run)
     if step is not None or average > 1:
         flag = "--average" if step is None else "--step"
         raise UserError(f"{name} is not a run folder, so it has no steps. Leave out {flag}.")
     return StoredModel(read_config(name)[0], folder, lambda: _open_huggingface(name))
 
 
-def open_model(name: str, step: int | None = None, average: int = 1) -> Pretrained:
+def open_model(
+    name: str, step: int | Literal["best"] | None = None, average: int = 1
+) -> Pretrained:
     """For use elsewhere, where a text with no begin token is taken to follow an end token."""
     model = (found := find_model(name, step, average)).open()
     if opening_token(model.tokenizer, found.predicts_first_token) is None:

@@ -239,3 +239,12 @@ def test_with_no_begin_token_a_text_is_scored_and_begun_as_it_was_trained_on(
     else:
         assert begun == model.tokenizer.decode([logits[0].argmax()])
         assert json.loads(Path("hf/config.json").read_text())["bos_token_id"] == inputs[0]
+
+
+def test_the_best_step_is_the_checkpoint_with_the_lowest_held_out_loss(finished):
+    lines = jaxpt.metrics(finished)
+    lines[7] = lines[11] | lines[7]
+    lines[7] |= {"eval_loss": 0.1, "eval_bits_per_byte": 0.1}
+    assert jaxpt.load(finished, step="best").step == 12
+    (finished / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert jaxpt.load(finished, step="best").step == 8
