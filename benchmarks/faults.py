@@ -171,7 +171,7 @@ def compare(bucket: Bucket, work: Path, steps: int, faults: list, rng: random.Ra
     broken = time.perf_counter() - started
 
     for name in ("unbroken", "broken"):
-        script = "import gcsfs, sys; gcsfs.GCSFileSystem().get(*sys.argv[1:], recursive=True)"
+        script = "import gcsfs, sys; gcsfs.core.GCSFileSystem().get(*sys.argv[1:], recursive=True)"
         bucket.run(sys.executable, "-c", script, f"bucket/{name}/", f"{work / name}/")
     toy.assert_identical(work / "broken", work / "unbroken")
     assert not list(work.glob("broken/checkpoints/damaged-*")) and "damaged" not in "".join(

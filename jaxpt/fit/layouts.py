@@ -17,7 +17,7 @@ from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import REMAT_POLICIES, Compute
 
 # A CPU wants a chunk of logits that its cache can hold, and a GPU wants few, large products.
-_LOGITS_AT_ONCE = {"cpu": 2**23, "gpu": 2**29, "tpu": 2**27}
+_LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**29, "tpu": 2**27}
 _MOST_LAYERS_UNROLLED = 48  # Past this, the compile takes longer than the speed is worth.
 _LONGEST_DENSE_MASK = 2**14  # For rows that are spread: every device would hold all of it.
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask, unmet
+from jaxpt.kernels.products import transposed_matmul
 
 _BLOCK = 256
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -80,11 +81,10 @@ def _backward(kept: Any, dy: Array) -> tuple[Array, Array, Array, None]:
         dq, dk, dv = running
         weights = jnp.exp(_scores(q, k, mask, i, j) - normaliser[i])
         d_scores = (weights * (_product("BGQK,BGSK->BGQS", dy[i], v[j]) - mean[i])).astype(v.dtype)
-        # A CPU would copy the scores to transpose them, so the smaller side is transposed.
         return (
             dq.at[i].add(_product("BGQS,BGSK->BGQK", d_scores, k[j])),
-            dk.at[j].add(_product("BGQK,BGQS->BGKS", q[i], d_scores).mT),
-            dv.at[j].add(_product("BGQK,BGQS->BGKS", dy[i], weights.astype(v.dtype)).mT),
+            dk.at[j].add(transposed_matmul(d_scores, q[i])),
+            dv.at[j].add(transposed_matmul(weights.astype(v.dtype), dy[i])),
         )
 
     dq, dk, dv = _for_each_pair(mask, add_pair, tuple(jnp.zeros(x.shape) for x in (q, k, v)))

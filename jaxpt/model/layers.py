@@ -11,6 +11,7 @@ from jax import Array
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.mesh import as_rows, as_tokens, constrain, token_shards
 from jaxpt.kernels import fp8
+from jaxpt.kernels.products import transposed_matmul
 from jaxpt.model.compute import Compute
 from jaxpt.model.geometry import Sizes
 
@@ -43,7 +44,7 @@ def matmul(x: Array, weight: Array) -> Array:
 
 def _matmul_backward(factors: tuple[Array, Array], dy: Array) -> Any:
     x, weight = factors  # Under FSDP the transpose is gathered anew, so no layer stays gathered.
-    return dy @ weight.T, jnp.matmul(x.T, dy, preferred_element_type=jnp.float32)
+    return dy @ weight.T, transposed_matmul(x, dy)
 
 
 matmul.defvjp(lambda x, w: (matmul(x, w), (x, w.astype(x.dtype))), _matmul_backward)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpt.devices.mesh import as_rows, as_tokens, constrain, shards
+from jaxpt.kernels.products import transposed_matmul
 
 IMPOSSIBLE = -1e30  # The bias, and so the logit, of a row that only pads the vocabulary.
 
@@ -108,7 +109,7 @@ def _chunk(
     if cap:
         d_logits_BTV *= 1 - (jnp.maximum(logits_BTV, -cap) / cap) ** 2
     d_logits_BTV = d_logits_BTV.astype(x_BTD.dtype)
-    d_table = jnp.einsum("BTV,BTD->BVD", d_logits_BTV, x_BTD, preferred_element_type=jnp.float32)
+    d_table = transposed_matmul(d_logits_BTV, x_BTD)
     return (
         (losses_BT * weights_BT).sum(-1),
         constrain(d_table, "ZVD"),

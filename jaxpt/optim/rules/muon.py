@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.devices.mesh import by_layer
+from jaxpt.kernels.products import transposed_matmul
 from jaxpt.model.network import Weight
 from jaxpt.optim.rules import Group, adamw
 
@@ -61,9 +62,27 @@ def orthogonalise(x: Array) -> Array:
     a, b, c = _COEFFICIENTS
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
     x = (x / (norm + 1e-8)).astype(x.dtype)
-    is_tall = x.shape[-2] > x.shape[-1]
+    is_tall, (short, long) = x.shape[-2] > x.shape[-1], sorted(x.shape[-2:])
+    if x.dtype == jnp.float32 and long >= 2 * short:
+        if is_tall:
+            return x @ _multiplier(transposed_matmul(x, x)).mT
+        return _multiplier(x @ x.mT) @ x
     for _ in range(_ITERATIONS):
         gram = x.mT @ x if is_tall else x @ x.mT  # The smaller of the two.
         mix = b * gram + c * (gram @ gram)
         x = a * x + (x @ mix if is_tall else mix @ x)
     return x
+
+
+def _multiplier(gram: Array) -> Array:
+    """What all the iterations together multiply a wide matrix by, from its Gram matrix alone.
+
+    For a long matrix that takes fewer operations. It also squares the condition number, which
+    bfloat16 could not bear.
+    """
+    a, b, c = _COEFFICIENTS
+    factors = []
+    for _ in range(_ITERATIONS):
+        factors.append(a * jnp.eye(gram.shape[-1]) + b * gram + c * (gram @ gram))
+        gram = factors[-1] @ gram @ factors[-1]
+    return functools.reduce(jnp.matmul, reversed(factors))
