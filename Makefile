@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE  # The tests start hundreds of interpreters.
 .PHONY: demo test lint test-newest test-gpu-compile test-peers test-release test-gpu test-tpu docs constraints
 
 demo: $(VENV)/.installed
-	$(BIN)/jaxpt train tiny
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/jaxpt train tiny
 
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST)
@@ -24,9 +24,10 @@ lint: $(VENV)/.dev
 test-newest: .peers/.installed
 	.peers/newest/bin/python $(PYTEST) -m end_to_end
 
-# XLA:GPU and cuDNN, with no GPU. Tests that share a compiled step share a process.
+# XLA:GPU and cuDNN with no GPU, on both JAXes. Tests that share a compiled step share a process.
 test-gpu-compile: .peers/.installed
 	.peers/newest/bin/python $(PYTEST) --dist loadgroup -m 'gpu_compile and not release'
+	PYTHONPATH=$(CURDIR)/.peers/oldest-cuda $(BIN)/python $(PYTEST) -m 'gpu_compile and either_jax'
 
 # Against outside programs, Hub models and the public data that JAXPT_TEST_DATA names.
 test-peers: $(VENV)/.dev .peers/.installed
@@ -59,6 +60,7 @@ constraints: $(VENV)/.dev
 	mv constraints.new constraints.txt
 
 $(BIN)/python:
+	@$(PYTHON) -c "import jaxpt"  # It says so if it cannot run here.
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python

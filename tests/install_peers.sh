@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 peers="$PWD/.peers"
 
 if ! command -v micromamba >/dev/null; then
-  echo "The peers need micromamba, for llama.cpp and Python 3.12. Install it first." >&2
+  echo "The peers need micromamba, for llama.cpp and other Pythons. Install it first." >&2
   exit 1
 fi
 conda() { micromamba create --quiet --yes --prefix "$peers/$1" --channel conda-forge "${@:2}"; }
@@ -29,6 +29,19 @@ newest() {
   conda newest python=3.12
   install newest --constraint <(grep -v '^nvidia-cudnn' constraints.txt) \
     --editable '.[dev,cuda]' nvidia-cudnn-cu12==9.19.0.56
+}
+
+# The oldest JAX's GPU compiler, which borrows the newest's CUDA libraries.
+oldest-cuda() {
+  "${UV:-uv}" pip install --quiet --python "${PYTHON:-python3}" --constraint constraints.txt \
+    --no-deps --target "$peers/oldest-cuda" jax-cuda12-plugin jax-cuda12-pjrt
+  ln -s "$peers"/newest/lib/python3.12/site-packages/nvidia "$peers/oldest-cuda/"
+}
+
+# The oldest and the newest Python that jaxpt allows, for a plain install.
+pythons() {
+  conda python3.11 python=3.11
+  conda python3.14 python=3.14
 }
 
 # The eval extra, apart: with pandas in the tests' own environment, PyArrow would start more slowly.
@@ -79,6 +92,8 @@ rm -rf "$peers"
 mkdir -p "$peers/bin"
 torch &
 newest
+oldest-cuda
+pythons
 lm-eval
 programs
 slurm
