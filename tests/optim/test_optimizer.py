@@ -12,6 +12,7 @@ from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.model.compute import Compute
 from jaxpt.optim.optimizer import Optimizer
 from jaxpt.optim.rules import Group
+from jaxpt.optim.rules.muon import orthogonalise
 from tests import commands
 from tests.model.networks import large_weights, network
 
@@ -112,3 +113,18 @@ def test_any_optax_rule_has_its_state_saved_by_name(monkeypatch):
     assert Optimizer(config, net.weights).init(before).keys() == {"0_mean", "1_trace"}
     for name, weight in before.items():
         np.testing.assert_allclose(after[name], weight - 0.02 * 2.5 * np.sign(weight), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
+@pytest.mark.parametrize("decay", [0, 1, 2])
+def test_a_long_matrix_is_orthogonalised_as_its_singular_values_say(shape, decay):
+    """Newton-Schulz applies a polynomial to each singular value, however small some of them are."""
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    values = 1 / np.arange(1, 33) ** decay
+    wanted = values / np.linalg.norm(values)
+    for _ in range(5):
+        wanted = 3.4445 * wanted - 4.7750 * wanted**3 + 2.0315 * wanted**5
+
+    found = jax.jit(orthogonalise)(np.float32(left * values @ right))
+
+    np.testing.assert_allclose(found, left * wanted @ right, atol=1e-3)
