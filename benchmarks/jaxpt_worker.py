@@ -14,7 +14,6 @@ from turns import end_turn, since_start
 
 import jaxpt
 from jaxpt.config.run import Config
-from jaxpt.devices import chips
 from jaxpt.devices.machine import Machine
 from jaxpt.fit.search import find_fit
 from jaxpt.job.bench import Loop, open_bench, peak_bytes
@@ -41,7 +40,6 @@ def train(config: Config, task: dict) -> dict:
 
 def bench(config: Config, task: dict) -> dict:
     """The loop of `jaxpt bench`, a window at a time."""
-    chips.prepare_runtime()
     machine, seconds = Machine.at_hand(), []
     with open_bench(config, machine, None, task["document_length"], seconds=0) as opened:
         fit = find_fit(opened.work, machine)

@@ -67,13 +67,11 @@ def plan(
     sources = _sources(paths, corpus_tokens or [], read_options(format, text_key, split, max_bad))
     if (path := locate(out)).exists():
         raise UserError(f"{out} exists already. Remove it, or give another --out.")
-    from jaxpt.devices import chips
     from jaxpt.devices.machine import Machine
     from jaxpt.sizing import planner, reasons
     from jaxpt.sizing.speed import assumed_speed
     from jaxpt.sizing.text import Text
 
-    chips.prepare_runtime()
     machine = Machine.named(target, compile=False) if target else Machine.at_hand()
     speed, text = assumed_speed(machine, mfu) if target or mfu else None, Text(sources, tokenizer)
     design, budget = planner.settle(text, machine, speed, hours and hours * 3600, length)

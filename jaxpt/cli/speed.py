@@ -28,12 +28,11 @@ def bench(
 ) -> None:
     """Time the training loop on this machine. It also tests the kernels, and needs no data."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.devices import chips, cluster, hosts
+    from jaxpt.devices import cluster, hosts
     from jaxpt.devices.machine import Machine
     from jaxpt.job.bench import open_bench
     from jaxpt.job.describe import describe_bench
 
-    chips.prepare_runtime()
     cluster.join()
     with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:
         found = benchmark.measure(tune=tune)

@@ -1,14 +1,11 @@
 """What each chip can do."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import psutil
-
-from jaxpt.system.files import user_cache
 
 GIB = 2**30
 
@@ -76,29 +73,31 @@ _ALIASES = {
 }
 _OTHER_CHIP = r"\b(Ti|SUPER|Laptop|MIG)\b"  # It has a listed card's name, but not its speed.
 
-GPU_MEMORY_SHARE = 0.9  # JAX would take 0.75. The rest is for NCCL and the CUDA context.
+
+def gpu_pool(total: int, free: int) -> int:
+    """The bytes of a card that JAX may take. The rest is for CUDA, NCCL and a growing desktop."""
+    return int(max(min(0.9 * total, free - 1.5 * GIB), 0.02 * total))
 
 
 def identify(devices: Sequence[Any]) -> Chip:
     """The chip behind these devices, with the memory that one of them may really use."""
     device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
     if device.platform == "cpu":
-        return CPU._replace(memory=psutil.virtual_memory().total // jax.local_device_count())
+        here = sum(each.process_index == device.process_index for each in devices)
+        return CPU._replace(memory=psutil.virtual_memory().total // here)
     unknown = Chip(device.device_kind, device.platform, 0)
     kind = _ALIASES.get(device.device_kind, device.device_kind)
     named = (chip for words, chip in CHIPS.items() if re.search(rf"\b{words}\b", kind))
     known = unknown if re.search(_OTHER_CHIP, kind, re.IGNORECASE) else next(named, unknown)
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    listed = gpu_pool(known.memory, known.memory) if device.platform == "gpu" else known.memory
     return known._replace(
-        memory=(device.memory_stats() or {}).get("bytes_limit") or known.memory,
+        memory=(device.memory_stats() or {}).get("bytes_limit") or listed,
         capability=float(device.compute_capability) if is_nvidia else 0.0,
     )
 
 
 def prepare_runtime() -> None:
-    """Defaults that must be in place before JAX opens a device. The user's own settings win."""
-    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_SHARE)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    from jaxpt.devices import runtime
+
+    runtime.prepare_runtime()

@@ -13,6 +13,8 @@ from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.retries import seconds_from
 
+_BY_HAND = ("JAXPT_COORDINATOR", "JAXPT_PROCESSES", "JAXPT_PROCESS_ID")
+
 
 def join() -> None:
     """Join the cluster that the environment names. A lone process never looks for one."""
@@ -32,9 +34,18 @@ def join() -> None:
         log.setLevel(logging.ERROR)
 
 
+def is_expected() -> bool:
+    """Whether this process has joined a cluster, or is going to."""
+    is_named = any(map(os.environ.get, (*_BY_HAND, "JAXPT_CLUSTER")))
+    return jax.distributed.is_initialized() or is_named or _is_a_slurm_task()
+
+
+def _is_a_slurm_task() -> bool:
+    return "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1
+
+
 def _cluster_settings() -> dict[str, Any] | None:
-    names = ("JAXPT_COORDINATOR", "JAXPT_PROCESSES", "JAXPT_PROCESS_ID")
-    address, count, index = (os.environ.get(name, "") for name in names)
+    address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
     if address or count or index:
         if not (":" in address and count.isdigit() and index.isdigit() and int(index) < int(count)):
             raise UserError(
@@ -47,7 +58,7 @@ def _cluster_settings() -> dict[str, Any] | None:
             "process_id": int(index),
             "cluster_detection_method": "deactivate",
         }
-    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+    if _is_a_slurm_task():
         return {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus()}
     if (cluster := os.environ.get("JAXPT_CLUSTER", "")).lower() not in ("", "auto"):
         raise UserError(f"JAXPT_CLUSTER is {cluster!r}. Set it to auto, or unset it.")

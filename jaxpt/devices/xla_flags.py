@@ -1,15 +1,18 @@
 """The compiler settings that suit each chip."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxpt.config.compute import ComputeConfig
+from jaxpt.devices.chips import Chip
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 from jaxpt.system.library_errors import gist
 
 Flags = dict[str, bool | int | float | str]
@@ -35,6 +38,9 @@ _BY_CHIP: dict[str, Flags] = {
     "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
     "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
 }
+# Before Hopper this is off, and then no collective overlaps a product. Pipelined collectives add
+# little to it but memory, and larger combine thresholds take overlap away.
+_SEVERAL_GPUS: Flags = {"xla_gpu_enable_latency_hiding_scheduler": True}
 # A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster. With this
 # scheduler, though, the collectives of several hosts run into each other.
 _LONE_CPU: Flags = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -43,31 +49,64 @@ _SAME_BITS: Flags = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_auto
 
 
 def xla_flags(machine: Machine, config: ComputeConfig) -> Flags:
-    """Ours, less any that are set in the environment, and then the config's own."""
-    chip = machine.chip
+    """Ours, less any that the environment sets or the compiler refuses; then the config's own."""
+    chip, devices = machine.chip, tuple(machine.devices)
     ours = dict(_BY_CHIP.get(chip.name if chip.platform == "tpu" else chip.platform, {}))
     if chip.platform == "cpu" and machine.count == 1:
         ours |= _LONE_CPU
+    if chip.platform == "gpu" and machine.count > 1:
+        ours |= _SEVERAL_GPUS
     if chip.name == "v6e" and machine.slices > 1:
         ours |= _DATA_PARALLEL
+    # Another platform's compiler, as in a lowering, cannot judge them.
+    if devices and devices[0].platform == chip.platform != "cpu":
+        ours = dict(_accepted(tuple(_spelt(ours, chip).items()), devices))
     if chip.platform == "gpu" and config.deterministic:
         ours |= _SAME_BITS
     for word in f"{os.getenv('XLA_FLAGS', '')} {os.getenv('LIBTPU_INIT_ARGS', '')}".split():
         ours.pop(word.lstrip("-").partition("=")[0], None)
-    return {name: value for name, value in (ours | config.xla_flags).items() if value is not None}
+    return _spelt(ours | config.xla_flags, chip)
 
 
 def require_known(flags: Mapping[str, Any], machine: Machine) -> None:
-    """Try the config's flags on the smallest of programs, so that a mistake names its key."""
-    if not flags or not machine.devices:
-        return
-    whole = placed(make_mesh(MeshShape(machine.count), machine.devices))
-    program = jax.jit(abs).lower(jax.ShapeDtypeStruct((), "int32", sharding=whole))
-    for name, value in flags.items():
-        try:
-            program.compile({} if value is None else {name: value})
-        except jax.errors.JaxRuntimeError as error:
+    """Try the config's flags, so that a mistake names its key."""
+    for name, value in _spelt(flags, machine.chip).items() if machine.devices else ():
+        if reason := _why_refused({name: value}, machine.devices):
             raise UserError(
                 f"compute.xla_flags.{name}: the compiler for a {machine.chip.name} refuses it: "
-                f"{gist(error)}. Correct it, or remove it."
-            ) from None
+                f"{reason}. Correct it, or remove it."
+            )
+
+
+def _spelt(flags: Mapping[str, Any], chip: Chip) -> Flags:
+    """libtpu reads its flags as text, and some that take true and false are no booleans."""
+    is_text = chip.platform == "tpu"
+    return {
+        name: str(value).lower() if is_text and isinstance(value, bool) else value
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+@functools.cache
+def _accepted(flags: tuple[tuple[str, Any], ...], devices: tuple[Any, ...]) -> Flags:
+    """Compilers drop flags from one release to the next. Ours only tune, so a run does without."""
+    if not _why_refused(dict(flags), devices):
+        return dict(flags)
+    kept: Flags = {}
+    for name, value in flags:
+        if reason := _why_refused(kept | {name: value}, devices):
+            log.warning("going on without the compiler flag %s: %s", name, reason)
+        else:
+            kept[name] = value
+    return kept
+
+
+def _why_refused(flags: dict[str, Any], devices: Sequence[Any]) -> str | None:
+    """By the smallest of programs."""
+    whole = placed(make_mesh(MeshShape(len(devices)), devices))
+    try:
+        jax.jit(abs).lower(jax.ShapeDtypeStruct((), "int32", sharding=whole)).compile(flags)
+    except jax.errors.JaxRuntimeError as error:
+        return gist(error)
+    return None

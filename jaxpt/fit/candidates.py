@@ -14,6 +14,7 @@ def keys_of(layout: Layout) -> Keys:
     compute = layout.compute
     return {
         "train.micro_batch_size": layout.micro_batch_size,
+        "compute.dtype": compute.dtype,
         "compute.remat": compute.remat,
         "compute.attention": compute.kernel.name,
         "compute.attention_block": compute.kernel.block or "auto",
@@ -59,6 +60,11 @@ def _kernels(best: Layout) -> list[Keys]:
     return [plain, *({"compute.attention_block": block} for block in blocks)]
 
 
+def _precisions(best: Layout) -> list[Keys]:
+    """Some processors multiply bfloat16 faster than float32, and the others emulate it."""
+    return [{"compute.dtype": "bfloat16"}] if best.compute.kernel.chip.platform == "cpu" else []
+
+
 def _unrolling(best: Layout) -> list[Keys]:
     return [{"compute.unroll": not best.compute.unroll}]
 
@@ -72,4 +78,5 @@ ROUNDS: list[Callable[[Layout], list[Keys]]] = [
     _kernels,
     _grouped_products,
     _unrolling,
+    _precisions,
 ]

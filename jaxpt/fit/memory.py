@@ -2,13 +2,20 @@
 
 import math
 
+from jaxpt.devices.chips import Chip
 from jaxpt.devices.mesh import MeshShape, partition
 from jaxpt.fit.workload import Layout, Workload
 from jaxpt.model.dispatch import room
 from jaxpt.model.loss import chunk_size
 
-_OVERHEAD = 1.05  # For the compiler's copies, padding and fragmentation.
+_OVERHEAD = 1.08  # For the compiler's copies, padding and fragmentation.
 _CUBLAS_WORKSPACE = 2**25
+_USABLE = 0.95  # The rest is for the batches that wait on a device, and for fragmentation.
+
+
+def usable_memory(chip: Chip) -> float:
+    """The bytes that a step may take. Where a device does not tell, only running the step can."""
+    return _USABLE * chip.memory or math.inf
 
 
 def state_bytes(work: Workload, mesh: MeshShape) -> int:
@@ -55,7 +62,9 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     backward += compute.kernel.module.workspace(compute.kernel, rows, heads // mesh.context)
     scored = max(1, rows * work.scored // mesh.context)
     logits = 2 * narrow * vocabulary * chunk_size(scored, vocabulary, compute.logits_at_once)
-    return sum(_kept_by_block(work, layout, remat, narrow)) + max(backward, logits)
+    windows = {spec.window for spec in network.config.layer_specs}
+    masks = len(windows) * compute.kernel.mask_bytes(rows)
+    return sum(_kept_by_block(work, layout, remat, narrow)) + masks + max(backward, logits)
 
 
 def _kept_by_block(work: Workload, layout: Layout, remat: str, narrow: int) -> list[int]:
@@ -74,7 +83,7 @@ def _kept_by_block(work: Workload, layout: Layout, remat: str, narrow: int) -> l
         by_head = ["HK"] * (mesh.context > 1 and remat == "none")  # Attention's output, again.
         travelled = ("U" in saved and mesh.expert > 1) * received * network.config.width
         # A float32 statistic for each head and each document that a packed row has room for.
-        documents = max(kernel.capacities, default=0) * (not kernel.dense_mask and remat != "full")
+        documents = max(kernel.capacities, default=0) * (remat != "full")
         statistics = 4 * documents * tokens * values("H")
         return int(narrow * (tokens * sum(map(values, saved + by_head)) + travelled) + statistics)
 

@@ -1,26 +1,35 @@
 """Finds the fastest layout that fits in memory, or else the change that would make one fit."""
 
+import gc
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from jaxpt.data.pipeline import eval_batches
+from jaxpt.devices import hosts
+from jaxpt.devices.chips import Chip
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.xla_flags import require_known
 from jaxpt.errors import UserError
+from jaxpt.fit.cores import over_cores
 from jaxpt.fit.long_rows import all_layouts
-from jaxpt.fit.memory import estimate
+from jaxpt.fit.memory import estimate, usable_memory
 from jaxpt.fit.workload import Layout, Workload
 from jaxpt.system.console import log, size
 from jaxpt.system.library_errors import is_out_of_memory
-from jaxpt.training.step import TrainStep
+from jaxpt.system.watchdog import watchdog
+from jaxpt.training.step import Controls, State, TrainStep
 
-# The estimate is 0.9 to 1.3 times the GPU compiler's figure. Between these shares of a device's
-# memory it cannot decide. It has not been held against the TPU compiler, which is always asked.
-_IN_DOUBT = {"gpu": (0.8, 1.35), "tpu": (0, 1.35)}
+# The estimate is at most this many times the GPU compiler's figure, so a layout whose estimate is
+# further over the memory is not worth compiling.
+_MOST_OVERESTIMATED = 1.35
+
+Rehearsal = Callable[[TrainStep, State], None]
+"""Runs what else a run will need beside its state, such as its evaluations."""
 
 
 @dataclass(frozen=True)
@@ -30,39 +39,73 @@ class Fit:
     fits: bool
     step: TrainStep | None = None
     program: jax.stages.Compiled | None = None
-    """Present if the bytes are the compiler's, and not an estimate."""
+    """The largest of the step's. Present if the bytes are the compiler's, and not an estimate."""
+    ran_out: bool = False
+    """Whether the memory ran out when it was tried, whatever the figures said."""
 
 
-def find_fit(work: Workload, machine: Machine) -> Fit:
-    """The first layout that fits, or else the leanest."""
+def find_fit(work: Workload, machine: Machine, rehearsal: Rehearsal | None = None) -> Fit:
+    """The first layout that fits, or else the leanest.
+
+    On an accelerator, one fits only if every variant of its step does by the compiler's figure. If
+    the devices are attached, the largest variant and then the rehearsal must also have run.
+    """
     require_known(work.compute.xla_flags, machine)
+    work, machine = over_cores(work, machine)
     tried = []
     for layout in all_layouts(work, machine):
-        if (fit := _try(work, machine, layout)).fits:
+        if (fit := _try(work, machine, layout, rehearsal)).fits:
             return fit
         tried.append(fit)
     return min(reversed(tried), key=lambda fit: estimate(work, fit.layout))
 
 
-def _try(work: Workload, machine: Machine, layout: Layout) -> Fit:
+def _try(work: Workload, machine: Machine, layout: Layout, rehearsal: Rehearsal | None) -> Fit:
     needed, chip = estimate(work, layout), machine.chip
+    usable = usable_memory(chip)
     step = work.step(layout, machine) if machine.devices else None
-    low, high = _IN_DOUBT.get(chip.platform, (0, 0))
-    if not step or not low < needed / chip.memory <= high:
-        return Fit(layout, needed, needed <= chip.memory, step)
-    log.info("Compiling for %s, to measure its memory.", chip.name)
+    if not step or chip.platform == "cpu" or needed > _MOST_OVERESTIMATED * usable:
+        return Fit(layout, needed, needed <= usable, step)
+
+    if not _has_the_memory(step.compile):
+        return Fit(layout, max(needed, chip.memory + 1), False, step, ran_out=True)
+    sizes = {capacity: _bytes(program, chip) for capacity, program in step.compile().items()}
+    largest = max(sizes, key=sizes.__getitem__)
+    fit = Fit(layout, sizes[largest], sizes[largest] <= usable, step, step.compiled(largest))
+    if fit.fits and machine.can_run:
+        watchdog.expect("Trying the step")
+        log.info("Trying it on the %s, to see that the memory holds.", chip.name)
+        if not _has_the_memory(lambda: _rehearse(step, largest, rehearsal)):
+            return replace(fit, fits=False, ran_out=True)
+    return fit
+
+
+def _bytes(program: jax.stages.Compiled, chip: Chip) -> int:
+    memory: Any = program.memory_analysis()
+    if chip.platform == "tpu":  # There the sum overstates it, and differently in each release.
+        return memory.peak_memory_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _has_the_memory(action: Callable[[], object]) -> bool:
+    """On every host. What the action held is free again afterwards."""
+    has_it = True
     try:
-        # The variant with room for the most documents has the largest workspace.
-        program = step.compiled(max(layout.compute.kernel.capacities, default=None))
-    except jax.errors.JaxRuntimeError as error:
+        action()
+    except (ValueError, jax.errors.JaxRuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        return Fit(layout, max(needed, chip.memory + 1), False, step)
-    memory: Any = program.memory_analysis()
-    needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    if chip.platform == "tpu":  # There the sum overstates it, and differently in each release.
-        needed = memory.peak_memory_in_bytes
-    return Fit(layout, needed, needed <= chip.memory, step, program)
+        has_it = False
+    gc.collect()  # The error's frames hold arrays.
+    return all(hosts.gather(has_it))
+
+
+def _rehearse(step: TrainStep, capacity: int | None, rehearsal: Rehearsal | None) -> None:
+    """One step of a blank batch, on a state that is thrown away."""
+    (batch,) = eval_batches(iter([None]), *step.batch_shape, step.mesh)
+    state, _ = jax.block_until_ready(step(step.start(seed=0), batch, Controls(), capacity))
+    if rehearsal:
+        rehearsal(step, state)
 
 
 def collectives(program: jax.stages.Compiled) -> dict[str, int]:
@@ -73,20 +116,27 @@ def collectives(program: jax.stages.Compiled) -> dict[str, int]:
 
 
 def does_not_fit(work: Workload, machine: Machine, fit: Fit) -> UserError:
+    chip, needed = machine.chip, size(fit.bytes_per_device)
+    if fit.ran_out and fit.bytes_per_device <= usable_memory(chip):
+        return UserError(
+            f"The model does not fit: a step was to need {needed} on each device, but the "
+            f"{chip.name} ran out of memory. Free what other programs hold of it, leave "
+            "train.micro_batch_size and compute.remat as auto, or use more devices."
+        )
     # If the compiler needed more than was estimated, it will for the other layouts too.
-    room = machine.chip.memory * estimate(work, fit.layout) / fit.bytes_per_device
+    room = usable_memory(chip) * min(1, estimate(work, fit.layout) / fit.bytes_per_device)
     fix = "Use a smaller model"
     for words, changed, other in _remedies(work, machine):
         try:
             least = min(estimate(changed, layout) for layout in all_layouts(changed, other))
         except UserError:
             continue
-        if least <= 0.95 * room:
+        if least <= room:
             fix = f"By estimate it fits {words}"
             break
     return UserError(
-        f"The model does not fit: a step needs {size(fit.bytes_per_device)} on each device, and "
-        f"one {machine.chip.name} has {size(machine.chip.memory)}. {fix}."
+        f"The model does not fit: a step needs {needed} on each device, and one {chip.name} has "
+        f"{size(int(usable_memory(chip)))} free for it. {fix}."
     )
 
 

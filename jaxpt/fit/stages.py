@@ -1,19 +1,28 @@
 """Fits for a run whose batch size changes. They share a mesh, so that the state stays in place."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection
+from dataclasses import replace
 
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
-from jaxpt.fit.search import Fit, find_fit
+from jaxpt.fit.cores import over_cores
+from jaxpt.fit.search import Fit, Rehearsal, find_fit
 from jaxpt.fit.workload import Workload
 
 
-def fit_batch_sizes(work: Workload, machine: Machine, sizes: Iterable[int]) -> dict[int, Fit]:
-    """The smallest batch chooses the mesh."""
+def fit_batch_sizes(
+    work: Workload, machine: Machine, sizes: Collection[int], rehearsal: Rehearsal | None = None
+) -> dict[int, Fit]:
+    """The smallest batch chooses the mesh. Evaluations take its layout, and are rehearsed in it."""
     fits: dict[int, Fit] = {}
+    if machine.cores:  # Every batch must split over those that are taken.
+        _, shared = over_cores(work.but({"train.batch_size": math.gcd(*sizes)}), machine)
+        machine = replace(machine, cores=shared.devices)
     for size in sorted(set(sizes)):
         try:
-            fits[size] = find_fit(work.but({"train.batch_size": size}), machine)
+            stage = work.but({"train.batch_size": size})
+            fits[size] = find_fit(stage, machine, None if fits else rehearsal)
         except UserError as error:
             if size == work.train.batch_size:
                 raise

@@ -1,6 +1,7 @@
 """The speed of the real loop on the devices at hand, with made-up documents and no run folder."""
 
 import math
+import resource
 import sys
 import tempfile
 import time
@@ -46,13 +47,13 @@ class Loop:
     def __init__(self, config: Config, machine: Machine, fit: Fit, batches: Batches):
         assert fit.step
         self._config, self._machine, self._step, self._batches = config, machine, fit.step, batches
+        fit.step.compile()
         self._state, self._done = fit.step.start(config.seed), 0
 
     def run(self, count: int) -> float:
         """The seconds that the next `count` steps take, without any compiling."""
         step, batches, first = self._step, self._batches, self._done + 1
         steps, packed = range(first, first + count), bool(step.compute.kernel.capacities)
-        wiring.compile_steps(step, batches, steps if packed else [first])
         logger = wiring.metrics_logger(self._config, batches.timeline, step, self._machine.chip, [])
         read = train_batches(batches, steps, step.mesh, count_segments=packed)
         started = time.perf_counter()
@@ -157,7 +158,7 @@ def open_bench(
         )
         stores = dict.fromkeys(config.data.sources, store)
         rows = config.train.batch_size
-        batches = Batches(config.data, stores, ids, batch_size=rows, holdout=0, seed=config.seed)
+        batches = Batches(config.data, stores, ids, batch_size=rows, seed=config.seed)
         yield Bench(config, machine, work, batches, seconds)
 
 
@@ -174,8 +175,6 @@ def peak_bytes() -> int:
     """Of one device, or on a CPU of this process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["peak_bytes_in_use"]
-    import resource  # Windows has none.
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -6,7 +6,7 @@ from jaxpt.job.summary import Summary
 from jaxpt.system.console import duration, size
 
 _LAYOUT = """\
-devices   {devices} × {chip}: {axes}{traffic}
+devices   {devices} × {chip}{core}: {axes}{traffic}
 compute   {dtype}{fp8}, {passes} × {micro_batch_size} sequences a device, remat {remat}
 attention {attention} ({attention_reason})"""
 _RUN = """\
@@ -28,7 +28,9 @@ def describe(found: Summary) -> str:
         up_to="up to " * (found["total_tokens"] != found["steps"] * found["tokens_per_step"]),
         layout=_describe_layout(found),
         needed=size(found["bytes_per_device"]),
-        capacity=size(found["capacity_per_device"]),
+        capacity=size(capacity)
+        if (capacity := found["capacity_per_device"])
+        else "an unknown amount",
         checkpoint=size(found["checkpoint_bytes"]),
     )
 
@@ -50,7 +52,8 @@ def _describe_layout(found: Summary) -> str:
     emulated = " (emulated, so no faster)" * (found["chip"] == "cpu")
     fp8 = f" with fp8 products{emulated}" * (found["matmul"] == "fp8")
     layout = _LAYOUT + "\nexperts   {experts} ({experts_reason})" * bool(found["experts"])
-    return layout.format(**found, axes=axes, traffic=traffic, fp8=fp8)
+    core = " core" * found["devices_are_cores"]
+    return layout.format(**found, core=core, axes=axes, traffic=traffic, fp8=fp8)
 
 
 _BENCH = """\

@@ -20,6 +20,7 @@ from jaxpt.job import budget, plugins, storage, wiring
 from jaxpt.job.evaluation import Evaluation, open_evaluations
 from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
 from jaxpt.job.origin import Origin, origin_of
+from jaxpt.job.rehearsal import rehearse
 from jaxpt.job.sanity_checks import warnings_about_data
 from jaxpt.job.stored_step import StoredStep, last_step_before, timeline_of
 from jaxpt.job.summary import Summary, summarise
@@ -46,6 +47,11 @@ class Plan:
     summary: Summary
     problems: list[UserError]
     """What would stop the run, but did not stop it from being sized."""
+
+    @property
+    def evaluation_fit(self) -> Fit:
+        """The smallest batch's, so that a score does not depend on where the process started."""
+        return self.fits[min(self.fits)]
 
 
 def plan(
@@ -98,11 +104,11 @@ def plan(
     watchdog.expect("Compiling the step")
     own = timeline.shapes[max(0, len(shapes) - 1) :]  # A parent's earlier shapes are over.
     sizes = [shape.batch_size for shape in own if shape.start_step <= config.train.steps]
-    fits = fit_batch_sizes(work, machine, sizes)
+    rehearsal = functools.partial(rehearse, config, evaluations, inputs) if inputs else None
+    fits = fit_batch_sizes(work, machine, sizes, rehearsal)
     fit = fits[timeline.at(min(origin.step + 1, config.train.steps)).batch_size]
     if here and machine.chip.platform != "cpu":
-        error = wiring.kernel_error(work.network, fit.layout.compute)
-        log.info("The kernels passed their self-test, with an error of %.1e.", error)
+        wiring.kernel_error(work.network, fit.layout.compute)
     plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
     summary = summarise(config, work, machine, fit, inputs, timeline)
     summary["config"] = as_given  # Launchers hand it on, and the hosts may know better.

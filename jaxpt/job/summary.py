@@ -1,5 +1,6 @@
 """What the checks found, as `check --json` and `bench --json` print it."""
 
+import math
 from typing import Any
 
 from jaxpt.config.run import Config
@@ -43,7 +44,8 @@ def summarise(
         "assumed_mfu": ASSUMED_MFU,
         "sources": _sources(config, inputs, timeline),
         "chip": chip.name,
-        "devices": machine.count,
+        "devices": math.prod(layout.mesh),
+        "devices_are_cores": math.prod(layout.mesh) > machine.count,
         "mesh": layout.mesh._asdict(),
         "dtype": layout.compute.dtype,
         "matmul": "fp8" if layout.compute.fp8 else layout.compute.dtype,

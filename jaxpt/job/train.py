@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxpt.config.run import Config
-from jaxpt.devices import chips, cluster
+from jaxpt.devices import cluster
 from jaxpt.devices.machine import Machine
 from jaxpt.job import storage
 from jaxpt.job.callbacks import Callback
@@ -16,7 +16,6 @@ from jaxpt.runs.metrics import Line
 def open_machine(config: Config) -> Machine:
     """Join the cluster, if there is one, and open the devices."""
     storage.keep_compiled_programs_in(storage.run_folder(config))
-    chips.prepare_runtime()
     with statuses_for_launchers():
         cluster.join()
         return Machine.at_hand()

@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxpt.config.run import Config
 from jaxpt.config.timeline import Timeline
-from jaxpt.data.batches import Batches
-from jaxpt.data.pipeline import StepBatch, train_batches
+from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices.chips import Chip
 from jaxpt.fit.workload import Workload
 from jaxpt.kernels.grouped.self_test import self_test as grouped_self_test
@@ -21,7 +20,7 @@ from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 from jaxpt.optim.groups import rates_of
 from jaxpt.optim.schedule import BranchPoint, learning_rate
-from jaxpt.system.watchdog import watchdog
+from jaxpt.system.console import log
 from jaxpt.training.loop import StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
@@ -42,7 +41,7 @@ def step_function(
     config: Config, steps: Sequence[TrainStep], branch: BranchPoint | None = None
 ) -> StepFunction:
     """The compiled step for each batch's shape, with the settings for each step's number."""
-    by_shape, compiled = {step.batch_shape: step for step in steps}, set[object]()
+    by_shape = {step.batch_shape: step for step in steps}
 
     def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
         controls = Controls(
@@ -55,32 +54,27 @@ def step_function(
         )
         step = by_shape[cast(Any, batch.batch.inputs.shape)]
         capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)
-        if (variant := (step.batch_shape, capacity)) not in compiled:
-            watchdog.expect("Compiling the step")
-            compiled.add(variant)
         return step(state, batch.batch, controls, capacity)
 
     return run
 
 
-def compile_steps(step: TrainStep, batches: Batches, numbers: Sequence[int]) -> None:
-    """The programs that these steps need, so that compiling is not taken for training."""
-    kernel = step.compute.kernel
-    if not kernel.capacities:
-        step.compiled(kernel.capacity_for(0))
-        return
-    for batch in train_batches(batches, numbers, step.mesh, count_segments=True):
-        step.compiled(kernel.capacity_for(batch.most_segments or 0))
+def compile_steps(step: TrainStep, *_: Any) -> None:
+    step.compile()
 
 
 def kernel_error(network: Network, compute: Compute) -> float:
     """How far the kernels are from their definitions. It raises if that is too far."""
+    log.info("Testing the kernels.")
     model, windows = network.config, {spec.window for spec in network.config.layer_specs}
-    grouped = model.kv_heads < model.heads
-    errors = [self_test(compute.kernel, Mask(model.causal, w), grouped=grouped) for w in windows]
+    grouped, options = model.kv_heads < model.heads, dict(compute.compiler_options)
+    errors = [
+        self_test(compute.kernel, Mask(model.causal, window), grouped=grouped, options=options)
+        for window in windows
+    ]
     if model.experts:
         widths = (model.width, model.expert_width)
-        errors.append(grouped_self_test(compute.grouped, widths, compute.dtype))
+        errors.append(grouped_self_test(compute.grouped, widths, compute.dtype, options))
     return max(errors)
 
 

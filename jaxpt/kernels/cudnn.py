@@ -14,17 +14,22 @@ from jaxpt.kernels.kernel import Kernel, Mask, unmet
 # The packed kernel's time grows with the documents that it has room for, used or not. So a batch
 # takes the smallest capacity that holds it, and the dense mask when none does.
 CAPACITIES = (8, 16, 32)
-# For rows too long for a dense mask. Before this release, the workspace grew with the capacity too.
-_LONG_CAPACITIES = (8, 32, 256) if jax.__version_info__ >= (0, 12, 1) else CAPACITIES
+# For rows too long for a dense mask, where the workspace does not grow with the capacity.
+_LONG_CAPACITIES = (8, 32, 256)
 _LONG_BLOCK = 2048
 
-# Older releases step through packed keys with the queries' stride, so they need as many heads.
-_PACKS_GROUPED_KEYS = jax.__version_info__ >= (0, 11, 2)
+# Older releases step through packed keys with the queries' stride, so they need as many heads. They
+# also ask for scratch memory for every document that a row has room for, and for a mask's gradient.
+_IS_RECENT = jax.__version_info__ >= (0, 12, 1)
 
 
 def capacities(kernel: Kernel) -> tuple[int, ...]:
-    is_lean = kernel.chip.capability < 12  # There the workspace still grows with the capacity.
-    return _LONG_CAPACITIES if is_lean and not kernel.dense_mask else CAPACITIES
+    return _LONG_CAPACITIES if _is_lean(kernel) and not kernel.dense_mask else CAPACITIES
+
+
+def _is_lean(kernel: Kernel) -> bool:
+    """Whether the documents of a packed row share their scratch memory."""
+    return _IS_RECENT and kernel.chip.capability < 12
 
 
 def obstacle(kernel: Kernel) -> str | None:
@@ -54,12 +59,14 @@ def obstacle(kernel: Kernel) -> str | None:
 
 
 def workspace(kernel: Kernel, rows: int, heads: int) -> int:
-    """Gradients in float32, and then what the masks take."""
-    queries = rows * heads * kernel.seq_len
-    gradients = 13 * queries * kernel.head_size
-    dense_mask = 2 * rows * kernel.seq_len**2 * (kernel.masks_documents and kernel.dense_mask)
-    scores = 2 * queries * kernel.seq_len * kernel.deterministic
-    return gradients + dense_mask + scores
+    """Of the variant that needs most. Each has the gradients of its queries, keys and values."""
+    queries, slots = rows * heads * kernel.seq_len, max(kernel.capacities, default=0)
+    gradients = (13 if _IS_RECENT else 9) * queries * kernel.head_size
+    packed = 4 * queries * slots + (0 if _is_lean(kernel) else (slots - 1) * gradients)
+    scores = 2 * queries * kernel.seq_len
+    if (mask := kernel.mask_bytes(rows)) and not _IS_RECENT:
+        return gradients + max(packed, mask + scores)  # The mask's gradient comes from the scores'.
+    return gradients + max(packed, scores * kernel.deterministic)
 
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
@@ -75,7 +82,7 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
     if kernel.capacity is None:
         return fused(q, k, v, mask_type=kind, mask=mask.dense(q.shape[1])[:, None])
 
-    if not _PACKS_GROUPED_KEYS:
+    if not _IS_RECENT:
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     lengths, offsets = document_table(mask.segments, kernel.capacity)
     return fused(

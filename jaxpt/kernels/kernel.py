@@ -73,6 +73,11 @@ class Kernel:
     def capacity_for(self, documents: int) -> int | None:
         return next((capacity for capacity in self.capacities if documents <= capacity), None)
 
+    def mask_bytes(self, rows: int) -> int:
+        """Of the dense mask that one of its variants keeps from the first layer to the last."""
+        is_dense = self.name == "cudnn" and self.masks_documents and self.dense_mask
+        return 2 * rows * self.seq_len**2 if is_dense else 0
+
     def __call__(self, q: Array, k: Array, v: Array, mask: Mask) -> Array:
         def attend(q: Array, k: Array, v: Array, mask: Mask) -> Array:
             if shards("T") == 1:

@@ -19,8 +19,11 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
 _LONGEST_ROW = 4096  # Longer rows would cost the reference too much memory.
 
 
-def self_test(kernel: Kernel, mask: Mask, *, grouped: bool) -> float:
-    """The worst error of any variant's output or gradients. One too large stops the run."""
+def self_test(kernel: Kernel, mask: Mask, *, grouped: bool, options: dict[str, Any]) -> float:
+    """The worst error of any variant's output or gradients. One too large stops the run.
+
+    `options` are the step's compiler options, without which a kernel may not even compile.
+    """
     length = kernel.seq_len
     if length > _LONGEST_ROW:
         length = max(1, _LONGEST_ROW // (kernel.block or 1)) * (kernel.block or 1)
@@ -33,7 +36,8 @@ def self_test(kernel: Kernel, mask: Mask, *, grouped: bool) -> float:
     for capacity in (*kernel.capacities, None):
         variant = replace(kernel, seq_len=length, capacity=capacity)
         segments = awkward_segments(length, capacity or 40) if kernel.masks_documents else None
-        errors.append(jax.jit(partial(_error, variant))(replace(mask, segments=segments), *arrays))
+        error = jax.jit(partial(_error, variant), compiler_options=options)
+        errors.append(error(replace(mask, segments=segments), *arrays))
     if not (worst := float(np.max(errors))) <= TOLERANCE[kernel.dtype]:
         other = "" if kernel.name == "xla" else "=xla"
         raise RunError(

@@ -9,16 +9,18 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from jaxpt.kernels.kernel import RESIDUALS, Kernel, Mask, unmet
 
-# As MaxText's tuned runs have it on these chips, with the VMEM limit that chips.py raises.
+# As MaxText's tuned runs have it on these chips, with the VMEM limit that xla_flags.py raises.
 _LARGE_BLOCK, _TAKE_LARGE_BLOCKS = 2048, ("v5e", "v6e", "tpu7x")
 _USUAL_BLOCK = 512
 
 
 def obstacle(kernel: Kernel) -> str | None:
-    length, block = kernel.seq_len, kernel.block or 128
+    chip, length, block = kernel.chip, kernel.seq_len, kernel.block or 128
     return unmet(
         {
-            f"a TPU, not a {kernel.chip.name}": kernel.chip.platform == "tpu",
+            f"a TPU from v4 on, not a {chip.name}": (
+                chip.platform == "tpu" and chip.name not in ("TPU v2", "TPU v3")
+            ),
             f"a compute.attention_block that is a multiple of 128, not {block}": block % 128 == 0,
             f"a data.seq_len that is a multiple of {block}, not {length}": length % block == 0,
         }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import UserError
-from jaxpt.fit.search import Fit, find_fit
+from jaxpt.fit.search import find_fit
 from jaxpt.job import wiring
 from jaxpt.sizing import laws
 from jaxpt.sizing.design import Design, holdout, rows_for
@@ -107,13 +107,13 @@ def settle(
     known = (_unique(text), speed or guessed_speed(machine), machine, text.vocab_sizes, WIDTHS)
     budget, tried = Budget(seconds, tokens, *known), dict[tuple[ModelShape, int], Budget]()
     while (key := _key(design := budget.best())) not in tried and len(tried) < _MOST_TRIALS:
-        if not (fit := _fit(design, text, machine)).fits:
+        if not _fits(design, text, machine):
             if not (narrower := [width for width in WIDTHS if width < design.shape.width]):
                 raise UserError(f"Not even the smallest model fits in a {machine.chip.name}.")
             budget = replace(budget, widths=narrower)
             continue
         text.tokenize_sample(design.shape.vocab_size)
-        found = speed or _time(design, text, budget, fit)
+        found = speed or _time(design, text, budget)
         budget = tried[key] = replace(budget, unique_tokens=_unique(text), speed=found)
     key = key if key in tried else list(tried)[-1]
     return tried[key].design(*key), tried[key]
@@ -127,12 +127,14 @@ def _unique(text: Text) -> float:
     return text.tokens * (1 - holdout(text.tokens))
 
 
-def _fit(design: Design, text: Text, machine: Machine) -> Fit:
-    return find_fit(wiring.workload(design.config(text), design.shape.vocab_size), machine)
+def _fits(design: Design, text: Text, machine: Machine) -> bool:
+    """By estimate, so that a design that is passed over costs no compiling."""
+    work = wiring.workload(design.config(text), design.shape.vocab_size)
+    return find_fit(work, replace(machine, devices=(), cores=())).fits
 
 
-def _time(design: Design, text: Text, budget: Budget, fit: Fit) -> Speed:
+def _time(design: Design, text: Text, budget: Budget) -> Speed:
     shape = design.shape
     log.info("Timing %d layers of width %d.", shape.keys["layers"], shape.width)
     seconds = min(max(budget.seconds_for(design) / 30, 3), 30)
-    return timed_speed(design.config(text), shape.vocab_size, budget.machine, fit, seconds)
+    return timed_speed(design.config(text), shape.vocab_size, budget.machine, seconds)

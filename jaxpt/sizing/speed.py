@@ -1,18 +1,17 @@
 """How fast a machine trains: timed on it, or assumed from its data sheet."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from jaxpt.config.run import Config
 from jaxpt.devices.machine import Machine
+from jaxpt.devices.runtime import usable_cores
 from jaxpt.errors import UserError
-from jaxpt.fit.search import Fit
+from jaxpt.fit.search import does_not_fit, find_fit
 from jaxpt.job.bench import Loop, open_bench
 from jaxpt.job.summary import ASSUMED_MFU
 
@@ -44,17 +43,16 @@ def assumed_speed(machine: Machine, mfu: float | None) -> Speed:
 def guessed_speed(machine: Machine) -> Speed:
     if machine.chip.platform != "cpu":
         return Speed(ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count)
-    cores = len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count(logical=False)
-    return Speed(_FLOPS_OF_A_CORE * (cores or 1))
+    return Speed(_FLOPS_OF_A_CORE * usable_cores())
 
 
-def timed_speed(
-    config: Config, vocab_size: int, machine: Machine, fit: Fit, seconds: float
-) -> Speed:
+def timed_speed(config: Config, vocab_size: int, machine: Machine, seconds: float) -> Speed:
     """Of the real training loop, on made-up documents."""
     with open_bench(config, machine, vocab_size, _DOCUMENT_LENGTH, seconds) as bench:
         started = time.perf_counter()
         with _nothing_cached():
+            if not (fit := find_fit(bench.work, machine)).fits:
+                raise does_not_fit(bench.work, machine, fit)
             (loop := Loop(bench.config, machine, fit, bench.batches)).run(2)
         compiling = time.perf_counter() - started
         flops = bench.work.flops_per_token * config.train.batch_size * config.data.seq_len

@@ -1,6 +1,7 @@
 """One jitted, donated training step over the mesh."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from jaxpt.devices.mesh import placed
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
 from jaxpt.optim.optimizer import Optimizer, OptimizerState
+from jaxpt.system.console import log
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training.diagnostics import layer_norms, plugin_metrics
 from jaxpt.training.gradients import accumulate
 from jaxpt.training.spikes import Progress, SkipReason, check_step, no_progress
@@ -69,6 +72,19 @@ class TrainStep:
         if capacity not in self._programs:
             self._programs[capacity] = self.traced(capacity).lower().compile()
         return self._programs[capacity]
+
+    def compile(self) -> dict[int | None, jax.stages.Compiled]:
+        """Every variant's program, by its capacity. They are compiled side by side."""
+        capacities = (*self.compute.kernel.capacities, None)
+        if missing := [each for each in capacities if each not in self._programs]:
+            watchdog.expect("Compiling the step")
+            rows = self.batch_shape[0] // self.passes
+            log.info("Compiling the step, for %d sequences at a time.", rows)
+            first, *others = [self.traced(capacity).lower() for capacity in missing]
+            with ThreadPoolExecutor() as threads:
+                pending = threads.map(jax.stages.Lowered.compile, others)
+                self._programs.update(zip(missing, [first.compile(), *pending], strict=True))
+        return self._programs
 
     def traced(self, capacity: int | None = None) -> jax.stages.Traced:
         kernel = dataclasses.replace(self.compute.kernel, capacity=capacity)

@@ -50,7 +50,7 @@ def card(kind, capability="8.6", stats=None, runtime="cuda 12090"):
 )
 def test_a_card_is_not_taken_for_another_with_a_like_name(kind, name, gib):
     chip = identify([card(kind)])
-    assert (chip.name, chip.memory) == (name, gib * 2**30)
+    assert chip.name == name and 0.85 * gib <= chip.memory / 2**30 <= 0.9 * gib
     assert identify([card(kind, stats={"bytes_limit": 123})]).memory == 123
 
 
@@ -92,3 +92,12 @@ def test_a_target_need_not_be_a_power_of_two_but_must_exist():
     for target in ("v5p-200", "v5p-4", "v4-8320", "v6e-24"):
         with pytest.raises(UserError, match=f"{target}: the sizes known"):
             Machine.named(target, compile=False)
+
+
+def test_a_target_can_be_given_by_its_memory():
+    small, listed = (Machine.named("rtx3090-1", memory=each) for each in ("12GiB", None))
+
+    assert 10 < small.chip.memory / 2**30 < 12 < listed.chip.memory / 2**30
+    for mistake in ("12", "lots"):
+        with pytest.raises(UserError, match="with its unit"):
+            Machine.named("rtx3090-1", memory=mistake)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import pytest
 
@@ -5,9 +7,10 @@ from jaxpt import UserError, load_config
 from jaxpt.config.compute import ComputeConfig
 from jaxpt.devices.chips import CHIPS, CPU
 from jaxpt.devices.machine import Machine
+from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.devices.xla_flags import require_known, xla_flags
 
-H100 = Machine(CHIPS["H100"], 8)
+H100 = Machine(CHIPS["H100"], 1)
 
 
 def test_the_users_own_flags_win(monkeypatch):
@@ -31,12 +34,22 @@ def test_flags_typed_on_the_command_line_reach_the_compiler():
     require_known(flags, Machine(CPU, 1, devices=jax.devices()[:1]))
 
 
-def test_a_v6e_overlaps_its_all_reduces_only_across_slices():
-    one, two = (xla_flags(Machine(CHIPS["TPU v6 lite"], 8, n), ComputeConfig()) for n in (1, 2))
-    assert two.keys() - one.keys() == {
-        "xla_tpu_enable_data_parallel_all_reduce_opt",
-        "xla_tpu_data_parallel_opt_different_sized_ops",
-    }
+def test_a_tpu_gets_true_and_false_as_libtpu_spells_them():
+    own = ComputeConfig(xla_flags={"xla_tpu_anything": False})
+    flags = xla_flags(Machine(CHIPS["TPU v5 lite"], 8), own)
+
+    assert flags["xla_enable_async_all_gather"] == "true" and flags["xla_tpu_anything"] == "false"
+    assert {type(value) for value in flags.values()} == {str, int}
+
+
+def test_one_of_our_flags_that_the_compiler_refuses_is_dropped_with_a_message(messages):
+    """The CPU's compiler stands in for a libtpu that knows none of the flags."""
+    device, mesh = mock.Mock(platform="tpu"), make_mesh(MeshShape(), jax.devices()[:1])
+    with mock.patch("jaxpt.devices.xla_flags.make_mesh", return_value=mesh):
+        flags = xla_flags(Machine(CHIPS["TPU v6 lite"], 1, devices=[device]), ComputeConfig())
+
+    assert flags == {}
+    assert "without the compiler flag xla_tpu_scoped_vmem_limit_kib: " in messages.text
 
 
 @pytest.mark.end_to_end

@@ -24,7 +24,8 @@ def test_the_recipes_for_a_cluster_fit(target):
 
 
 def test_a_row_is_spread_only_if_it_must_be():
-    assert sized("llama-8b", "h100-64", "data.seq_len=32768")[0]["mesh"]["context"] == 1
+    shorter, _ = sized("llama-8b", "h100-64", "data.seq_len=32768", "data.mask_documents=false")
+    assert shorter["mesh"]["context"] == 1
     found, _ = sized("llama-8b", "h100-64", "data.seq_len=131072")
     assert found["fits"] and found["mesh"]["context"] > 1
     _, (problem,) = sized("llama-8b", "h100-64", "data.seq_len=131072", "mesh.context=1")

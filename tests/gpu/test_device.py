@@ -112,7 +112,7 @@ def skip_without_fp8(chip):
 def test_a_grouped_product_matches_numpy(chip, name, fp8):
     if fp8:
         skip_without_fp8(chip)
-    error = self_test(Grouped(name, fp8), (64, 48) if REHEARSAL else (2048, 768), "bfloat16")
+    error = self_test(Grouped(name, fp8), (64, 48) if REHEARSAL else (2048, 768), "bfloat16", {})
     print(f"off by {error:.1e}", end=" ")
     assert error < 1e-2
 

@@ -47,6 +47,8 @@ class Launch:
     instruction: Instruction
     is_optional: bool = False
     """In a loop whose length depends on the data. It counts once."""
+    is_overlapped: bool = False
+    """Of a collective: a product or attention is launched between its start and its end."""
 
     @property
     def flops(self):
@@ -79,16 +81,32 @@ class Program:
     def bytes_of(self, *kinds):
         return sum(launch.times * launch.bytes for launch in self.of_kind(*kinds))
 
+    def overlapped_share(self):
+        """Of the bytes that collectives move, those in flight while a product or attention runs."""
+        moved = {True: 0, False: 0}
+        for launch in self.of_kind(*_COLLECTIVES):
+            moved[launch.is_overlapped] += launch.times * launch.bytes
+        return moved[True] / sum(moved.values())
+
     def _run(self, computation, times):
+        in_flight = {}
         for each in self._computations[computation].values():
-            if each.opcode == "while":
+            if each.opcode.endswith("-done"):
+                in_flight.pop(each.operands[0].name, None)
+            elif each.opcode == "while":
                 trips = re.search(r'"known_trip_count":{"n":"(\d+)', each.attributes)
                 body = self._run(each.callee("body"), times * int(trips[1] if trips else 1))
                 yield from (x if trips else replace(x, is_optional=True) for x in body)
             elif each.opcode == "call":
                 yield from self._run(each.callee("to_apply"), times)
-            elif each.opcode not in _NO_WORK and not each.opcode.endswith("-done"):
-                yield self._launch(each, times)
+            elif each.opcode not in _NO_WORK:
+                yield (launch := self._launch(each, times))
+                if launch.kind in _COLLECTIVES:
+                    if each.opcode.endswith("-start") and '"is_sync":true' not in each.attributes:
+                        in_flight[each.name] = launch
+                elif launch.kind != "other":
+                    for collective in in_flight.values():
+                        collective.is_overlapped = True
 
     def _launch(self, outer, times):
         core = outer

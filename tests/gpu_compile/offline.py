@@ -3,6 +3,8 @@
 As a script, it compiles one step and says what the compiler made of it:
 
     JAX_PLATFORMS=cpu python -m tests.gpu_compile.offline h100-8 llama-1b [KEY=VALUE ...]
+
+The oldest JAX cannot ask cuDNN without a device, so its figures lack cuDNN's own scratch memory.
 """
 
 import ctypes
@@ -14,27 +16,34 @@ import re
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import files
 from pathlib import Path
 
+import jax
+
 import jaxpt
-from jaxpt.devices.chips import CHIPS, GIB, GPU_MEMORY_SHARE
+from jaxpt.devices.chips import GIB
 from jaxpt.devices.machine import Machine
 from jaxpt.fit.long_rows import all_layouts
-from jaxpt.fit.memory import estimate
+from jaxpt.fit.memory import estimate, usable_memory
 from jaxpt.fit.workload import Workload
 from jaxpt.model.network import Network
+from tests import commands
 from tests.gpu_compile.hlo import Program
 
 # Our name for a chip, and the plugin's.
 DESCRIBED_AS = {
     "a100": "NVIDIA A100-SXM4-80GB",
+    "rtxa6000": "NVIDIA RTX A6000",
+    "v100": "Tesla V100-SXM2-16GB",
     "h100": "NVIDIA H100 80GB HBM3",
     "b200": "NVIDIA B200",
     "rtxpro6000": "NVIDIA RTX PRO 6000 Blackwell",
 }
+IS_OLDEST = jax.__version_info__ < (0, 12)
+_WITH_CUDNN = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
+_LATER_FIELDS = r"(reserved_shared_memory|max_blocks_per|mem_clock|collective_memory)\w+: .*"
 FLAGS = {
-    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS",
+    **({} if IS_OLDEST else _WITH_CUDNN),
     # The machine code is never run, and optimising it would double the time.
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
@@ -47,15 +56,16 @@ VOCABULARIES = {
 }
 
 
-def _installed(package, name):
-    return next(file.locate() for file in files(package) if file.name == name)
+def _installed(name):
+    """A file of the newest JAX's install, which alone has the chips' descriptions."""
+    return commands.require(next(commands.PEERS.glob(f"newest/lib/*/site-packages/{name}"), None))
 
 
 @functools.cache
 def _load_a_driver_that_does_nothing():
     """cuDNN loads each kernel that it builds. Those calls succeed, and all others fail."""
-    engines = _installed("nvidia-cudnn-cu12", "libcudnn_engines_runtime_compiled.so.9")
-    wanted = re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", Path(engines).read_bytes())
+    engines = _installed("nvidia/cudnn/lib/libcudnn_engines_runtime_compiled.so.9")
+    wanted = re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", engines.read_bytes())
     bodies = {name.decode(): "(void) { return 34; }" for name in wanted}  # CUDA_ERROR_STUB_LIBRARY
     gives_a_handle = "(void **handle) { static int any; *handle = &any; return 0; }"
     bodies |= dict.fromkeys(["cuLibraryLoadData", "cuLibraryGetKernel"], gives_a_handle)
@@ -72,11 +82,12 @@ def _load_a_driver_that_does_nothing():
 @functools.cache
 def _description(chip):
     """XLA's own description of a chip, which the plugin holds as a C string."""
-    with Path(_installed("jax-cuda12-pjrt", "xla_cuda_plugin.so")).open("rb") as file:
+    with _installed("jax_plugins/xla_cuda12/xla_cuda_plugin.so").open("rb") as file:
         plugin = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     inside = plugin.find(f'device_description_str: "{DESCRIBED_AS[chip]}"'.encode())
     start = plugin.rfind(b"gpu_device_info {", 0, inside)
     text = plugin[start : plugin.find(b"\0", inside)].decode()
+    text = re.sub(_LATER_FIELDS, "", text) if IS_OLDEST else text
     return re.sub(r'(?<=dnn_version: ")[\d.]+', "9.19.0", text)
 
 
@@ -93,13 +104,11 @@ def machine(target):
         target_config=_description(name),
         topology=f"1x{hosts}x{int(count) // hosts}",
     ).devices
-    capability = float(devices[0].compute_capability)
+    named = Machine.named(target)
+    capability = named.chip.capability
+    assert IS_OLDEST or capability == float(devices[0].compute_capability)
     cudnn.check_compute_capability = lambda least: capability >= float(least)  # JAX asks the CPU.
-    chip = next(chip for chip in CHIPS.values() if chip.name == name)
-    assert chip.capability == capability
-    return Machine(
-        chip._replace(memory=int(chip.memory * GPU_MEMORY_SHARE)), len(devices), 1, devices
-    )
+    return dataclasses.replace(named, devices=devices)
 
 
 def workload(recipe, *overrides):
@@ -119,7 +128,7 @@ class Compiled:
 
 def first_that_fits(work, gpus):
     options = all_layouts(work, gpus)
-    return next((x for x in options if estimate(work, x) <= gpus.chip.memory), options[-1])
+    return next((x for x in options if estimate(work, x) <= usable_memory(gpus.chip)), options[-1])
 
 
 def compile_step(target, recipe, *overrides, capacity="largest"):

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
+from jaxpt.kernels import cudnn
 from jaxpt.kernels.choice import choose_kernel
 from jaxpt.kernels.kernel import Kernel, Mask
 from tests.gpu_compile import offline
@@ -66,8 +67,39 @@ def test_a_window_reaches_cudnn_with_a_dense_mask_and_with_none(chip, masks):
     assert found == ["100", "100"]
 
 
+def scratch_bytes(text):
+    return max(int(size) for size in re.findall(r"u8\[(\d+)\]\S*\) custom-call", text))
+
+
+@pytest.mark.parametrize(
+    ("chip", "as_the_oldest_jax", "kv_heads"),
+    [("h100", False, 2), ("rtxpro6000", False, 2), ("rtxpro6000", True, 4)],
+)
+def test_the_workspace_covers_what_cudnn_asks_for_each_document(
+    monkeypatch, chip, as_the_oldest_jax, kv_heads
+):
+    """The oldest JAX asks on every chip what the newest still does on sm120, with keys repeated."""
+    kernel = dataclasses.replace(choose_kernel("auto", work(chip, seq_len=1024)), capacity=32)
+    asked = scratch_bytes(compile_attention(kernel, kv_heads=kv_heads))
+    monkeypatch.setattr(cudnn, "_IS_RECENT", not as_the_oldest_jax)
+
+    assert 1 <= cudnn.workspace(kernel, rows=2, heads=4) / asked <= 1.2
+
+
+def test_the_workspace_covers_the_masks_gradient_that_the_oldest_jax_asks_for(monkeypatch):
+    kernel = choose_kernel("auto", work("a100", seq_len=2048))
+    gpu = placed(make_mesh(MeshShape(), offline.machine("a100-1").devices))
+    shapes = [(2, 2048, 4, 64)] * 3 + [(2, 1, 2048, 2048)]
+    arrays = [jax.ShapeDtypeStruct(shape, "bfloat16", sharding=gpu) for shape in shapes]
+    gradients = jax.jit(jax.grad(lambda all: cudnn.dot_product_attention(*all).sum()))
+    asked = scratch_bytes(gradients.lower(arrays).compile(offline.FLAGS).as_text())
+    monkeypatch.setattr(cudnn, "_IS_RECENT", False)
+
+    assert 1 <= cudnn.workspace(kernel, rows=2, heads=4) / (asked + 2 * 2 * 2048**2) <= 1.2
+
+
 @pytest.mark.release
-@pytest.mark.parametrize("chip", offline.DESCRIBED_AS)
+@pytest.mark.parametrize("chip", ["a100", "h100", "b200", "rtxpro6000"])
 @pytest.mark.parametrize(
     ("head_size", "seq_len", "causal"),
     [(8, 2, True), (72, 130, False), (128, 1000, True), (136, 64, False), (256, 256, True)],

@@ -1,11 +1,15 @@
 """The whole step through XLA:GPU and cuDNN. Nothing runs, but the compiler's output is real."""
 
 import functools
+import math
 import re
 
+import jax
 import pytest
+from jax.sharding import SingleDeviceSharding
 
 from jaxpt.config.recipes import recipes
+from jaxpt.runs.checkpoints import checksums
 from tests.gpu_compile import offline
 
 pytestmark = pytest.mark.gpu_compile
@@ -27,7 +31,8 @@ def attention(step):
 
 
 def assert_the_estimate_is_near(step):
-    assert 0.9 <= step.estimate / step.bytes <= 1.3
+    """It is never under. It also counts cuDNN's scratch memory, as the oldest JAX here cannot."""
+    assert 1 <= step.estimate / step.bytes <= (math.inf if offline.IS_OLDEST else 1.35)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +94,41 @@ def test_a_deterministic_b200_takes_the_xla_kernel_where_cudnn_has_no_plan():
     assert "to be deterministic" in step.layout.compute.kernel.reason
     assert attention(step) == (set(), 0)
     assert_the_estimate_is_near(step)
+
+
+SMALL_TABLES = ("llama-1b", *ADAMW, "tokenizer.vocab_size=8192", "train.batch_size=32")
+
+
+@pytest.mark.either_jax
+def test_on_eight_a100s_much_of_the_traffic_hides_behind_the_work():
+    step = compiled("a100-8", *SMALL_TABLES, "model.layers=4", "train.micro_batch_size=2")
+
+    assert step.program.overlapped_share() > 1 / 3  # With the compiler's defaults, under a tenth.
+    assert_the_estimate_is_near(step)
+
+
+@pytest.mark.either_jax
+@pytest.mark.parametrize(
+    ("target", "kernel"),
+    [("rtxpro6000-1", "cudnn"), ("rtxa6000-1", "cudnn"), ("v100-1", "xla")],
+    ids=["sm120, as an RTX 5090", "sm86, as an RTX 3090", "no bfloat16, as a T4"],
+)
+def test_on_a_desktops_card_the_estimate_covers_the_largest_variant(target, kernel):
+    arguments = (target, *SMALL_TABLES, *TWO, "train.micro_batch_size=2")
+    variants = [compiled(*arguments)]
+    if variants[0].layout.compute.kernel.capacities:
+        variants.append(compiled(*arguments, capacity=None))
+
+    assert variants[0].layout.compute.kernel.name == kernel
+    assert_the_estimate_is_near(max(variants, key=lambda step: step.bytes))
+
+
+def test_a_saves_checksums_need_next_to_no_memory():
+    gpu = SingleDeviceSharding(offline.machine("a100-1").devices[0])
+    weights = {"up": jax.ShapeDtypeStruct((16, 2048, 8192), "float32", sharding=gpu)}
+    program = checksums.lower(weights).compile(offline.FLAGS)
+
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
 @pytest.mark.xdist_group("smollm")

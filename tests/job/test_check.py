@@ -8,10 +8,9 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.config.recipes import recipes
-from jaxpt.devices.chips import CHIPS, Chip
+from jaxpt.devices.chips import CHIPS
 from jaxpt.devices.machine import Machine
 from jaxpt.fit.layouts import layouts
-from jaxpt.fit.search import find_fit
 from jaxpt.job import plan, storage
 from jaxpt.job.wiring import workload
 from tests import commands, toy
@@ -75,7 +74,8 @@ def test_a_recipe_is_sized_without_its_data_but_a_mistyped_path_is_an_error(tmp_
 
 def test_auto_accumulates_before_it_recomputes_and_recomputes_the_least_that_fits():
     # A block of llama-8b keeps 1.06 GiB for a sequence, 0.28 if selective, and 0.06 if full.
-    found = [sized("llama-8b", target)[0] for target in ("h100-8", "v6e-256", "v5e-256")]
+    targets = ("h100-8", "v6e-256", "v5e-256")
+    found = [sized("llama-8b", target, "data.mask_documents=false")[0] for target in targets]
 
     assert [(each["fits"], each["remat"]) for each in found] == [
         (True, "none"),
@@ -132,18 +132,6 @@ def test_the_mesh_keeps_fsdp_within_a_slice_and_within_the_width():
 def test_a_layout_that_cannot_be_is_explained(target, override, expected):
     with pytest.raises(UserError, match=expected):
         sized("tiny", target, override)
-
-
-@pytest.mark.parametrize(
-    ("share", "rows", "memory_from"), [(1.2, 8, "compiler"), (0.5, 8, "estimate")]
-)
-def test_the_compiler_decides_where_the_estimate_is_in_doubt(config, share, rows, memory_from):
-    work, cpu = workload(load_config(config), 300), jax.devices()[:1]
-    needed = find_fit(work, Machine(Chip("card", "gpu", 2**40), 1)).bytes_per_device
-    fit = find_fit(work, Machine(Chip("card", "gpu", int(needed / share)), 1, devices=cpu))
-
-    assert fit.fits and fit.layout.micro_batch_size == rows
-    assert (fit.bytes_per_device == needed) == (memory_from == "estimate") == (not fit.program)
 
 
 def test_checkpoints_too_large_for_the_disk_are_refused(config):

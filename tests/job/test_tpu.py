@@ -84,5 +84,5 @@ def test_the_compiler_refuses_what_does_not_fit_and_the_fix_is_named(tmp_path):
         "optimizer.name=adamw",
     ]
     found, said = check(tmp_path, "v5e-16", "llama-1b", *keys, status=2)
-    assert not found["fits"] and "Compiling for v5e" in said
+    assert not found["fits"] and "Compiling the step" in said
     assert "it fits with train.micro_batch_size=auto" in said

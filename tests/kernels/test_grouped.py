@@ -15,14 +15,14 @@ from jaxpt.kernels.grouped.self_test import self_test
 
 @pytest.mark.parametrize("grouped", [Grouped("loop", fp8=True), Grouped("batched")], ids=str)
 def test_a_product_takes_groups_of_any_size(grouped):
-    assert self_test(grouped, (24, 40), "float32") < 1e-5
+    assert self_test(grouped, (24, 40), "float32", {}) < 1e-5
 
 
 def test_so_does_megablox_when_it_is_interpreted(monkeypatch):
     for name in ("matmul", "weight_gradient"):
         interpreted = functools.partial(getattr(megablox, name), interpret=True)
         monkeypatch.setattr(megablox, name, interpreted)
-    assert self_test(Grouped("megablox"), (128, 256), "bfloat16") < 1e-2
+    assert self_test(Grouped("megablox"), (128, 256), "bfloat16", {}) < 1e-2
 
 
 def test_a_wrong_product_fails_the_checks_before_step_1(monkeypatch):

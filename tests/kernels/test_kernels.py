@@ -107,7 +107,7 @@ def test_grouped_keys_are_packed_only_where_jax_gives_them_their_own_stride():
     lengths, starts = cudnn.document_table(jnp.array([[0, 0, 1, 1]]), capacity=2)
     query, key = np.zeros((1, 4, 6, 8)), np.zeros((1, 4, 2, 8))
     key_starts = _fix_seqlen_offsets(lengths, lengths, starts, starts, query, key)[3]
-    assert (key_starts[0, 1] == 2 * 2 * 8) == cudnn._PACKS_GROUPED_KEYS
+    assert (key_starts[0, 1] == 2 * 2 * 8) == cudnn._IS_RECENT
 
 
 def test_only_one_file_imports_a_private_part_of_jax():

@@ -8,10 +8,12 @@ from jaxpt import load_config
 from jaxpt.devices.chips import Chip
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import RunError
+from jaxpt.job import wiring
 from jaxpt.job.plan import plan
 from jaxpt.kernels import xla
 from jaxpt.kernels.kernel import Kernel, Mask
 from jaxpt.kernels.self_test import awkward_segments, self_test
+from jaxpt.model.compute import Compute
 
 RIGHT = xla.attend
 KERNEL = Kernel(dtype="bfloat16", seq_len=300, head_size=8)
@@ -30,7 +32,7 @@ def is_not_a_number_when_packed(q, k, v, mask, kernel):
 
 
 def test_a_right_kernel_passes_with_the_error_of_its_rounding():
-    assert 1e-3 < self_test(KERNEL, Mask(causal=True), grouped=True) < 1e-2
+    assert 1e-3 < self_test(KERNEL, Mask(causal=True), grouped=True, options={}) < 1e-2
 
 
 @pytest.mark.parametrize("wrong", [has_no_gradient_for_keys, is_not_a_number_when_packed])
@@ -39,7 +41,7 @@ def test_a_wrong_gradient_or_a_wrong_variant_is_found(monkeypatch, wrong):
     kernel = dataclasses.replace(KERNEL, seq_len=16, capacities=(8,))
 
     with pytest.raises(RunError, match="attention kernel is wrong"):
-        self_test(kernel, Mask(causal=True), grouped=False)
+        self_test(kernel, Mask(causal=True), grouped=False, options={})
 
 
 def test_a_wrong_kernel_stops_a_run_on_an_accelerator_before_anything_is_written(
@@ -56,3 +58,15 @@ def test_a_wrong_kernel_stops_a_run_on_an_accelerator_before_anything_is_written
 @pytest.mark.parametrize("capacity", [8, 16, 32])
 def test_the_awkward_rows_fill_a_variant_to_its_capacity(capacity):
     assert (awkward_segments(2048, capacity).max(1) + 1).tolist() == [capacity, 2]
+
+
+@pytest.mark.parametrize("which", ["self_test", "grouped_self_test"])
+def test_each_self_test_is_compiled_with_the_steps_options(monkeypatch, which):
+    """Splash's large blocks compile only with the raised VMEM limit."""
+    other = {"self_test": "grouped_self_test", "grouped_self_test": "self_test"}[which]
+    monkeypatch.setattr(wiring, other, lambda *_, **__: 0.0)
+    network = wiring.workload(load_config("tiny-moe"), 300).network
+    compute = Compute(kernel=Kernel(seq_len=8, head_size=8), compiler_options=(("xla_mine", 1),))
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_mine"):
+        wiring.kernel_error(network, compute)

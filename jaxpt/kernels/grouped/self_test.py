@@ -1,5 +1,8 @@
 """A grouped product proves itself on the device at hand, against NumPy's product for each group."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +16,12 @@ _COUNTS = ([1, 0, 513, 127, 300], [0, 0, 0, 1024, 0])  # They suit no tile, or l
 _WIDEST = 2048
 
 
-def self_test(grouped: Grouped, widths: tuple[int, int], dtype: str) -> float:
+def self_test(
+    grouped: Grouped, widths: tuple[int, int], dtype: str, options: dict[str, Any]
+) -> float:
     """The worst error of the product and its two gradients. One too large stops the run."""
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=options)
     def products(x: Array, dy: Array, weight: Array, groups: Groups) -> list[Array]:
         return [
             grouped.matmul(x, weight, groups, backward=False),

@@ -1,0 +1,61 @@
+"""A CPU's cores as data-parallel devices."""
+
+import dataclasses
+import json
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from jaxpt import load_config
+from jaxpt.devices.chips import CPU
+from jaxpt.devices.machine import Machine
+from jaxpt.devices.runtime import usable_cores
+from jaxpt.job.plan import plan
+from tests import commands, toy
+
+
+def mesh_on_eight_cores(recipe, *overrides):
+    machine = Machine(CPU._replace(memory=2**35), 1, devices=jax.devices()[:1])
+    machine = dataclasses.replace(machine, cores=jax.devices())
+    found = plan(load_config(recipe, overrides), machine, here=False, with_data=False)
+    (mesh,) = {fit.layout.mesh for fit in found.fits.values()}
+    return mesh.data, mesh.fsdp
+
+
+@pytest.mark.parametrize(
+    ("override", "mesh"),
+    [
+        ("seed=0", (8, 1)),
+        ("train.batch_size=8", (4, 1)),  # Or a core would have too few tokens.
+        ("train.batch_size=21", (7, 1)),
+        ("train.batch_size=13", (1, 1)),
+        ("train.micro_batch_size=8", (2, 1)),
+        ("data.stages=[{start_step: 9, batch_size: 20}]", (2, 1)),
+        ("mesh.data=1", (1, 1)),
+        ("mesh={data: 1, fsdp: 2}", (1, 2)),
+        ("model.width=512", (1, 1)),
+    ],
+)
+def test_a_small_model_takes_as_many_cores_as_its_batches_allow(override, mesh):
+    assert mesh_on_eight_cores("tiny", override) == mesh
+
+
+@pytest.mark.end_to_end
+@pytest.mark.skipif(usable_cores() < 2, reason="it needs two cores")
+def test_by_default_a_run_takes_the_cores_and_resumes_with_the_same_bits(config, tmp_path):
+    plain = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    keys = ["train.batch_size=16", "train.steps=8", "optimizer.name=muon"]
+    run, again, alone = (tmp_path / name for name in ("run", "again", "alone"))
+
+    said = commands.jaxpt("train", config, *keys, env=plain).stderr
+    shutil.rmtree(shutil.copytree(run, again) / "checkpoints" / "8")
+    commands.jaxpt("train", config, *keys, f"run_dir={again}", env=plain)
+    toy.train(config, *keys, f"run_dir={alone}")
+
+    assert "2 × cpu core: data 2" in said
+    assert json.loads((again / "run.json").read_text())["starts"][-1]["step"] == 4
+    toy.assert_identical(run, again)
+    np.testing.assert_allclose(toy.losses(run), toy.losses(alone), atol=1e-4)
