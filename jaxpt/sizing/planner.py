@@ -17,6 +17,7 @@ from jaxpt.system.console import count, duration, log
 
 LEAST_STEPS = 100
 _MOST_TRIALS = 4
+_LEAST_SEQUENCES = 4
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,18 @@ def settle(
         found = speed or _time(design, text, budget)
         budget = tried[key] = replace(budget, unique_tokens=_unique(text), speed=found)
     key = key if key in tried else list(tried)[-1]
-    return tried[key].design(*key), tried[key]
+    _refuse_scraps(text, design := tried[key].design(*key))
+    return design, tried[key]
+
+
+def _refuse_scraps(text: Text, design: Design) -> None:
+    """Each path is a source, which must give whole sequences beside those that it holds out."""
+    for name, tokens in text.sizes.items():
+        if tokens < _LEAST_SEQUENCES * design.shape.seq_len:
+            raise UserError(
+                f"{text.sources[name].path}: has about {tokens:,} tokens, too few for a source of "
+                "its own. Leave it out, or give a folder that holds it and the other text."
+            )
 
 
 def _key(design: Design) -> tuple[ModelShape, int]:

@@ -113,6 +113,13 @@ def test_sources_are_weighted_by_their_text_and_not_by_their_files(corpus, tmp_p
     assert weights == pytest.approx([0.25, 0.75], abs=0.01)
 
 
+def test_a_path_too_small_to_be_a_source_is_refused(corpus, tmp_path):
+    (tmp_path / "notes.txt").write_text("To do: find the sonnets.")
+    with pytest.raises(UserError, match=r"notes\.txt: has about \d+ tokens, too few"):
+        plan(corpus, "notes.txt", "--target=h100-1", "--hours=1")
+    assert not (tmp_path / "run.yaml").exists()
+
+
 def test_prepared_tokens_bring_their_tokenizer_and_their_count(corpus):
     commands.invoke("tokenizer", corpus, "--vocab-size=300", "--out=tokenizer")
     counts = jaxpt.prepare(prose(400), tokenizer="tokenizer", out="tokens")
