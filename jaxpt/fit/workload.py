@@ -37,6 +37,7 @@ class Workload:
     mesh: MeshConfig
     compute: ComputeConfig
     log: LogConfig = field(default_factory=LogConfig)
+    missed_updates: dict[str, int] = field(default_factory=dict)
 
     @property
     def scored(self) -> int:
@@ -80,9 +81,10 @@ class Workload:
         """An equal step that was asked for lately is shared, so that a sweep compiles it once."""
         optimizer = self.optimizer.model_copy(update={"lr": None})  # The step is told each rate.
         batch_tokens = self.train.batch_size * self.data.seq_len
+        weights, dtype = self.network.weights, layout.compute.dtype
         step = TrainStep(
             self.network,
-            Optimizer(optimizer, self.network.weights, layout.compute.dtype, batch_tokens),
+            Optimizer(optimizer, weights, dtype, batch_tokens, self.missed_updates),
             layout.compute,
             make_mesh(layout.mesh, machine.devices),
             batch_shape=(self.train.batch_size, self.data.seq_len),

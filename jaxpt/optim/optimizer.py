@@ -1,7 +1,7 @@
 """What every update rule shares: clipping, weight decay, the rate, and names for its state."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,8 @@ class Optimizer:
     weights: dict[str, Weight]
     dtype: str = "float32"
     batch_tokens: int | None = None
+    missed_updates: dict[str, int] = field(default_factory=dict)
+    """By weight, the updates of earlier runs in which it was frozen. Its own count lacks them."""
 
     @cached_property
     def groups(self) -> dict[str, Group]:
@@ -63,7 +65,8 @@ class Optimizer:
         clipping = jnp.minimum(1, config.clip / (norm + 1e-6)) if config.clip else 1
         updated, states = dict(params), {}
         for name, group in self.groups.items():
-            states[name] = self._unnamed(group.rule.init(params[name]), state, name, count)
+            own_count = count - self.missed_updates.get(name, 0)
+            states[name] = self._unnamed(group.rule.init(params[name]), state, name, own_count)
             lr_scale, weight_decay = self.rates[name]
             if not lr_scale:
                 continue
@@ -88,15 +91,15 @@ class Optimizer:
         named: OptimizerState = {}
         for name, state in states.items():
             for path, leaf in jax.tree.leaves_with_path(state):
-                if field := self._field(name, path):
-                    named.setdefault(field, {})[name] = (
+                if saved_as := self._field(name, path):
+                    named.setdefault(saved_as, {})[name] = (
                         jax.random.key_data(leaf) if _is_key(leaf) else leaf
                     )
         return named
 
     def _unnamed(self, like: Any, named: OptimizerState, name: str, count: Array) -> Any:
         def leaf(path: Any, own: Any) -> Any:
-            saved = named[field][name] if (field := self._field(name, path)) else count
+            saved = named[saved_as][name] if (saved_as := self._field(name, path)) else count
             if _is_key(own):
                 return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(own))
             return saved

@@ -128,3 +128,16 @@ def test_a_long_matrix_is_orthogonalised_as_its_singular_values_say(shape, decay
     found = jax.jit(orthogonalise)(np.float32(left * values @ right))
 
     np.testing.assert_allclose(found, left * wanted @ right, atol=1e-3)
+
+
+def test_a_thawed_weights_first_update_is_as_large_as_the_rate_and_no_larger():
+    net, name = network("llama"), "blocks.mlp.up.weight"
+    config = OptimizerConfig(beta2=0.999, weight_decay=0, clip=None)
+    optimizer = Optimizer(config, {name: net.weights[name]}, missed_updates={name: 2000})
+    zeros = {name: np.zeros(net.weights[name].shape, np.float32)}
+
+    params, _ = optimizer.update(
+        zeros, optimizer.init(zeros), {name: zeros[name] + 3}, 1, 2000, 0.1
+    )
+
+    np.testing.assert_allclose(params[name], -0.1, rtol=1e-4)
