@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import sys
 import tempfile
@@ -57,7 +58,7 @@ def bench(config: Config, task: dict) -> dict:
     return {
         "seconds": seconds,
         "first_step": first_step,
-        "device": f"{machine.count} × {kind}, {layout.compute.kernel.name} attention, "
+        "device": f"{math.prod(layout.mesh)} × {kind}, {layout.compute.kernel.name} attention, "
         f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}",
         "seconds_at_peak": machine.chip.flops and flops / machine.chip.flops / machine.count,
         "kernels": kernels,

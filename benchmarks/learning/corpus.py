@@ -1,4 +1,4 @@
-"""A folder of text as one JSONL of shuffled pieces, so that its held-out end is like the rest.
+"""A folder of text as one JSONL of shuffled pieces, as the learning figures were measured on.
 
 python benchmarks/learning/corpus.py latin/ latin.jsonl
 """
