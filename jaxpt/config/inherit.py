@@ -44,6 +44,15 @@ def derive_again(draft: Draft, earlier: Callable[[], Config | None]) -> None:
         draft.keys = keys
 
 
+def keep_balance(draft: Draft, earlier: Callable[[], Config | None]) -> None:
+    """Experts go on with the balance that they began with, whatever the default is by now."""
+    if (config := draft.config()) and config.model.experts:
+        own = draft.keys["model"].get("experts") or {}
+        if "balance" not in own and (run := earlier()) and run.model.experts:
+            experts = own | {"balance": run.model.experts.balance}
+            draft.keys["model"] = draft.keys["model"] | {"experts": experts}
+
+
 def _scaling_to_build_on(model: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """A first scaling stretches the model's context. One of another type keeps only that."""
     old = model["rope_scaling"] or {}

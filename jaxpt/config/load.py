@@ -11,7 +11,13 @@ from pydantic import ValidationError
 
 from jaxpt.config import plugins, sanity_checks
 from jaxpt.config.draft import Draft
-from jaxpt.config.inherit import Sections, derive_again, inherit, stretch_parents_context
+from jaxpt.config.inherit import (
+    Sections,
+    derive_again,
+    inherit,
+    keep_balance,
+    stretch_parents_context,
+)
 from jaxpt.config.layers import apply_file, apply_overrides, settings_in
 from jaxpt.config.mistakes import describe
 from jaxpt.config.run import Config
@@ -117,24 +123,22 @@ def _finish(
     derive_again(draft, earlier.latest)
     if origin := _origin(draft, earlier, sections_of):
         inherit(draft, origin)
+    keep_balance(draft, earlier.latest)
     if draft.keys.get("branch_from"):
         stretch_parents_context(draft, earlier.latest)
     try:
         config = Config.model_validate(draft.keys)
     except ValidationError as error:
         raise UserError("\n".join(mistakes + describe(error, draft))) from None
-    lost = [] if is_as_stored else list(sanity_checks.lost_decay(config, draft))
+    if not is_as_stored:
+        config = sanity_checks.with_room_to_learn(config, earlier.latest)
+    lost = [] if is_as_stored else list(sanity_checks.ineffective(config, draft))
     if lost and not earlier.own:
         mistakes += lost
     if mistakes:
         raise UserError("\n".join(mistakes))
     if not is_as_stored:
-        _warn(
-            config.run_dir,
-            *lost,
-            *sanity_checks.cut_short(config),
-            *sanity_checks.replaced_in_every_layer(config),
-        )
+        _warn(config.run_dir, *lost, *sanity_checks.cut_short(config))
     return config
 
 

@@ -35,8 +35,8 @@ class Config(Section):
     """Seeds the weights, the data order, the masks and dropout."""
     init_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """A run, one of its `checkpoints/STEP`, a Hugging Face folder or a Hub name: start from its
-    weights, shape and tokenizer, with a new optimizer and at the start of the data. A first
-    `model.rope_scaling` stretches its context."""
+    weights, shape and tokenizer, with a new optimizer. From a run with the same source and seed,
+    the data goes on where that run was. A first `model.rope_scaling` stretches its context."""
     branch_from: Annotated[Name | None, MayChange.AT_THE_START] = None
     """Another run's `checkpoints/STEP`: carry on from there in this folder, with its optimizer
     state and data position. The optimizer's settings, the schedule, the batch size, the context and
