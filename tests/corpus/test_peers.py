@@ -13,6 +13,7 @@ from jaxpt.corpus.sources import open_source
 from jaxpt.errors import UserError
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import hub_tokenizer, jaxpt, peer_python, public_data
+from tests.corpus import stores
 from tests.corpus.stores import jsonl
 
 pytestmark = pytest.mark.peers
@@ -85,7 +86,7 @@ def test_a_text_of_several_blocks_has_its_known_count_and_decodes(name, tokens, 
 
 def test_real_corpora_give_the_documents_that_their_own_readers_do():
     def read(name, **options):
-        return [text for _, text in read_texts([str(public_data(name))], ReadOptions(**options))]
+        return stores.read(str(public_data(name)), **options)
 
     def texts(content):
         return [text for line in content.splitlines() if (text := json.loads(line)["text"])]
@@ -95,8 +96,9 @@ def test_real_corpora_give_the_documents_that_their_own_readers_do():
     train, validation = (pq.read_table(path)["text"].to_pylist() for path in files)
     assert read(dolma) == texts(gzip.decompress(public_data(dolma).read_bytes()))
     assert read("jsonl/wiki_02.recompressed.jsonl.zst") == texts(wiki.read_bytes())
-    assert read("parquet") == train
-    assert read("parquet/*.parquet") == train + validation
+    assert read("parquet") == read("parquet/*.parquet") == train
+    scored = read_texts([str(public_data("parquet"))], ReadOptions())
+    assert [text for _, text in scored] == validation
     assert len(read("jsonl/wikiextractor_en")) == 105
     assert len(read("latin")) == 319
     assert not read("multilingual/xquad_ru.txt", split="blank_line")[0].startswith("\ufeff")
