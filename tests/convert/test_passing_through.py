@@ -98,6 +98,35 @@ def test_check_refuses_the_weights_that_train_would_refuse(config, tmp_path):
         invoke("check", config, f"init_from={path.parent}")
 
 
+def test_a_model_from_scratch_gets_nothing_of_the_chat_model_whose_tokenizer_it_borrows(
+    config, tmp_path
+):
+    """The two have one type, depth and width, as the smollm3-3b recipe and SmolLM3 do."""
+    chat, first, second = folders.chat(tmp_path / "chat"), tmp_path / "run", tmp_path / "second"
+    put(chat, {"tokenizer_config.json": {"chat_template": TEMPLATE}})
+    keys = [f"tokenizer={{path: {chat}, end_token: <|endoftext|>}}", "model.layers=1"]
+    short = ["train.steps=1", "eval={holdout: 0, prompts: []}"]
+    toy.train(config, *keys, *short)
+    toy.train(config, f"init_from={first}", f"run_dir={second}", *short)
+    load_tokenizer(chat, "<|endoftext|>").save(
+        locate(first / "tokenizer")
+    )  # As older runs have it.
+
+    for run in (first, second):
+        for format in ("hf", "gguf"):
+            invoke("export", run, "--format", format, "--out", run / format)
+        settings, fields = (
+            read_json(run / "hf" / "tokenizer_config.json"),
+            gguf_fields(run / "gguf"),
+        )
+        assert small_files(run / "hf").keys() == {"tokenizer.json", "tokenizer_config.json"}
+        assert "chat_template" not in settings and settings["pad_token"] == "<pad>"
+        assert (
+            read_json(run / "hf" / "config.json")["bos_token_id"] == fields["bos_token_id"] == 259
+        )
+        assert not [key for key in fields if "chat_template" in key or "sampling" in key]
+
+
 def test_a_model_of_another_shape_gets_the_template_but_not_the_sampling(tmp_path):
     tokenizer = load_tokenizer(str(folders.chat(tmp_path / "chat")))
     export(random_model(tokenizer), "hf", locate(out := tmp_path / "out"), "f32")
