@@ -1,6 +1,7 @@
 """A sentencepiece `.model`, and the `tokenizer.json` that gives the same ids."""
 
 import random
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -81,11 +82,17 @@ class SentencePieceVocabulary:
         return [token for token, kind in enumerate(self.kinds) if kind == Kind.NORMAL]
 
     def _encode(self, text: str) -> list[int]:
-        first, *others = text.split(SPACE) if self.lossless else [text]
-        ids = self._library.encode(first)
-        for part in others:
-            ids += [self._library.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE.encode()]
-            ids += self._library.encode(part)
+        if not self.lossless:
+            return self._library.encode(text)
+        # With no piece for a space, sentencepiece would store the bytes of a "▁" for one.
+        has_space = self._library.piece_to_id(SPACE) != self.unknown
+        as_bytes = f"({SPACE})" if has_space else f"([{SPACE} ])"
+        ids = []
+        for n, part in enumerate(re.split(as_bytes, text)):
+            if n % 2:
+                ids += [self._library.piece_to_id(f"<0x{byte:02X}>") for byte in part.encode()]
+            else:
+                ids += self._library.encode(part)
         return ids
 
     def decode(self, ids: list[int]) -> str:

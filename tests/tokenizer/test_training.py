@@ -19,6 +19,13 @@ def test_any_text_comes_back_exactly_and_spells_no_special_token():
         assert tokenizer.token_bytes[ids].sum() == len(text.encode())
 
 
+def test_a_space_comes_back_though_the_text_that_was_learned_had_none(monkeypatch):
+    monkeypatch.setattr("jaxpt.tokenizer.sentencepiece_vocabulary.COMPILES", False)
+    tokenizer = train_tokenizer(["acgtgtcaacgt" * 50], 280)
+
+    assert tokenizer.decode(tokenizer.encode("a c▁g")) == "a c▁g"
+
+
 def test_the_ids_are_those_of_sentencepiece_itself(tmp_path):
     trained().save(locate(tmp_path))
     reference = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
