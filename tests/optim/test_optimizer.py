@@ -131,7 +131,7 @@ def test_a_long_matrix_is_orthogonalised_as_its_singular_values_say(shape, decay
 
 
 def test_a_thawed_weights_first_update_is_as_large_as_the_rate_and_no_larger():
-    net, name = network("llama"), "blocks.mlp.up.weight"
+    net, name = network(), "blocks.mlp.up.weight"
     config = OptimizerConfig(beta2=0.999, weight_decay=0, clip=None)
     optimizer = Optimizer(config, {name: net.weights[name]}, missed_updates={name: 2000})
     zeros = {name: np.zeros(net.weights[name].shape, np.float32)}
