@@ -11,13 +11,14 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from jobset import DIGEST, GPUS, RUN_LABEL, TPUS, Job, Manifest, manifests, nodes_of
 from pod_config import for_hosts, private_paths
 from ruamel.yaml import YAML
 
 from jaxpt.errors import RunError, Stop, UserError
+from jaxpt.system.redaction import without_secrets
 
 JOBSETS = "jobsets.jobset.x-k8s.io"
 NAME = r"[a-z0-9](?:[-.a-z0-9]*[a-z0-9])?"
@@ -36,21 +37,26 @@ def matching(pattern: str, advice: str) -> Callable[[str], Any]:
 
 
 def exported(name: str) -> tuple[str, str]:
-    if name not in os.environ:
-        raise argparse.ArgumentTypeError(f"give the name of an exported variable, not {name!r}.")
+    if name not in os.environ:  # It is not shown, since it may be the secret itself.
+        raise argparse.ArgumentTypeError("give the name of an exported variable, not its value.")
     return name, os.environ[name]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
 
 
 def parser_of(action: str) -> argparse.ArgumentParser:
     about = ACTIONS[action].__doc__
-    parser = argparse.ArgumentParser(f"launch/gke.sh {action}", None, about, allow_abbrev=False)
+    parser = Parser(f"launch/gke.sh {action}", None, about, allow_abbrev=False)
     add = parser.add_argument
     word = matching(r"[a-z](?:[-a-z0-9]*[a-z0-9])?", "lower-case letters, digits and hyphens")
     name = matching(NAME, "the name of a Kubernetes object")
     add("--name", required=True, type=word, help="the JobSet's name")
     add("--namespace", type=name, help="default: kubectl's own")
     add("--context", help="default: kubectl's own")
-    shown = "manifests" if action == "run" else "kubectl commands"
+    shown = "manifests but the Secret" if action == "run" else "kubectl commands"
     add("--dry-run", action="store_true", help=f"print the {shown}, and do nothing else")
     if action != "run":
         return parser
@@ -78,7 +84,7 @@ def parser_of(action: str) -> argparse.ArgumentParser:
 
 
 def say(message: str) -> None:
-    print(f"gke.sh: {message}", file=sys.stderr)
+    print(f"gke.sh: {without_secrets(message)}", file=sys.stderr)
 
 
 def kubectl(options: argparse.Namespace, *words: str, stdin: str = "", show: bool = False) -> str:
@@ -121,7 +127,7 @@ def pods(options: argparse.Namespace) -> str:
 
 def check(options: argparse.Namespace, target: str) -> dict[str, Any]:
     """The config with its overrides applied, if it would run there."""
-    flags = [f"--target={target}", "--no-data", "--json", "--"]
+    flags = [f"--target={target}", "--no-data", "--json", "--show-secrets", "--"]
     command = [sys.executable, "-m", "jaxpt", "check", *flags, options.config, *options.overrides]
     result = subprocess.run(command, stdout=subprocess.PIPE)
     if result.returncode:
@@ -167,11 +173,22 @@ def run(options: argparse.Namespace) -> None:
             f"{key}: the pods do not share {path!r}. {advice}" for key, path in private.items()
         ]
         raise UserError("\n".join(lines))
-    objects = manifests(job, for_hosts(config), config["run_dir"])
+    objects = manifests(job, for_hosts(config))
     if options.dry_run:
-        sys.stdout.buffer.write(as_yaml(objects).encode())
+        show(objects)
     else:
         submit(options, objects)
+
+
+def show(objects: list[Manifest]) -> None:
+    secrets = [each for each in objects if each["kind"] == "Secret"]
+    sys.stdout.buffer.write(as_yaml([each for each in objects if each not in secrets]).encode())
+    for secret in secrets:
+        name, label = secret["metadata"]["name"], secret["metadata"]["labels"][RUN_LABEL]
+        say(
+            f"The Secret {name} is not shown. The pods wait for it: create it with the keys "
+            f"{', '.join(secret['data'])} and the label {RUN_LABEL}={label}."
+        )
 
 
 def submit(options: argparse.Namespace, objects: list[Manifest]) -> None:

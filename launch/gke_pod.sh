@@ -18,7 +18,7 @@ interruptibly() { "$@" & wait $!; }
 install() {
   local tries=0
   python3 -W ignore -m tarfile --extract "$files/jaxpt.tar.xz" checkout || exit 1
-  until interruptibly bash "$files/install.sh" checkout "$files/config.json" "$1"; do
+  until interruptibly bash "$files/install.sh" checkout "$config" "$1"; do
     back_off $((++tries)) "jaxpt could not be installed." || exit 1
   done
   PATH=$PWD/venv/bin:$PATH
@@ -41,7 +41,7 @@ back_off_from_failed_starts() {
 # As process 1, the trainer would not hear a SIGTERM that came before it had its handler.
 train() {
   local trainer status signalled=''
-  jaxpt train "$files/config.json" &
+  jaxpt train "$config" &
   trainer=$!
   trap 'signalled=1; kill "$trainer" 2>/dev/null' TERM
   while wait "$trainer"; status=$?; [ -n "$signalled" ]; do signalled=''; done
@@ -50,6 +50,12 @@ train() {
 
 trap 'exit 143' TERM
 cd "$(mktemp -d)" || exit 1
+config=$files/config.json
+if [ -n "${JAXPT_POD_CONFIG:-}" ]; then   # A config with a secret in it comes whole in the Secret.
+  config=$PWD/config.json
+  printf %s "$JAXPT_POD_CONFIG" >"$config"
+  unset JAXPT_POD_CONFIG
+fi
 command -v jaxpt >/dev/null || install "$1"
 back_off_from_failed_starts
 train

@@ -7,19 +7,26 @@ import math
 import os
 import re
 import tarfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pod_config import as_json
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from jaxpt.devices.topology import topology
 from jaxpt.errors import UserError
+from jaxpt.system.redaction import without_secrets
 
 Manifest = dict[str, Any]
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-SOURCES = ("pyproject.toml", "constraints.txt", "README.md", "LICENSE", "jaxpt", "configs")
+# Nothing else of the checkout travels, since a user's own files there may hold secrets. The build
+# needs the folder of recipes, and a pod none of them.
+SOURCES = (
+    *("pyproject.toml", "constraints.txt", "README.md", "LICENSE", "configs"),
+    *("jaxpt/**/*.py", "jaxpt/**/*.html"),
+)
 SCRIPTS = ("gke_pod.sh", "install.sh", "pod_config.py", "restarts.sh")
 FILES = "/etc/jaxpt"  # Where a pod finds the ConfigMap.
 RUN_LABEL = "jaxpt/run"
@@ -114,17 +121,20 @@ class Job:
             )
 
 
-def manifests(job: Job, config: str, run_dir: str) -> list[Manifest]:
+def manifests(job: Job, config: dict[str, Any]) -> list[Manifest]:
     """Users' text goes into files and secrets only: Kubernetes would expand `$(X)` in a command."""
     scripts = {name: (CHECKOUT / "launch" / name).read_text() for name in SCRIPTS}
-    data = {"config.json": config, "run_dir": run_dir}
+    shown = as_json(without_secrets(config))
+    if shown != as_json(config):  # Far more people may read a ConfigMap than a Secret.
+        job = replace(job, secrets=job.secrets | {"JAXPT_POD_CONFIG": as_json(config)})
+    data = {"config.json": shown, "run_dir": config["run_dir"]}
     data |= {name: LiteralScalarString(text) for name, text in scripts.items()}
     code = {"jaxpt.tar.xz": _base64(_packed_sources())}
     found = [_object(job, "v1", "ConfigMap", data=data, binaryData=code)]
     if job.secrets:
         values = {name: _base64(os.fsencode(value)) for name, value in job.secrets.items()}
         found.append(_object(job, "v1", "Secret", data=values))
-    return [*found, _jobset(job, config)]
+    return [*found, _jobset(job, shown)]
 
 
 def _object(job: Job, version: str, kind: str, **body: Any) -> Manifest:
@@ -261,10 +271,8 @@ def _packed_sources() -> bytes:
     """They fit a ConfigMap's 1 MiB, so nobody has to build an image."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:xz", preset=1) as archive:
-        for name in SOURCES:
-            archive.add(
-                CHECKOUT / name, name, filter=lambda it: None if "__pycache__" in it.name else it
-            )
+        for path in sorted(path for pattern in SOURCES for path in CHECKOUT.glob(pattern)):
+            archive.add(path, str(path.relative_to(CHECKOUT)), recursive=False)
     return packed.getvalue()
 
 

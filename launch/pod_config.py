@@ -46,10 +46,14 @@ def private_paths(config: dict, mounts: Collection[str]) -> dict[str, str]:
     return {key: path for key, path in paths_in(config).items() if not is_shared(path, mounts)}
 
 
-def for_hosts(config: dict) -> str:
+def for_hosts(config: dict) -> dict:
     # The default for a local run_dir is each host's own cache, which only the first would fill.
     cache = {"cache_dir": config["data"]["cache_dir"] or config["run_dir"] + "/cache"}
-    return json.dumps({**config, "data": {**config["data"], **cache}}, indent=2, ensure_ascii=False)
+    return {**config, "data": {**config["data"], **cache}}
+
+
+def as_json(config: dict) -> str:
+    return json.dumps(config, indent=2, ensure_ascii=False)
 
 
 def extras_for(config: dict) -> list[str]:
@@ -76,7 +80,7 @@ def print_for_hosts(mount: str) -> None:
         print(f"{key}: the TPU's hosts do not share {path!r}. Use gs://BUCKET/...", file=sys.stderr)
     if private:
         sys.exit(2)
-    sys.stdout.buffer.write(for_hosts(config).encode())
+    sys.stdout.buffer.write(as_json(for_hosts(config)).encode())
 
 
 if __name__ == "__main__":

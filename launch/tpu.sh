@@ -63,7 +63,7 @@ parse_arguments() {
         case $1 in --name | --zone | --project) ;; *) run_only=$1 ;; esac
         shift ;;
       -*) quit 2 "$1 is not an option. See --help." ;;
-      *) config+=("$1"); run_only=$1 ;;
+      *) config+=("$1"); run_only=${1%%=*} ;;   # A value may be a secret.
     esac
     shift
   done
@@ -109,7 +109,8 @@ check_and_pack() {
   [ "$slices" = 1 ] || target=${slices}x$type
   [ ${#config[@]} -gt 0 ] || quit 2 "Give a config: a YAML file or the name of a recipe."
   PATH=$PATH:$checkout/.venv/bin jaxpt check "${config[@]}" --target "$target" --no-data --json \
-    >"$work/check.json" || quit $? "The check failed, so nothing was created or started."
+    --show-secrets >"$work/check.json" ||
+    quit $? "The check failed, so nothing was created or started."
   python3 "$checkout/launch/pod_config.py" for-hosts "$shared" <"$work/check.json" \
     >"$work/config.json"
   for variable in ${variables[@]+"${variables[@]}"}; do

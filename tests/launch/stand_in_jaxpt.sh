@@ -8,12 +8,14 @@ if [ "$1" = check ]; then
 import json, sys
 from jaxpt.config.load import load
 from jaxpt.errors import UserError
+from jaxpt.system.redaction import without_secrets
 try:
     config = load(sys.argv[1], [word for word in sys.argv[2:] if "=" in word])
 except UserError as error:
     print(error, file=sys.stderr)
     sys.exit(2)
-print(json.dumps({"config": config.model_dump(mode="json")}))' "${@:2}" >"$answer" || exit
+shown = {"config": config.model_dump(mode="json")}
+print(json.dumps(shown if "--show-secrets" in sys.argv else without_secrets(shown)))' "${@:2}" >"$answer" || exit
   exec cat "$answer"
 fi
 

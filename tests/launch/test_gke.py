@@ -1,7 +1,11 @@
 """The manifests, and the pod's command with a stand-in for the trainer."""
 
+import base64
 import importlib
+import io
+import json
 import re
+import tarfile
 
 import pytest
 
@@ -11,6 +15,7 @@ from tests.launch.kubernetes import by_kind
 from tests.launch.pods import command_and_variables, pod_of
 
 RUN = ("run", "--name=first", "--type=v6e-16", "--dry-run", "tiny", "run_dir=gs://bucket/run")
+SIGNED = "https://me:SECRET@host/a.txt?sig=SECRET"
 
 
 @pytest.fixture
@@ -34,6 +39,19 @@ def gke(monkeypatch, capfd):
     monkeypatch.setattr(launcher, "check", check)
     monkeypatch.setattr("jobset.SOURCES", ("constraints.txt",))  # It is quick to pack.
     return launch
+
+
+@pytest.fixture
+def submitted(gke, monkeypatch):
+    """What a run that is no dry run hands to kubectl."""
+
+    def submit(*arguments):
+        given = []
+        monkeypatch.setattr("gke.kubectl", lambda *_, stdin="": given.append(stdin))
+        gke(*(word for word in RUN if word != "--dry-run"), *arguments)
+        return by_kind(given[-1])
+
+    return submit
 
 
 @pytest.fixture
@@ -158,17 +176,60 @@ def test_a_pod_installs_the_extras_that_its_config_needs(gke, cloud):
     assert (cloud.folder / "installed").read_text() == "./checkout[cuda,eval,wandb]\n"
 
 
-def test_overrides_and_variables_reach_the_pod_as_typed(gke, tmp_path, monkeypatch):
+def test_overrides_and_variables_reach_the_pod_as_typed(submitted, tmp_path, monkeypatch):
     prompts = """eval.prompts=["it's  $(HOME) $$", "`id` \\"玫瑰\\" 🌹\\n---\\n${x}"]"""
     monkeypatch.setenv("HF_TOKEN", "a 'b' $(c)")
 
-    objects = by_kind(gke(*RUN, "--env", "HF_TOKEN", prompts))
+    objects = submitted("--env", "HF_TOKEN", prompts)
 
     _, variables = command_and_variables(objects, tmp_path / "files")
     shipped = load(tmp_path / "files/config.json")
     assert shipped.eval.prompts == ("it's  $(HOME) $$", '`id` "玫瑰" 🌹\n---\n${x}')
     assert shipped.data.cache_dir == "gs://bucket/run/cache"
     assert variables["HF_TOKEN"] == "a 'b' $(c)"
+
+
+def test_a_dry_run_shows_no_secret_and_says_what_it_left_out(gke, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "SECRET")
+    monkeypatch.setattr("gke.say", (said := []).append)
+
+    printed = gke(*RUN, "--env=HF_TOKEN", f"data.sources={SIGNED}")
+
+    assert list(by_kind(printed)) == ["ConfigMap", "JobSet"]
+    assert "SECRET" not in printed and base64.b64encode(b"SECRET").decode() not in printed
+    assert "first-jaxpt" in said[0] and "HF_TOKEN, JAXPT_POD_CONFIG" in said[0]
+
+
+@pytest.mark.parametrize(
+    "mistake", [["--env", "SECRET"], ["--env=HF_TOKEN=SECRET"], [f"--source={SIGNED}"]]
+)
+def test_a_refusal_does_not_repeat_a_secret(gke, mistake):
+    assert "SECRET" not in gke(*RUN, *mistake, status=2)
+
+
+def test_a_urls_secret_reaches_the_trainer_through_the_secret_alone(submitted, cloud):
+    objects = submitted(f"data.sources={SIGNED}")
+    renewed = submitted(f"data.sources={SIGNED.replace('SECRET', 'NEW')}")
+    command, variables = command_and_variables(objects, cloud.folder / "files")
+    cloud.install("jaxpt", 'cat "$2"')
+
+    trained = json.loads(cloud.finish(cloud.spawn(command, **variables)))
+
+    assert trained["data"]["sources"]["main"]["path"] == SIGNED
+    for kind in ("JobSet", "ConfigMap"):  # Not even a digest depends on it.
+        assert objects[kind] == renewed[kind]
+
+
+def test_a_users_own_files_in_the_checkout_do_not_travel(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "launch")
+    jobset = importlib.import_module("jobset")
+    monkeypatch.setattr(jobset, "CHECKOUT", tmp_path)
+    for name in ("configs/mine.yaml", "jaxpt/.env", "jaxpt/api.py", "jaxpt/report/page.html"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+
+    with tarfile.open(fileobj=io.BytesIO(jobset._packed_sources())) as archive:
+        assert archive.getnames() == ["configs", "jaxpt/api.py", "jaxpt/report/page.html"]
 
 
 def test_each_option_reaches_the_manifests(gke):

@@ -1,5 +1,6 @@
 """`gke.sh` against a real API server, and its pods' command with the real trainer."""
 
+import base64
 import json
 import shlex
 import sys
@@ -73,7 +74,12 @@ def test_a_run_is_submitted_once_shown_replaced_when_over_and_stopped(kubernetes
     run = ("run", "--name=life", "--type=h100-16", *RUN)
     assert "unknown key" in kubernetes.launch(*run, "model.layrs=3", status=2).stderr
     assert "There is no JobSet" in kubernetes.launch("status", "--name=life", status=2).stderr
-    _, pods = submitted(kubernetes, "life", "--env=HOME")
+    url = "https://me:SECRET@host/a.txt"
+    run += (f"data.sources={url}",)
+    _, pods = submitted(kubernetes, "life", "--env=HOME", run[-1])
+    secret = kubernetes.get("secret", "life-jaxpt")["data"]
+    assert secret["HOME"] and url in base64.b64decode(secret["JAXPT_POD_CONFIG"]).decode()
+    assert "me:SECRET" not in str(kubernetes.get("jobsets,jobs,pods,configmaps"))
 
     shown = kubernetes.launch("status", "--name=life").stdout
     assert shown == "life: active, restarts: 0\npods: 2 pending\n"

@@ -43,6 +43,23 @@ def test_a_run_starts_once_on_every_host_of_every_slice_with_its_arguments_as_ty
     assert (cloud.folder / "sudo").read_text() == 2 * huge_pages
 
 
+def test_secrets_reach_the_hosts_in_files_that_only_their_owner_can_read(cloud):
+    url = "https://me:SECRET@host/a.txt"
+    options = ["--env=LAPTOP_SECRET", f"data.sources={url}"]
+
+    output = cloud.launch(*RUN, *options, ENDINGS="0", LAPTOP_SECRET="SECRET")
+    output += cloud.launch(*RUN, *options, "--dry-run", LAPTOP_SECRET="SECRET")
+    output += cloud.launch("stop", options[1], status=2)
+
+    assert "SECRET" not in output + str(cloud.commands())
+    home = cloud.folder / "pod/host0"
+    checkout = home / "jaxpt-launch/checkout"
+    assert load(checkout / "config.json").data.sources["main"].path == url
+    assert [path.stat().st_mode & 0o077 for path in (checkout, home / "jaxpt.tar.gz")] == [0, 0]
+    files = [path for path in home.rglob("*") if path.is_file() and not path.is_symlink()]
+    assert all(checkout in path.parents for path in files if b"SECRET" in path.read_bytes())
+
+
 def test_a_preempted_tpu_is_replaced_and_the_run_resumes(cloud):
     launcher = cloud.start(*RUN, ENDINGS="never 0")
     cloud.see(launcher, "host 1, attempt 1")
