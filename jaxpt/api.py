@@ -41,11 +41,11 @@ def train(
 
 def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
-    from jaxpt.devices import chips
+    from jaxpt.devices import runtime
     from jaxpt.infer.model import Model
     from jaxpt.infer.stored import find_model
 
-    chips.prepare_runtime()
+    runtime.prepare_runtime()
     found = find_model(str(model), step)
     return Model.of(found.open(), found.predicts_first_token)
 

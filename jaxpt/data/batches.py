@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Literal
 
 import numpy as np
 
@@ -35,7 +34,6 @@ class Batches:
         *,
         batch_size: int,
         seed: int,
-        holdout: Literal[0] = 0,
         timeline: Timeline | None = None,
         divisions: Mapping[str, Division] | None = None,
         starts: Mapping[str, Position] | None = None,
