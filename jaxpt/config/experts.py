@@ -20,8 +20,9 @@ class ExpertsConfig(Section):
     """Feed-forward width of a shared expert, which every token goes to as well. 0 is none."""
     shared_gate: bool = False
     """Multiply the shared expert's output by a learned sigmoid of the token."""
-    balance: NonNegative = 0.01
-    """Weight of the load-balancing loss, which is taken per sequence and is 1 at even loads."""
+    balance: NonNegative = 0.2
+    """Weight of the load-balancing loss, which is a mean over sequences and layers and is 1 at even
+    loads. Past 20 layers, the default is 0.01 for each."""
     z_loss: NonNegative = 0.0
     """Weight of the router z-loss: the squared log-normaliser of its logits. 1e-3 is usual."""
 

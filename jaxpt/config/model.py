@@ -228,6 +228,15 @@ class ModelConfig(Section):
             raise ValueError("experts have no biases. Set model.bias to attention, qkv or false.")
         return experts
 
+    @field_validator("experts")
+    @classmethod
+    def _are_balanced_at_any_depth(cls, experts: Any, info: ValidationInfo) -> Any:
+        """The loss is a mean over the layers, so each router has only its share of the weight."""
+        if not experts or "balance" in experts.model_fields_set:
+            return experts
+        balance = max(experts.balance, info.data.get("layers", 0) / 100)
+        return experts.model_copy(update={"balance": balance})
+
     @field_validator("branch_norm")
     @classmethod
     def _is_not_on_the_sum(cls, place: str, info: ValidationInfo) -> str:

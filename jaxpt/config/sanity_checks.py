@@ -116,11 +116,3 @@ def cut_short(config: Config) -> Iterator[str]:
     }.items():
         if late := [step for step in named if step > steps]:
             yield f"{key} names step {late[0]}, but the run ends at train.steps ({steps})."
-
-
-lost_decay = ineffective
-
-
-def replaced_in_every_layer(config: Config) -> Iterator[str]:
-    """`ineffective` reports these."""
-    yield from ()

@@ -34,7 +34,34 @@ def test_a_folder_that_really_has_a_dollar_in_its_name_is_used():
     assert begun.run_dir == "$HOME/r"
 
 
-def test_a_shortened_recipe_loads_with_one_warning(messages):
+def test_a_shortened_recipe_leaves_its_warm_up_unless_it_has_begun_with_the_long_one():
+    keys = ["gpt2-124m", "train.steps=200"]
+    begun = start(*keys)
+    assert begun.schedule.warmup(200) == 20 and load_config(keys[0], keys[1:]) == begun
+
+    keys.append("run_dir=older")
+    start(*keys, change=lambda keys: keys["schedule"].update(warmup_steps=700))
+    assert load_config(keys[0], keys[1:]).schedule.warmup(200) == 700
+
+
+@pytest.mark.parametrize(("key", "value"), [("window", 8), ("rope_theta", 500)])
+def test_a_key_that_every_layer_replaces_is_refused(key, value):
+    load_config("tiny", [f"model.{key}={value}", f"model.pattern=[{{{key}: 4}}, {{}}]"])
+    load_config("tiny", [f"model.pattern=[{{{key}: 4}}]"])
+    message = refusal("tiny", f"model.{key}={value}", f"model.pattern=[{{{key}: 4}}]")
+    assert f"model.{key}: no layer would use it" in message
+
+
+@pytest.mark.parametrize(("layers", "balance"), [(4, 0.2), (48, 0.48)])
+def test_the_default_balance_keeps_up_with_depth_and_a_started_run_keeps_its_own(layers, balance):
+    keys = ["tiny", "model.experts={count: 4, active: 2}", f"model.layers={layers}"]
+    begun = start(*keys, change=lambda keys: keys["model"]["experts"].update(balance=0.01))
+    assert begun.model.experts.balance == balance
+    for more in ([], ["run_dir=b", "branch_from=runs/tiny/checkpoints/4"]):
+        assert load_config(keys[0], [*keys[1:], *more]).model.experts.balance == 0.01
+
+
+def test_a_recipe_that_is_only_tried_out_loads_with_one_warning(messages):
     validated(load_config("gpt2-124m", ["train.steps=7"]))
     assert len(messages.records) == 1
     assert "(700) is above train.steps (7), so the rate rises only to 6e-06" in messages.text
