@@ -1,9 +1,11 @@
 """What a run starts from, and whether this config may start from it."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxpt.config import plugins
@@ -16,6 +18,8 @@ from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.job.stored_step import StoredStep
+from jaxpt.model.network import Network
+from jaxpt.optim.groups import rates_of
 from jaxpt.optim.schedule import BranchPoint, branch_point, learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Tree
 from jaxpt.runs.folder import RunDir
@@ -34,6 +38,11 @@ class Origin:
     keeps_folder = False
     """Whether the run folder has its tokenizer and its earlier starts already."""
     branch_point: BranchPoint | None = None
+
+    @functools.cached_property
+    def missed_updates(self) -> dict[str, int]:
+        """How many earlier updates each weight was frozen for. Every host must ask."""
+        return {}
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
         """Refuse weights that do not suit the model. Every host must call this."""
@@ -118,7 +127,36 @@ class Branch(Origin):
         self._lengths.append(
             next(each for each in lengths if each["until"] >= step) | {"until": step}
         )
+        self._has_groups = bool(config.optimizer.groups or old.optimizer.groups)
         self.branch_point = self._join_schedules(config)
+
+    @functools.cached_property
+    def missed_updates(self) -> dict[str, int]:
+        old, record = self._old, self.run.record()
+        missed = Counter(record.get("missed_updates", {}))
+        if self._updates_at_start is not None and not self.keeps_folder:
+            weights = Network(old.whole_model, self.run.load_tokenizer().vocab_size).weights
+            rates = rates_of(old.optimizer, weights)
+            began = record["starts"][0]["step"]
+            since = self._updates_at_start - record.get("updates_at_start", began)
+            missed += Counter({name: since for name in weights if not rates[name].lr_scale})
+        return dict(missed)
+
+    @functools.cached_property
+    def _updates_at_start(self) -> int | None:
+        """How many were applied before this run's own steps. Only frozen weights need that."""
+        if self.keeps_folder:
+            return self.run.record().get("updates_at_start")
+        if not self._has_groups:
+            return None
+        like = {"progress": {"updates": jax.ShapeDtypeStruct((), np.int32)}}
+        return int(
+            Checkpoints(self.run.checkpoints).restore(self.step, like)["progress"]["updates"]
+        )
+
+    def record(self, config: Config) -> dict[str, Any]:
+        own = {"missed_updates": self.missed_updates, "updates_at_start": self._updates_at_start}
+        return super().record(config) | {key: own[key] for key in own if own[key]}
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
         size = inputs.batches.timeline.at(self.step + 1).batch_size

@@ -9,7 +9,9 @@ from safetensors.numpy import load_file
 
 import jaxpt
 from jaxpt import UserError, load_config
+from jaxpt.job.origin import origin_of
 from jaxpt.job.show import rows_of_step
+from jaxpt.job.stored_step import last_step_before
 from tests import toy
 from tests.commands import invoke
 from tests.toy import train
@@ -157,3 +159,26 @@ def test_an_evaluation_at_the_start_is_step_0_and_is_kept_through_a_resume(confi
     first, second, *_ = lines = toy.metrics(tmp_path / "run")
     assert [line["step"] for line in lines] == list(range(13))
     assert first["eval_loss"] == pytest.approx(second["loss"], rel=0.05)
+
+
+def test_a_branch_knows_how_many_updates_each_weight_was_frozen_for(finished, tmp_path):
+    def branch(parent, step, name, *keys):
+        return [
+            parent,
+            f"run_dir={tmp_path / name}",
+            f"branch_from={parent}/checkpoints/{step}",
+            *keys,
+        ]
+
+    def missed(*command):
+        config = load_config(command[0], command[1:])
+        return origin_of(config, last_step_before(config)).missed_updates
+
+    frozen = "optimizer.groups={final_norm.*: {lr_scale: 0}}"
+    train(*branch(finished, 4, "frozen", frozen, "train.steps=8", "train.skip_steps=[6]"))
+    thawed = branch(tmp_path / "frozen", 8, "thawed", "optimizer.groups={}", "train.steps=9")
+    train(*thawed)
+
+    assert missed(tmp_path / "frozen") == {}
+    later = branch(tmp_path / "thawed", 9, "later", "train.steps=10")
+    assert missed(*thawed) == missed(*later) == {"final_norm.scale": 3}
