@@ -129,9 +129,12 @@ def _columns(rows: Mapping[_Row, list[Entry]]) -> dict[str, _Column]:
 
 
 def _set_scores(status: Mapping[str, Any]) -> dict[str, float | None]:
-    """Bits per byte, by the set's basis."""
-    sets = (status.get("eval_sets") or {}).items()
-    return {status["scored_on"][f"eval_sets.{name}"]: own["bits_per_byte"] for name, own in sets}
+    """Bits per byte, by the set's basis. One that has none is like no other run's."""
+    scores = {}
+    for name, own in (status.get("eval_sets") or {}).items():
+        basis = status["scored_on"].get(f"eval_sets.{name}") or basis_of(status["run_dir"], name)
+        scores[basis] = own["bits_per_byte"]
+    return scores
 
 
 def _scores(status: Mapping[str, Any], common_sets: set[str]) -> dict[str, _Score]:

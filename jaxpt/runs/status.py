@@ -1,5 +1,6 @@
 """How a run is doing, from its folder alone."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -20,6 +21,7 @@ from jaxpt.system.files import locate
 
 _CLEAN_STOPS = (0, 129, 130, 143)
 _SCORES = ("eval_loss", "eval_bits_per_byte", "eval_sets", "eval_tasks")
+_NOT_YET = "A new run shows there once its text is tokenized and its step is compiled."
 _UNKNOWN_AT_FIRST = (
     *("steps", "loss", *_SCORES, "eval_step", "scored_on", "masked", "tokenizer"),
     *("best_step", "best_loss", "seconds_left", "checkpoint_step", "ended"),
@@ -35,13 +37,11 @@ def find_runs(names: Sequence[str]) -> list[RunDir]:
         if _is_run(RunDir(path)):
             runs.append(RunDir(path))
         elif not path.exists():
-            raise UserError(
-                f"{name}: no such folder. A run makes its folder once its text is tokenized."
-            )
+            raise UserError(f"{name}: no such folder. {_NOT_YET}")
         elif inner := _runs_in(RunDir(path)):
             runs += inner
         elif path.parent not in folders:
-            raise UserError(f"{name}: not a run folder: it has no run.json, and holds no run.")
+            raise UserError(f"{name}: not a run folder, nor a folder of runs. {_NOT_YET}")
     return runs
 
 
@@ -134,10 +134,15 @@ def describe(status: dict[str, Any]) -> str:
 
 
 def caution(statuses: Sequence[dict[str, Any]]) -> str | None:
-    """For wherever the losses of several runs stand side by side."""
-    for key in ("eval_loss", "loss"):
-        scored = [each for each in statuses if each[key] is not None]
-        if len({(each["scored_on"].get(key), each["tokenizer"]) for each in scored}) > 1:
-            which = "losses" if key == "eval_loss" else "training losses"
-            return f"The {which} do not all compare: their texts, tokenizers or objectives differ."
+    """For wherever the scores of several runs stand side by side."""
+    kinds = defaultdict(set)
+    for status in statuses:
+        for key, basis in (status["scored_on"] or {}).items():
+            is_per_token = not key.startswith("eval_tasks.")
+            kinds[key].add((basis, is_per_token and status["tokenizer"]))
+    if unlike := [key for key, found in kinds.items() if len(found) > 1]:
+        return (
+            f"These runs do not all compare in {', '.join(unlike)}: their texts, tokenizers or "
+            "objectives differ."
+        )
     return None

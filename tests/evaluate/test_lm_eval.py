@@ -34,6 +34,10 @@ PAIRS = [
     ("Answer:", "B"),
     ("", "Once upon a time"),
 ]
+ACROSS = {("He walked acro", "ss the road"): ("He walked", " across the road")}
+UNBELIEVABLE = {("It was unbeliev", "able weather"): ("It was", " unbelievable weather")}
+SPANNED = {"mistral": ACROSS, "gpt2": ACROSS | UNBELIEVABLE}
+"""Where a token spans the join, lm-eval leaves it out. So it is asked with the join before it."""
 CUT = ("One more word, and then another. " * 30, "The end")
 LIMIT = 12
 
@@ -119,7 +123,11 @@ def asked(tmp_path_factory):
         jobs[name] = {"model": str(folder / name), "requests": PAIRS, "tasks": [], "limit": LIMIT}
     # Where it cuts a context, lm-eval drops the begin token. GPT-2 has none.
     jobs["gpt2"] |= {"requests": [*PAIRS, CUT], "tasks": write_tasks(folder)}
-    (file := folder / "jobs.json").write_text(json.dumps(list(jobs.values())))
+    theirs = [
+        job | {"requests": [SPANNED[name].get(pair, pair) for pair in job["requests"]]}
+        for name, job in jobs.items()
+    ]
+    (file := folder / "jobs.json").write_text(json.dumps(theirs))
     peer_python(Path(__file__).with_name("lm_eval_peer.py"), file)
     answers = json.loads(file.read_text())
     return {name: (jobs[name], each) for name, each in zip(jobs, answers, strict=True)}
@@ -149,6 +157,8 @@ def test_each_type_of_task_gets_the_metrics_that_lm_eval_gives_it(asked):
             if key.endswith(",none")
         }
         assert len(expected) >= 4
+        if expected.get("acc_stderr") == 0:  # All wrong: two more of each kind make 2 in 16.
+            expected["acc_stderr"] = (2 / 16 * 14 / 16 / 16) ** 0.5
         assert found == {"items": LIMIT} | {
             key: value and pytest.approx(value, rel=1e-3) for key, value in expected.items()
         }

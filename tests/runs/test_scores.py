@@ -138,7 +138,7 @@ def test_runs_whose_lines_name_no_basis_are_compared_by_their_settings(finished,
     config = other / "config.yaml"
     config.write_text(config.read_text().replace("holdout: 0.1", "holdout: 0.2"))
     assert "compare" not in commands.invoke("status", finished, same)
-    assert "do not all compare" in commands.invoke("status", finished, other)
+    assert "do not all compare in eval_loss:" in commands.invoke("status", finished, other)
     assert status(finished)["best_step"] == 12
 
 
