@@ -56,6 +56,10 @@ def check(
     estimate: Annotated[
         bool, typer.Option("--estimate", help="Estimate a TPU target's memory; do not compile.")
     ] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Each of the --target's devices has this much: 12GiB."),
+    ] = None,
     no_data: Annotated[bool, typer.Option("--no-data", help="Do not open the sources.")] = False,
     mfu: Mfu = None,
     as_json: AsJson = False,
@@ -65,19 +69,21 @@ def check(
 ) -> None:
     """Say whether a run would work, and what it would take. The devices may be elsewhere."""
     config = api.load_config(name, overrides or ())
-    if estimate and not target:
-        raise UserError("--estimate applies to a --target. Give one, or leave it out.")
+    if (estimate or memory) and not target:
+        flag = "--estimate" if estimate else "--memory"
+        raise UserError(f"{flag} applies to a --target. Give one, or leave it out.")
     if show_secrets and not as_json:
         raise UserError("--show-secrets applies to --json. Add that, or leave it out.")
     from jaxpt.corpus.listing import MissingSource
-    from jaxpt.devices import chips
     from jaxpt.devices.machine import Machine
     from jaxpt.job.describe import describe
     from jaxpt.job.plan import plan
     from jaxpt.job.summary import at_mfu
 
-    chips.prepare_runtime()
-    machine = Machine.named(target, compile=not estimate) if target else Machine.at_hand()
+    if target:
+        machine = Machine.named(target, compile=not estimate, memory=memory)
+    else:
+        machine = Machine.at_hand()
     planned = plan(config, machine, here=not target, with_data=not no_data, strict=False)
     found = at_mfu(planned.summary, mfu) if mfu else planned.summary
     print_json(found, redact=not show_secrets) if as_json else print(printable(describe(found)))

@@ -2,11 +2,11 @@
 
 import functools
 import shlex
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import Any
 
 import jax
 
@@ -36,7 +36,7 @@ from jaxpt.system.watchdog import watchdog
 from jaxpt.training import trackers
 from jaxpt.training.checkpointer import Checkpointer
 from jaxpt.training.display import display
-from jaxpt.training.loop import StepFunction, add_results, observe, train
+from jaxpt.training.loop import Observer, StepFunction, add_results, observe, train
 from jaxpt.training.metrics import MetricsLogger, Sink
 from jaxpt.training.profiler import profiled
 from jaxpt.training.step import State, TrainStep
@@ -107,9 +107,13 @@ def _train(
     plan: Plan, folder: HeldFolder, run_log: RunLog, callbacks: Sequence[Callback], stack: ExitStack
 ) -> Line:
     config, last = plan.config, plan.config.train.steps
-    inputs, step = plan.inputs, plan.fit.step
-    assert inputs and step, "only a plan with data, for the devices at hand, can start"
+    inputs, step, evaluated = plan.inputs, plan.fit.step, plan.evaluation_fit.step
+    assert inputs and step and evaluated, "only a plan with data, for these devices, can start"
     watchdog.expect("Loading the weights")
+    if plan.origin.run:
+        log.info("Loading the weights of step %d.", plan.origin.step)
+    elif not config.init_from:
+        log.info("Making the initial weights.")
     done, state = plan.origin.initial_state(step, config.seed)
     file, best, sinks = None, None, []
     with hosts.together():
@@ -119,24 +123,23 @@ def _train(
             file = stack.enter_context(closing(MetricsFile(folder.now, history, done)))
             sinks = [file.append, *map(stack.enter_context, _trackers(config, run, done))]
             best = best_checkpoint(run)
-    run_log.start(done, f"on {plan.machine.count} × {plan.machine.chip.name}")
+    run_log.start(done, f"on {plan.summary['devices']} × {plan.machine.chip.name}")
     unfinished, best = hosts.broadcast((file and file.unfinished, best))
     if done == last and not unfinished:
         if file:
             file.close()
-        return _scores_as_configured(plan, folder, inputs, step, state)
+        return _scores_as_configured(plan, folder, inputs, evaluated, state)
 
     saver = Saver(lambda: folder.now().checkpoints, config.checkpoint)
     checkpointer = Checkpointer(saver, file, range(done + 1, last + 1), step.mesh, best)
     stack.enter_context(checkpointer.running())
-    train_step = _compiled_step(plan, inputs, done)
+    train_step = _compiled_step(plan)
     tokens, causal = plan.summary["total_tokens"], config.model.causal
     sinks.append(stack.enter_context(display(done, last, tokens, causal=causal)))
     logger = _logger(plan, inputs, step, done, sinks)
-    between_launches = checkpointer.leave_if_signalled
-    observers = evaluation.observers(config, plan.evaluations, step, inputs, between_launches)
+    observers = _evaluations(plan, inputs, evaluated, checkpointer.leave_if_signalled)
     model_at = functools.partial(
-        evaluation.model_at, step=step, inputs=inputs, between_launches=lambda _: None
+        evaluation.model_at, step=evaluated, inputs=inputs, between_launches=lambda _: None
     )
     observers += [as_observer(each, logger.steps, model_at) for each in callbacks]
     if done == 0 and config.eval.at_start:
@@ -185,9 +188,7 @@ def _scores_as_configured(
         return latest
     log.info("Step %d has not been scored on the texts that are now asked for.", last)
     line.pop("evaluation_failed", None)
-    observers = evaluation.observers(
-        config, plan.evaluations, step, inputs, lambda _: watchdog.expect("An evaluation")
-    )
+    observers = _evaluations(plan, inputs, step, lambda _: watchdog.expect("An evaluation"))
     add_results(state, line, observers)
     with hosts.together():
         if hosts.is_first():
@@ -197,16 +198,30 @@ def _scores_as_configured(
     return latest_values([latest, line])
 
 
-def _compiled_step(plan: Plan, inputs: Inputs, done: int) -> StepFunction:
-    """A later stage's program is compiled when the stage begins."""
-    watchdog.expect("Compiling the step")
-    started, first = time.perf_counter(), min(done + 1, plan.config.train.steps)
-    steps = {size: fit.step for size, fit in plan.fits.items() if fit.step}
-    wiring.compile_steps(
-        steps[inputs.batches.timeline.at(first).batch_size], inputs.batches, [first]
-    )
-    log.info("Compiled the step in %.1f s.", time.perf_counter() - started)
-    return wiring.step_function(plan.config, list(steps.values()), plan.origin.branch_point)
+def _compiled_step(plan: Plan) -> StepFunction:
+    """Every stage's, so that no compile is taken for training."""
+    steps = [fit.step for fit in plan.fits.values() if fit.step]
+    for step in steps:
+        step.compile()
+    return wiring.step_function(plan.config, steps, plan.origin.branch_point)
+
+
+def _evaluations(
+    plan: Plan, inputs: Inputs, step: TrainStep, between_launches: Callable[[Any], None]
+) -> list[Observer]:
+    """The first one says that it has begun, since it has to compile."""
+    observers = evaluation.observers(plan.config, plan.evaluations, step, inputs, between_launches)
+    settings = plan.config.eval
+    is_silent = not (settings.holdout or settings.sets or settings.tasks or settings.prompts)
+
+    def announce(_: State, line: Line) -> Line:
+        nonlocal is_silent
+        if not is_silent:
+            log.info("Evaluating step %d.", line["step"])
+        is_silent = True
+        return {}
+
+    return [Observer(observers[0].steps, announce), *observers]
 
 
 def _logger(

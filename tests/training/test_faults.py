@@ -30,7 +30,7 @@ def unbroken(tmp_path_factory):
 def test_the_command_prints_only_its_own_lines_and_ends_with_what_to_try(unbroken):
     run, result = unbroken
     labels = "model|data|run|devices|compute|attention|memory|folder"
-    ours = rf"Training a|Tokenizing|Compiled|step \d|  \||({labels}) "
+    ours = rf"Training a|Tokenizing|Making|Compiling|Evaluating|step \d|  \||({labels}) "
 
     assert [line for line in result.stderr.splitlines() if not re.match(ours, line)] == []
     assert re.search(r"step 120/120  loss \d.\d+  [\d,]+ tokens/s  0 s left", result.stderr)
@@ -47,7 +47,7 @@ def test_signals_and_kills_lose_nothing(config, unbroken, tmp_path):
 
     for number, moment in [(signal.SIGINT, 3), (signal.SIGKILL, None), (signal.SIGTERM, 59)]:
         process = start(*arguments)
-        assert any(line.startswith("Compiled") for line in process.stderr)
+        assert any(line.startswith("step ") for line in process.stderr)
         wait_until(has_logged(run, moment) if moment else is_saving, process)
         process.send_signal(number)
         _, said = process.communicate()

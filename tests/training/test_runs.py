@@ -1,6 +1,7 @@
 """Whole runs through the Python API."""
 
 import json
+import re
 import shutil
 import sys
 from unittest import mock
@@ -11,7 +12,10 @@ import pytest
 import jaxpt
 from jaxpt import UserError
 from jaxpt.errors import RunError
+from jaxpt.fit import workload
+from jaxpt.system.console import log
 from jaxpt.training import trackers
+from jaxpt.training.step import TrainStep
 from tests import toy
 from tests.toy import arrays, assert_identical, losses, metrics, steps_in, train
 
@@ -252,3 +256,38 @@ def test_a_tracker_learns_that_its_run_failed():
     with pytest.raises(ZeroDivisionError), trackers.guarded("A tracker", tracker):
         raise ZeroDivisionError
     assert tracker.__exit__.call_args.args[-3] is ZeroDivisionError
+
+
+def test_each_wait_is_announced_and_no_step_is_compiled_after_the_first(config, messages):
+    def said(*keys):
+        messages.clear()
+        train(config, "data.stages=[{start_step: 3, batch_size: 4}]", "eval.every=2", *keys)
+        return [record.getMessage() for record in messages.records]
+
+    def waits(lines):
+        kinds = r"Making the initial|Loading the weights of step \d+|Compiling|Evaluating step \d+"
+        return re.findall(rf"^({kinds}|step \d+/)", "\n".join(lines), re.MULTILINE)
+
+    workload._shared.cache_clear()
+    traced = TrainStep.traced
+    with mock.patch.object(TrainStep, "traced", lambda *args: log.info("Traced.") or traced(*args)):
+        first = said("train.steps=4")
+    start = next(n for n, line in enumerate(first) if line.startswith("step 1/"))
+    assert first[:start].count("Traced.") == 2 and "Traced." not in first[start:]
+    assert len("\n".join(first[:start]).splitlines()) - 2 < 15
+    assert sorted(waits(first[:start])) == ["Compiling", "Compiling", "Making the initial"]
+    assert waits(first[start:]) == ["step 1/", "Evaluating step 2", "step 2/", "step 3/", "step 4/"]
+    assert waits(said("train.steps=5"))[-3:] == [
+        "Loading the weights of step 4",
+        "Evaluating step 5",
+        "step 5/",
+    ]
+
+
+def test_a_run_resumed_after_a_batch_size_stage_is_evaluated_to_the_same_bits(config, tmp_path):
+    keys = ["data.stages=[{start_step: 3, batch_size: 4}]", "eval.holdout=0.3"]
+    train(config, *keys)
+    resumed = shutil.copytree(tmp_path / "run", tmp_path / "resumed")
+    rewind(resumed, 4)
+    train(resumed)
+    assert_identical(resumed, tmp_path / "run")

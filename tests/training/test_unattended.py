@@ -117,8 +117,9 @@ HANGING = """
 import sys, time
 from jaxpt import cli
 from jaxpt.data.batches import Batches
-from jaxpt.job import evaluation, wiring
+from jaxpt.job import evaluation
 from jaxpt.runs.saver import Saver
+from jaxpt.training.step import TrainStep
 
 def slowly(function):
     return lambda *a, **k: time.sleep(1.5) or function(*a, **k)
@@ -128,7 +129,7 @@ def stuck_reading(self, draws, rows=Batches.rows):
         time.sleep(1)
     return rows(self, draws)
 
-Saver.save, wiring.compile_steps = slowly(Saver.save), slowly(wiring.compile_steps)
+Saver.save, TrainStep.compile = slowly(Saver.save), slowly(TrainStep.compile)
 evaluation.held_out_loss, Batches.rows = slowly(evaluation.held_out_loss), stuck_reading
 cli.main()
 """
