@@ -95,9 +95,3 @@ def identify(devices: Sequence[Any]) -> Chip:
         memory=(device.memory_stats() or {}).get("bytes_limit") or listed,
         capability=float(device.compute_capability) if is_nvidia else 0.0,
     )
-
-
-def prepare_runtime() -> None:
-    from jaxpt.devices import runtime
-
-    runtime.prepare_runtime()

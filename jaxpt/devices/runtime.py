@@ -1,5 +1,6 @@
 """Opening the devices: the defaults that JAX reads only then, and the reason if one will not."""
 
+import ctypes
 import functools
 import logging
 import os
@@ -34,6 +35,12 @@ def prepare_runtime() -> None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     cores_are_devices()
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that a compiler has freed, for the whole run."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores() -> int:

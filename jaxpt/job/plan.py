@@ -1,7 +1,7 @@
 """Everything that a run will do, checked. `train` starts a plan, and `check` describes one."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -100,7 +100,10 @@ def plan(
         _check_inputs(config, origin, inputs)
     evaluations = open_evaluations(config, inputs) if inputs else []
 
-    work = wiring.workload(config, _vocab_size(config, origin, inputs))
+    work = replace(
+        wiring.workload(config, _vocab_size(config, origin, inputs)),
+        missed_updates=origin.missed_updates,
+    )
     watchdog.expect("Compiling the step")
     own = timeline.shapes[max(0, len(shapes) - 1) :]  # A parent's earlier shapes are over.
     sizes = [shape.batch_size for shape in own if shape.start_step <= config.train.steps]

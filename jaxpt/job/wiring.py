@@ -59,10 +59,6 @@ def step_function(
     return run
 
 
-def compile_steps(step: TrainStep, *_: Any) -> None:
-    step.compile()
-
-
 def kernel_error(network: Network, compute: Compute) -> float:
     """How far the kernels are from their definitions. It raises if that is too far."""
     log.info("Testing the kernels.")

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from jaxpt.data.batch import Batch
 from jaxpt.devices.mesh import placed
+from jaxpt.devices.runtime import release_freed_memory
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network, Params
 from jaxpt.optim.optimizer import Optimizer, OptimizerState
@@ -84,6 +85,7 @@ class TrainStep:
             with ThreadPoolExecutor() as threads:
                 pending = threads.map(jax.stages.Lowered.compile, others)
                 self._programs.update(zip(missing, [first.compile(), *pending], strict=True))
+            release_freed_memory()
         return self._programs
 
     def traced(self, capacity: int | None = None) -> jax.stages.Traced:

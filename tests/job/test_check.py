@@ -86,6 +86,14 @@ def test_auto_accumulates_before_it_recomputes_and_recomputes_the_least_that_fit
         assert each["micro_batch_size"] * each["passes"] * each["devices"] == 512
 
 
+def test_a_card_with_less_memory_gets_a_smaller_micro_batch():
+    arguments = ("check", "smollm-135m", "--target", "rtx3090-1", "--no-data", "--json")
+    listed, small = (json.loads(commands.invoke(*arguments, *x)) for x in ([], ["--memory=12GiB"]))
+
+    assert small["bytes_per_device"] < 12 * 2**30 and small["fits"]
+    assert small["micro_batch_size"] < listed["micro_batch_size"]
+
+
 def test_a_measured_mfu_sets_the_time():
     arguments = ("check", "llama-1b", "--target", "h100-8", "--no-data", "--json", "--mfu", 0.5)
     found = json.loads(commands.invoke(*arguments))

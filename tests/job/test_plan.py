@@ -51,3 +51,12 @@ def test_of_two_plans_for_one_folder_only_the_first_starts(config, tmp_path):
     with pytest.raises(UserError, match="while this one was getting ready"):
         start(second)
     assert contents(tmp_path / "run") == before
+
+
+def test_a_thawed_weights_first_update_is_the_size_of_the_rate(config, tmp_path):
+    keys = ["schedule={decay: constant, warmup_steps: 0}", "optimizer.weight_decay=0"]
+    toy.train(config, *keys, "train.steps=4", "optimizer.groups={final_norm.*: {lr_scale: 0}}")
+    keys += [f"run_dir={tmp_path}/thawed", f"branch_from={tmp_path}/run/checkpoints/4"]
+    toy.train(config, *keys, "train.steps=5")
+    moved = toy.arrays(tmp_path / "thawed", 5)["params/final_norm.scale"] - 1
+    assert abs(moved) == pytest.approx(1e-2, rel=1e-2)
