@@ -41,8 +41,9 @@ _BY_CHIP: dict[str, Flags] = {
 # Before Hopper this is off, and then no collective overlaps a product. Pipelined collectives add
 # little to it but memory, and larger combine thresholds take overlap away.
 _SEVERAL_GPUS: Flags = {"xla_gpu_enable_latency_hiding_scheduler": True}
-# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster. With this
-# scheduler, though, the collectives of several hosts run into each other.
+# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster; and
+# cores that are devices wait less for each other. With this scheduler, though, the collectives of
+# several hosts run into each other in Gloo.
 _LONE_CPU: Flags = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
 _SAME_BITS: Flags = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
@@ -52,7 +53,7 @@ def xla_flags(machine: Machine, config: ComputeConfig) -> Flags:
     """Ours, less any that the environment sets or the compiler refuses; then the config's own."""
     chip, devices = machine.chip, tuple(machine.devices)
     ours = dict(_BY_CHIP.get(chip.name if chip.platform == "tpu" else chip.platform, {}))
-    if chip.platform == "cpu" and machine.count == 1:
+    if chip.platform == "cpu" and (machine.count == 1 or machine.cores):
         ours |= _LONE_CPU
     if chip.platform == "gpu" and machine.count > 1:
         ours |= _SEVERAL_GPUS

@@ -12,8 +12,8 @@ from jaxpt.errors import UserError
 from jaxpt.fit.layouts import layouts
 from jaxpt.fit.workload import Workload
 
-# A larger model gains little, and each device would hold a copy of its state.
-_MOST_PARAMETERS = 4_000_000
+# At twice this size nothing is gained, and each device would hold a copy of its state.
+_MOST_PARAMETERS = 2_000_000
 _FEWEST_TOKENS = 256  # A device's, in a step.
 
 
