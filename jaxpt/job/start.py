@@ -76,6 +76,11 @@ def _way_back(plan: Plan, last_good_step: int) -> str:
     good = [step for step in kept if step < last_good_step] or [
         step for step in kept[:1] if step <= plan.origin.step
     ]
+    scores = filter(None, map(held_out_loss, plan.run.metrics()))
+    so_far = [score.loss for score in scores if good and score.step <= good[-1]]
+    best = best_checkpoint(plan.run)
+    if best and so_far and best.step in good and so_far[-1] > 1.1 * best.loss:
+        good = [best.step]  # It had begun to fail before that checkpoint.
     lr = float(f"{min(config.optimizer.lr / 10, OptimizerConfig().lr):.3g}")
     settings: dict[str, object] = {
         "run_dir": f"{config.run_dir.rstrip('/')}-lower",

@@ -57,6 +57,15 @@ def test_a_run_that_had_learned_and_ends_at_guessing_has_diverged(config, tmp_pa
     assert status(tmp_path / "run")["state"] == "failed"
 
 
+def test_a_diverged_run_is_not_taken_up_from_a_step_that_already_scored_badly(config):
+    def diverge(step, metrics, model):
+        if step == 10:
+            raise Diverged("for the test", last_good_step=10)
+
+    with with_held_out_losses(3, 9), pytest.raises(Diverged, match="To go on from step 4 "):
+        train(config, "eval.every=4", callbacks=[diverge])
+
+
 def test_a_step_saved_as_the_best_evicts_no_other_and_may_be_done_without(config, tmp_path):
     with with_held_out_losses(5, 4, 3, 6):
         train(config, "eval.every=3")
