@@ -100,7 +100,7 @@ def test_a_short_outage_is_outlived_and_a_long_one_costs_no_checkpoint_and_no_re
     bucket.fail(0)
     bucket.requests()
     _, said = bucket.run(*command("train", run, "train.steps=200"), JAXPT_LEASE_SECONDS="3")
-    assert re.search(r"Continuing from step [4-9]0 ", said) and "damaged" not in said
+    assert re.search(r"Continuing from step (4[3-9]|[5-9]\d) ", said) and "damaged" not in said
     assert not [line for line in bucket.requests() if "sums.txt" in line and "alt=media" in line]
     log = bucket.call("read_text", "bucket/run/log.txt")
     assert re.findall(r"end with status (\d+)", log) == ["75", "0"]
