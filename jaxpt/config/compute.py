@@ -13,7 +13,8 @@ class MeshConfig(Section):
     """How the devices are arranged. The sizes multiply to the number of devices."""
 
     data: CountOrAuto = "auto"
-    """Data parallelism: copies of the model. `auto` takes the devices that are left."""
+    """Data parallelism: copies of the model. `auto` takes the devices that are left, or for a
+    small model on a CPU, its cores."""
     fsdp: CountOrAuto = "auto"
     """FSDP (ZeRO-3): devices over which each copy's weights and optimizer state are split. `auto`
     takes as many as divide `model.width`, within one slice."""

@@ -1,4 +1,4 @@
-"""Which attention kernel runs, and why. It is chosen once, and nothing falls back later."""
+"""Which attention kernel runs, and why. It is chosen before step 1, and printed with its reason."""
 
 from dataclasses import replace
 
