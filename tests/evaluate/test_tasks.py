@@ -24,14 +24,18 @@ def _without_lm_eval(monkeypatch):
 
 
 @pytest.mark.end_to_end
-def test_eval_scores_a_file_of_choices_by_the_definition(_finished, quiz):
-    model, asking = jaxpt.load(_finished), ("eval", _finished, "--task", quiz)
-    expected = metrics(model, items())
-    assert 0 < expected["acc"] != expected["acc_norm"] > 0
+def test_eval_scores_a_file_of_choices_by_the_definition(_finished, tmp_path):
+    model = jaxpt.load(_finished)
+    for seed in range(20):  # Until the items tell the two accuracies apart.
+        expected = metrics(model, lines := items(seed=seed))
+        if are_apart := 0 < expected["acc"] != expected["acc_norm"] > 0:
+            break
+    assert are_apart
+    asking = ("eval", _finished, "--task", write(tmp_path / "quiz.jsonl", lines))
     found = json.loads(commands.invoke(*asking, "--json"))
     assert found == {"step": 12, "tasks": {"quiz": pytest.approx(expected)}}
 
-    first = metrics(model, items()[:5])
+    first = metrics(model, lines[:5])
     assert commands.invoke(*asking, "--limit", 5) == (
         "quiz: acc {acc:.4f} ± {acc_stderr:.4f}, "
         "acc_norm {acc_norm:.4f} ± {acc_norm_stderr:.4f} (5 items)\n".format(**first)
