@@ -58,3 +58,15 @@ def test_only_the_commands_that_run_a_model_may_open_the_accelerator(monkeypatch
     on_the_cpu = {name for name in platforms if platforms[name] == "cpu"}
     assert on_the_cpu >= {"export", "convert", "prepare", "show", "status", "report", "tokenizer"}
     assert on_the_cpu.isdisjoint({"train", "sweep", "plan", "check", "bench", "eval", "sample"})
+
+
+def test_a_command_that_runs_out_of_memory_says_so_in_a_line(monkeypatch, messages):
+    def sample(**_):
+        raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2 GiB")
+
+    monkeypatch.setattr(cli, "app", sample)
+    monkeypatch.setattr(cli, "_quieten_libraries", lambda: None)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+
+    assert "Out of memory. End what else" in messages.text and "Traceback" not in messages.text

@@ -12,7 +12,7 @@ from jaxpt import __version__
 from jaxpt.cli import configs, corpus, evaluate, models, plan, runs, speed, sweep
 from jaxpt.errors import Stop, TransientError
 from jaxpt.system.console import adopt_warnings, log
-from jaxpt.system.library_errors import is_late_write, is_transient
+from jaxpt.system.library_errors import is_late_write, is_out_of_memory, is_transient
 
 app = typer.Typer(
     help="Pretrain a transformer: from a folder of text to transformers and llama.cpp.",
@@ -62,6 +62,12 @@ def main() -> None:
     except OSError as error:
         log.error("%s", error)
         sys.exit(TransientError.status if is_transient(error) else 1)
-    except Exception:  # Through the log, since a library's message may have a URL's secret.
-        log.error("%s", traceback.format_exc().rstrip())
+    except Exception as error:
+        if is_out_of_memory(error):
+            log.error(
+                "Out of memory. End what else holds it, such as a run that is training, or set "
+                "JAX_PLATFORMS=cpu to use the host's memory in place of a GPU's."
+            )
+        else:  # Through the log, since a library's message may have a URL's secret.
+            log.error("%s", traceback.format_exc().rstrip())
         sys.exit(1)

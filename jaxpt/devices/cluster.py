@@ -1,6 +1,5 @@
 """Finding the other processes of a job, and joining them."""
 
-import logging
 import math
 import os
 import re
@@ -8,7 +7,6 @@ from typing import Any
 
 import jax
 
-from jaxpt.devices.hosts import is_first
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 from jaxpt.system.retries import seconds_from
@@ -17,7 +15,10 @@ _BY_HAND = ("JAXPT_COORDINATOR", "JAXPT_PROCESSES", "JAXPT_PROCESS_ID")
 
 
 def join() -> None:
-    """Join the cluster that the environment names. A lone process never looks for one."""
+    """Join the cluster that the environment names. A lone process never looks for one.
+
+    It opens no device, so that `runtime` can still set them up.
+    """
     if jax.distributed.is_initialized() or (settings := _cluster_settings()) is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
@@ -30,8 +31,6 @@ def join() -> None:
             f"JAX found no cluster to join ({error}). Set JAXPT_COORDINATOR=HOST:PORT, "
             "JAXPT_PROCESSES=N and JAXPT_PROCESS_ID."
         ) from None
-    if not is_first():
-        log.setLevel(logging.ERROR)
 
 
 def is_expected() -> bool:

@@ -1,6 +1,7 @@
 """The devices that a run is checked against: those at hand, or a target such as `v6e-16`."""
 
 import importlib.util
+import logging
 import math
 import os
 import re
@@ -13,7 +14,7 @@ import jax
 from jax.experimental import topologies
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from jaxpt.devices import runtime
+from jaxpt.devices import hosts, runtime
 from jaxpt.devices.chips import CHIPS, Chip, gpu_pool, identify
 from jaxpt.devices.mesh import count_slices
 from jaxpt.devices.topology import topology
@@ -41,6 +42,8 @@ class Machine:
         devices = runtime.open_devices()
         if jax.process_count() > 1 and not jax.distributed.is_initialized():
             raise UserError("This host is part of a pod. Set JAXPT_CLUSTER=auto on every host.")
+        if not hosts.is_first():
+            log.setLevel(logging.ERROR)
         cores: Sequence[Any] = ()
         if devices[0].platform == "cpu" and runtime.cores_are_devices():
             devices, cores = devices[:1], devices

@@ -17,7 +17,8 @@ import psutil
 
 from jaxpt.devices import cluster
 from jaxpt.devices.chips import gpu_pool
-from jaxpt.errors import RunError, UserError
+from jaxpt.errors import RunError, TransientError, UserError
+from jaxpt.system.exits import is_restarted_on_failure
 from jaxpt.system.files import user_cache
 from jaxpt.system.library_errors import gist
 
@@ -95,7 +96,7 @@ def open_devices() -> Sequence[Any]:
     try:
         devices = jax.devices()
     except RuntimeError as error:
-        raise RunError(
+        raise _failure(
             f"JAX could not open the devices: {gist(error)}. If another program holds them, such "
             "as a notebook that has used JAX, end that first."
         ) from None
@@ -128,7 +129,16 @@ def _refuse_an_idle_accelerator(said: list[logging.LogRecord]) -> None:
             if extra in record.getMessage().lower()
         ]
         cause = causes[0].rstrip(".") if causes else "JAX gave no reason"
-        raise RunError(f"This machine has {what}, but JAX could not start it: {cause}. {on_cpu}")
+        raise _failure(
+            f"This machine has {what}, but JAX could not start it: {cause}. Check its driver, and "
+            f"that pip install '.[{extra}]' has nothing to change. {on_cpu}"
+        )
+
+
+def _failure(message: str) -> RunError:
+    """In a job, a restart may find the device free again, or get another node."""
+    is_a_job = cluster.is_expected() or is_restarted_on_failure()
+    return (TransientError if is_a_job else RunError)(message)
 
 
 def _has_nvidia_gpu() -> bool:

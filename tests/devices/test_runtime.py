@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from jaxpt.devices import runtime
+from tests import commands
 
 OPEN = """
 import sys, pathlib
@@ -38,9 +39,20 @@ def opened(root, files, **variables):
     return ended.stdout.strip()
 
 
-def test_a_card_that_fails_to_start_stops_the_run_with_the_cause(tmp_path):
-    said = opened(tmp_path, {"dev/nvidia0": ""} | FAILING_PLUGIN)
-    assert said.startswith("1 This machine has an NVIDIA GPU, but JAX could not start it: driver")
+@pytest.mark.parametrize(("variables", "status"), [({}, 1), ({"JAXPT_PROCESSES": "2"}, 75)])
+def test_a_card_that_fails_to_start_stops_the_run_with_the_cause(tmp_path, variables, status):
+    said = opened(tmp_path, {"dev/nvidia0": ""} | FAILING_PLUGIN, **variables)
+    assert said.startswith(f"{status} This machine has an NVIDIA GPU, but JAX could not start it")
+    assert "driver too old" in said
+
+
+def test_joining_a_cluster_opens_no_device_before_its_share_of_memory_is_set():
+    script = (
+        "from jax._src import xla_bridge; from jaxpt.devices import cluster;"
+        "cluster.join(); print(xla_bridge.backends_are_initialized())"
+    )
+    (env,) = commands.cluster_environments(hosts=1)
+    assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"False"
 
 
 @pytest.mark.parametrize(
