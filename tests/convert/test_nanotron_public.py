@@ -11,6 +11,7 @@ from jaxpt.config.run import Config
 from jaxpt.convert.nanotron.conversion import convert_nanotron
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
+from tests import toy
 from tests.commands import jaxpt, public_data
 
 pytestmark = pytest.mark.peers
@@ -77,18 +78,19 @@ def test_smollm_has_its_published_size_and_rates(smollm):
 
 
 def test_smollm_takes_steps_on_five_datatrove_folders(smollm, tmp_path):
-    ids = load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode("Gallia est omnis divisa. " * 2000)
+    ids = load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode(" ".join(toy.documents(300)))
     for source in load(smollm).data.sources.values():
         (folder := tmp_path / source.path).mkdir(parents=True)
         np.array(ids[:5000], "<u2").tofile(folder / "000.ds")
         np.arange(500, 5001, 500).astype("<u8").tofile(folder / "000.ds.index")
         (folder / "000.ds.metadata").write_text("HuggingFaceTB/SmolLM2-135M|2\n5000\n5.0kT")
     small = ["train.batch_size=2", "data.seq_len=64", "train.steps=3"]
+    small += ["eval.at_start=true", "eval.holdout=0.1", "eval.max_tokens=128"]
 
     jaxpt("train", smollm, TOKENIZER, *small, cwd=tmp_path)
 
     metrics = (tmp_path / "runs/smollm-135M/metrics.jsonl").read_text()
-    lines = [json.loads(line) for line in metrics.splitlines()]
+    start, *lines = [json.loads(line) for line in metrics.splitlines()]
     assert [line["lr"] for line in lines] == pytest.approx([6e-7, 12e-7, 18e-7])
     assert lines[0]["loss"] == pytest.approx(math.log(49_152), abs=1)
-    assert lines[2]["loss"] < lines[0]["loss"]
+    assert lines[2]["eval_loss"] < start["eval_loss"]  # Batches differ by more than it learns.
