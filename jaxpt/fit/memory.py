@@ -49,7 +49,9 @@ def _weights_in_a_pass(work: Workload, layout: Layout, narrow: int) -> int:
         math.prod(w.shape) // _shards(w.axes, layout.mesh) for w in weights if not w.is_table
     )
     gathered = sum(tables) * (narrow + 4) + max(tables) * 4 * accumulates
-    return gathered + rest * (narrow + 4 + 4 * accumulates + 4 * slices)
+    # An accelerator multiplies by float32 weights where they lie. A CPU copies each layer's out.
+    is_copied = compute.dtype != "float32" or compute.kernel.chip.platform == "cpu"
+    return gathered + rest * (narrow * is_copied + 4 + 4 * accumulates + 4 * slices)
 
 
 def _activations(work: Workload, layout: Layout, narrow: int) -> int:
