@@ -109,11 +109,13 @@ def _experts_workspace(work: Workload, layout: Layout, narrow: int) -> int:
     if not (experts := network.config.experts):
         return 0
     layer = sum(math.prod(w.shape[1:]) for w in network.weights.values() if "N" in w.stack)
-    gathered = (mesh.fsdp * mesh.context > 1) * layer // mesh.tensor // mesh.expert * (narrow + 4)
+    held = layer // mesh.tensor // mesh.expert
+    gathered = (mesh.fsdp * mesh.context > 1) * held * (narrow + 4)
+    later_round = (mesh.expert > 1) * held * 4  # Its gradients, beside the sum so far.
     kernel, width = layout.compute.grouped.module, network.config.width
     tile, _ = kernel.tiling(received, experts.count // mesh.expert, mesh.expert > 1)
     copies = kernel.WHOLE_TILES * rows // tile * width * network.sizes["U"] // mesh.tensor
-    return gathered + 2 * rows * width * narrow + copies * 4
+    return gathered + later_round + 2 * rows * width * narrow + copies * 4
 
 
 def _shards(axes: str, mesh: MeshShape) -> int:
