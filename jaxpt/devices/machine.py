@@ -55,6 +55,7 @@ class Machine:
 
         `memory`, such as `12GiB`, stands in for the chip's own.
         """
+        jax.config.update("jax_platforms", "cpu")  # A run may be holding this machine's own.
         chips = {chip.name: chip for chip in CHIPS.values()}
         name = target.lower().replace("v5litepod", "v5e")
         found = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)-([1-9]\d*)", name)
@@ -97,7 +98,6 @@ def _described_devices(generation: str, grid: list[int], slices: int) -> Sequenc
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
     os.environ.update(offline | dict(os.environ))
-    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # It cannot hold these programs.
     options: dict[str, Any] = {"num_slices": slices}
     if generation == "v4":

@@ -64,7 +64,8 @@ def test_check_reports_the_run_as_json_and_makes_no_run_folder(config, tmp_path)
 
 
 def test_a_recipe_is_sized_without_its_data_but_a_mistyped_path_is_an_error(tmp_path):
-    result = commands.jaxpt("check", "llama-1b", "--target", "h100-8", cwd=tmp_path)
+    env = commands.environment(JAX_PLATFORMS="cuda")  # To open that would be an error.
+    result = commands.jaxpt("check", "llama-1b", "--target", "h100-8", cwd=tmp_path, env=env)
     assert re.search(r"memory .* \(estimate\)", result.stdout) and "at 40% MFU" in result.stdout
     assert "sized without its data" in result.stderr
 
