@@ -42,7 +42,8 @@ def sized(name, target, *overrides):
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_loads_and_its_step_traces(name):
     config, (vocab_size, parameters) = load_config(name), PUBLISHED[name]
-    work = workload(config, vocab_size)
+    # Splash takes over a minute to lay out the mask of a longer sequence.
+    work = workload(config, vocab_size).but({"data.seq_len": min(config.data.seq_len, 16_384)})
     network = work.network
     machine = Machine(CHIPS["TPU v5"], 8, devices=jax.devices())
     step = work.step(layouts(work, machine)[-1], machine)
