@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpt.corpus.prepared import FORMAT_VERSION, fingerprint_of, write_shard
-from jaxpt.data.synthetic import documents
+from jaxpt.corpus.shards import FORMAT_VERSION, fingerprint_of, write_shard
+from jaxpt.data.objectives import documents
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 

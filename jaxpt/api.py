@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 if TYPE_CHECKING:
     from jaxpt.config.run import Config
     from jaxpt.infer.model import Model
-    from jaxpt.job.callbacks import Callback
+    from jaxpt.job.plugins import Callback
     from jaxpt.tokenizer import Tokenizer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,11 +41,11 @@ def train(
 
 def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
-    from jaxpt.devices import runtime
+    from jaxpt.devices import machine
     from jaxpt.infer.model import Model
     from jaxpt.infer.stored import find_model
 
-    runtime.prepare_runtime()
+    machine.prepare_runtime()
     found = find_model(str(model), step)
     return Model.of(found.open(), found.predicts_first_token)
 
@@ -55,7 +55,7 @@ def register(kind: str, name: str) -> Callable[[F], F]:
     from typing import get_args
 
     from jaxpt.config import plugins
-    from jaxpt.config.schema import type_at
+    from jaxpt.config.run import type_at
 
     built_in = get_args(type_at(tuple(plugins.KEYS.get(kind, "").split("."))))
     return plugins.register(kind, name, taken=built_in)
@@ -70,8 +70,8 @@ def prepare(
 ) -> dict[str, int]:
     """Tokenize documents into a folder that a config can name as a source. Returns the counts."""
     from jaxpt.config.data import ReadOptions
-    from jaxpt.corpus.from_memory import prepare_texts
-    from jaxpt.corpus.prepared import counts_in
+    from jaxpt.corpus.prepare import prepare_texts
+    from jaxpt.corpus.shards import counts_in
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import Tokenizer, load_tokenizer
 

@@ -18,7 +18,7 @@ from pod_config import for_hosts, private_paths
 from ruamel.yaml import YAML
 
 from jaxpt.errors import RunError, Stop, UserError
-from jaxpt.system.redaction import without_secrets
+from jaxpt.system.console import without_secrets
 
 JOBSETS = "jobsets.jobset.x-k8s.io"
 NAME = r"[a-z0-9](?:[-.a-z0-9]*[a-z0-9])?"

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from pod_config import as_json
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from jaxpt.devices.topology import topology
+from jaxpt.devices.chips import topology
 from jaxpt.errors import UserError
-from jaxpt.system.redaction import without_secrets
+from jaxpt.system.console import without_secrets
 
 Manifest = dict[str, Any]
 

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from jaxpt.system.platforms import require_supported
+from jaxpt import require_supported
 from tests import commands
 
 PROJECT = tomllib.loads((commands.ROOT / "pyproject.toml").read_text())["project"]
@@ -69,7 +69,7 @@ def test_from_a_wheel_tiny_trains_in_any_folder_with_no_network(tmp_path):
             text=True,
         )
 
-    where = offline("-c", "from jaxpt.config.recipes import recipes; print(recipes()['tiny'])")
+    where = offline("-c", "from jaxpt.config.layers import recipes; print(recipes()['tiny'])")
     assert where.strip() == str(tmp_path / "site/jaxpt/configs/tiny.yaml")
     said = offline("-m", "jaxpt", "train", "tiny", "train.steps=2", "model.layers=1")
     assert said.startswith("Finished 2 steps in runs/tiny")

@@ -16,8 +16,7 @@ from pathlib import Path
 from sweeps import command
 
 import jaxpt
-from jaxpt.sizing.design import Design
-from jaxpt.sizing.shapes import ModelShape
+from jaxpt.sizing.design import Design, ModelShape
 
 
 def resized(config, times: float) -> dict[str, int]:

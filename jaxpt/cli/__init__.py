@@ -9,10 +9,9 @@ from typing import Annotated
 import typer
 
 from jaxpt import __version__
-from jaxpt.cli import configs, corpus, evaluate, models, plan, runs, speed, sweep
+from jaxpt.cli import configs, corpus, models, runs
 from jaxpt.errors import Stop, TransientError
-from jaxpt.system.console import adopt_warnings, log
-from jaxpt.system.library_errors import is_late_write, is_out_of_memory, is_transient
+from jaxpt.system.console import adopt_warnings, is_late_write, is_out_of_memory, is_transient, log
 
 app = typer.Typer(
     help="Pretrain a transformer: from a folder of text to transformers and llama.cpp.",
@@ -21,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (plan, runs, sweep, speed, evaluate, models, corpus, configs):
+for commands in (runs, configs, models, corpus):
     app.add_typer(commands.app)
 
 # Any other command may run beside a trainer, which holds the accelerator and most of its memory.

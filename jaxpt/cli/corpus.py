@@ -34,9 +34,9 @@ def tokenizer(
     max_bad: MaxBad = 0,
 ) -> None:
     """Train a tokenizer. It is a lossless sentencepiece BPE, from an even sample of the text."""
+    from jaxpt.corpus.documents import sample
+    from jaxpt.corpus.index import survey
     from jaxpt.corpus.listing import list_files
-    from jaxpt.corpus.sampling import sample
-    from jaxpt.corpus.survey import survey
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
 
@@ -71,15 +71,15 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
+    from jaxpt.corpus.index import survey
     from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare
-    from jaxpt.corpus.prepared import counts_in, open_prepared
+    from jaxpt.corpus.shards import counts_in, open_prepared
     from jaxpt.corpus.sources import check_unknown
-    from jaxpt.corpus.survey import survey
     from jaxpt.corpus.workers import dask_cluster, limit_encoder
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import load_tokenizer
-    from jaxpt.tokenizer.additions import with_tokens
+    from jaxpt.tokenizer.tokenizer import with_tokens
 
     if workers and scheduler:
         raise UserError("A Dask cluster has its own workers. Remove --workers or --scheduler.")

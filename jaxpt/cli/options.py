@@ -6,7 +6,7 @@ import orjson
 from typer import Argument, Option
 
 from jaxpt.errors import UserError
-from jaxpt.system.redaction import without_secrets
+from jaxpt.system.console import without_secrets
 
 if TYPE_CHECKING:
     from jaxpt.config.data import ReadOptions

@@ -1,5 +1,6 @@
 """The commands that start, check and look into runs."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -7,13 +8,15 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from typer import Option
 
 from jaxpt import api
 from jaxpt.cli.options import AsJson, ConfigName, Mfu, Overrides, Target, print_json
-from jaxpt.config.recipes import recipes
-from jaxpt.errors import UserError
-from jaxpt.system.console import log, printable, say
-from jaxpt.system.redaction import for_sharing
+from jaxpt.config.layers import recipes
+from jaxpt.errors import RunError, UserError
+from jaxpt.system.console import for_sharing, log, printable, say
+
+# MERGED cli.runs
 
 app = typer.Typer()
 
@@ -76,9 +79,8 @@ def check(
         raise UserError("--show-secrets applies to --json. Add that, or leave it out.")
     from jaxpt.corpus.listing import MissingSource
     from jaxpt.devices.machine import Machine
-    from jaxpt.job.describe import describe
     from jaxpt.job.plan import plan
-    from jaxpt.job.summary import at_mfu
+    from jaxpt.job.summary import at_mfu, describe
 
     if target:
         machine = Machine.named(target, compile=not estimate, memory=memory)
@@ -133,8 +135,7 @@ def report(
     ] = "step",
 ) -> None:
     """Compare runs on one HTML page. It has their curves, samples and config differences."""
-    from jaxpt.report.history import read_history
-    from jaxpt.report.page import render
+    from jaxpt.report import read_history, render
     from jaxpt.runs.status import find_runs, is_starting
     from jaxpt.system.files import locate, write_whole
 
@@ -153,3 +154,74 @@ def report(
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page.encode())
     log.info("Wrote %s.", out)
+
+
+# MERGED cli.sweep
+# The command that runs a grid of configs.
+
+
+@app.command()
+def sweep(
+    name: ConfigName,
+    over: Annotated[
+        list[str], typer.Option(metavar="KEY=A,B,...", help="A key and its values. Repeat it.")
+    ],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every combination, each in a folder within run_dir. Run it again to continue."""
+    from jaxpt.config.layers import folder_name, grid
+    from jaxpt.runs.status import Entry, as_text, ranking
+
+    configs = {}
+    for point in grid(over):
+        keys = [*(overrides or ()), *point]
+        config = api.load_config(name, keys)
+        folder = config.run_dir.rstrip("/")
+        own = {"run_dir": f"{folder}/{folder_name(point)}"}
+        if "://" in folder and not config.data.cache_dir:  # Or each run would have its own.
+            own["data.cache_dir"] = f"{folder}/cache"
+        keys += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
+        configs[point] = api.load_config(name, keys)
+    from jaxpt.devices import hosts
+    from jaxpt.job.train import run_sweep
+
+    with hosts.exiting_on_failure():
+        if not (runs := run_sweep(configs)):
+            return  # The first host reports.
+    entries = [Entry(dict(each.split("=", 1) for each in run["overrides"]), run) for run in runs]
+    print_json({"runs": runs}) if as_json else print(printable(as_text(ranking(entries))))
+    if not any(run["state"] == "finished" for run in runs):
+        raise RunError("Every run of the sweep has diverged. Try lower learning rates.")
+
+
+# MERGED cli.speed
+# The command that measures speed.
+
+
+@app.command()
+def bench(
+    name: ConfigName,
+    overrides: Overrides = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Time other layouts too, and print the best as overrides.")
+    ] = False,
+    seconds: Annotated[int, Option(min=0, help="How long to time a layout for.")] = 10,
+    document_length: Annotated[int, Option(min=1, max=10**9, help="The mean, in tokens.")] = 900,
+    vocab_size: Annotated[
+        int | None, Option(min=8, max=2**24, help="In place of the tokenizer's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the training loop on this machine. It also tests the kernels, and needs no data."""
+    config = api.load_config(name, overrides or ())
+    from jaxpt.devices import hosts
+    from jaxpt.devices.machine import Machine
+    from jaxpt.job.bench import open_bench
+    from jaxpt.job.summary import describe_bench
+
+    hosts.join()
+    with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:
+        found = benchmark.measure(tune=tune)
+    if hosts.is_first():
+        print_json(found) if as_json else print(printable(describe_bench(found)))

@@ -1,13 +1,18 @@
 """What is learned from: the tokenizer, the sources and how they become rows."""
 
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from jaxpt.config.amounts import Tokens
 from jaxpt.config.plugins import or_registered
-from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Whole
+from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Tokens, Whole
+
+# MERGED config.data
 
 Split = Literal["file", "blank_line", "line"]
 TextFormat = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv"]
@@ -146,3 +151,116 @@ class DataConfig(Section):
             if not any(stage.weights.values()):
                 raise ValueError(f"{where} gives every source weight 0. Give one a weight.")
         return stages
+
+
+# MERGED config.evaluation
+# What is measured during a run.
+
+
+class SetConfig(ReadOptions):
+    """Validation text, read as a source is. A bare path stands for `{path: PATH}`."""
+
+    path: Name
+    """A file, folder, glob or URL of text or of prepared tokens."""
+
+
+class EvalConfig(Section):
+    """Validation (held-out) loss, benchmarks and samples, during the run and at its end."""
+
+    every: Annotated[Count, MayChange.ON_RESUME] = 1000
+    """Steps between evaluations."""
+    at_start: Annotated[bool, MayChange.ON_RESUME] = False
+    """Also evaluate before step 1, as step 0: the baseline of a run that continues a model. A
+    branch has no step 1 of its own, and keeps its parent's figures."""
+    holdout: Share = 0.01
+    """The share of each source that is held out, up to about `max_tokens` as the run first reads
+    it. 0 turns the loss off."""
+    sets: Annotated[dict[str, SetConfig], MayChange.ON_RESUME] = Field(default={})
+    """Validation texts by name, each with a loss of its own. They are never trained on."""
+    max_tokens: Annotated[Count, MayChange.ON_RESUME] = 1_000_000
+    """About the most held-out tokens scored per source or set, in evenly spaced sequences."""
+    tasks: Annotated[tuple[Name, ...], MayChange.ON_RESUME] = ()
+    """Benchmarks: JSONL files of `{query, choices, gold}`, or lm-eval's names or task YAML."""
+    task_limit: Annotated[Count | None, MayChange.ON_RESUME] = None
+    """Score only the first so many items of each task. Default: all."""
+    prompts: Annotated[tuple[str, ...], MayChange.ON_RESUME] = ()
+    """Texts to continue, or with masks to fill, at each evaluation."""
+    sample_tokens: Annotated[Count, MayChange.ON_RESUME] = 64
+    """Length of each sample."""
+
+    @field_validator("sets", mode="before", json_schema_input_type=str | dict[str, Any])
+    @classmethod
+    def _have_names(cls, sets: Any) -> Any:
+        if isinstance(sets, list):
+            raise ValueError("give each set a name: {wiki: val_wiki.txt, code: val_code.jsonl}.")
+        return sets
+
+
+# MERGED config.timeline
+# The batch's shape at each step of a run. A stage may change its size, and a branch its length.
+
+
+class Shape(NamedTuple):
+    start_step: int
+    batch_size: int
+    seq_len: int
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+
+@dataclass(frozen=True)
+class Timeline:
+    shapes: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, data: DataConfig, batch_size: int, inherited: Sequence[Shape] = ()) -> Self:
+        """`inherited` has a branch's shapes so far, if it changed them."""
+        shapes = {
+            each.start_step: each for each in inherited or [Shape(1, batch_size, data.seq_len)]
+        }
+        for stage in data.stages:
+            if stage.batch_size and stage.start_step >= max(shapes):
+                shapes[stage.start_step] = Shape(stage.start_step, stage.batch_size, data.seq_len)
+        return cls(tuple(shapes.values()))
+
+    @classmethod
+    def constant(cls, batch_size: int, seq_len: int) -> Self:
+        return cls((Shape(1, batch_size, seq_len),))
+
+    def at(self, step: int) -> Shape:
+        return self.shapes[self._number_at(step)]
+
+    def rows(self, steps: int) -> int:
+        """In all of the first `steps` steps."""
+        shape, (rows, _) = self.at(steps), self._before[self._number_at(steps)]
+        return rows + (steps + 1 - shape.start_step) * shape.batch_size
+
+    def tokens(self, steps: int) -> int:
+        shape, (_, tokens) = self.at(steps), self._before[self._number_at(steps)]
+        return tokens + (steps + 1 - shape.start_step) * shape.tokens
+
+    def _number_at(self, step: int) -> int:
+        return bisect_right(self.shapes, max(step, 1), key=lambda shape: shape.start_step) - 1
+
+    @cached_property
+    def _before(self) -> list[tuple[int, int]]:
+        """The rows and the tokens before each shape."""
+        sums = [(0, 0)]
+        for shape, later in pairwise(self.shapes):
+            (rows, tokens), steps = sums[-1], later.start_step - shape.start_step
+            sums.append((rows + steps * shape.batch_size, tokens + steps * shape.tokens))
+        return sums
+
+    def spans(self, steps: int) -> Iterator[tuple[Shape, int]]:
+        """Each shape of the first `steps` steps, and how many of them have it."""
+        ends = [*(each.start_step for each in self.shapes[1:]), steps + 1]
+        for shape, end in zip(self.shapes, ends, strict=True):
+            if shape.start_step <= steps:
+                yield shape, min(end, steps + 1) - shape.start_step
+
+    def steps_within(self, tokens: int) -> int:
+        """The most steps that take no more than so many tokens."""
+        shape = [each for each in self.shapes if self.tokens(each.start_step - 1) <= tokens][-1]
+        return shape.start_step - 1 + (tokens - self.tokens(shape.start_step - 1)) // shape.tokens

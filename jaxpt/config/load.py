@@ -9,17 +9,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxpt.config import plugins, sanity_checks
-from jaxpt.config.draft import Draft
-from jaxpt.config.inherit import (
+from jaxpt.config import errors, plugins
+from jaxpt.config.errors import describe
+from jaxpt.config.layers import (
+    Draft,
     Sections,
+    apply_file,
+    apply_overrides,
     derive_again,
     inherit,
     keep_balance,
+    settings_in,
     stretch_parents_context,
 )
-from jaxpt.config.layers import apply_file, apply_overrides, settings_in
-from jaxpt.config.mistakes import describe
 from jaxpt.config.run import Config
 from jaxpt.config.section import Section
 from jaxpt.errors import UserError
@@ -117,7 +119,7 @@ def _finish(
     # A run's config.yaml was checked when the run began, and must open whatever came since.
     is_as_stored = draft.stored and draft.stored == draft.config()
     if not is_as_stored:
-        if (variables := list(sanity_checks.unexpanded_variables(draft))) and not earlier.own:
+        if (variables := list(errors.unexpanded_variables(draft))) and not earlier.own:
             raise UserError("\n".join(mistakes + variables))
         _require_one_origin(draft, earlier)
     derive_again(draft, earlier.latest)
@@ -131,14 +133,14 @@ def _finish(
     except ValidationError as error:
         raise UserError("\n".join(mistakes + describe(error, draft))) from None
     if not is_as_stored:
-        config = sanity_checks.with_room_to_learn(config, earlier.latest)
-    lost = [] if is_as_stored else list(sanity_checks.ineffective(config, draft))
+        config = errors.with_room_to_learn(config, earlier.latest)
+    lost = [] if is_as_stored else list(errors.ineffective(config, draft))
     if lost and not earlier.own:
         mistakes += lost
     if mistakes:
         raise UserError("\n".join(mistakes))
     if not is_as_stored:
-        _warn(config.run_dir, *lost, *sanity_checks.cut_short(config))
+        _warn(config.run_dir, *lost, *errors.cut_short(config))
     return config
 
 

@@ -1,19 +1,18 @@
 """The function that is learned: one transformer, and the families that are presets of it."""
 
+from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from jaxpt.config.experts import ExpertsConfig
-from jaxpt.config.pattern import LayerConfig, LayerSpec, shortest_pattern
 from jaxpt.config.plugins import only_registered, or_registered
-from jaxpt.config.rotary import RopeScaling
 from jaxpt.config.section import (
     DERIVED,
     Count,
     MayChange,
     Name,
+    NonNegative,
     Positive,
     Section,
     Share,
@@ -22,6 +21,162 @@ from jaxpt.config.section import (
     expects,
 )
 from jaxpt.families import FAMILIES
+
+# MERGED config.rotary
+# The ways to stretch rotary positions over a longer context.
+
+# The keys that each type has beside `factor`, with their defaults.
+SCALING_KEYS: dict[str, dict[str, Any]] = {
+    "llama3": {"original_max_positions": 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": {
+        "original_max_positions": 8192,
+        "beta_slow": 1.0,
+        "beta_fast": 32.0,
+        "attention_factor": None,
+    },
+    "linear": {},
+}
+
+
+class RopeScaling(Section):
+    """Slower rotary frequencies, for a longer context."""
+
+    type: Literal["llama3", "yarn", "linear"] = "llama3"
+    """`linear` slows every frequency, and the other two only the slow ones."""
+    factor: Positive
+    """How much the slowest frequencies are slowed."""
+    original_max_positions: Count | None = None
+    """The context length before stretching, for `llama3` and `yarn`. Default: that of
+    `init_from` or `branch_from`, or else 8192."""
+    low_freq_factor: Positive | None = None
+    """`llama3` divides by `factor` each frequency with fewer rotations than this in the original
+    context. Default: 1."""
+    high_freq_factor: Positive | None = None
+    """`llama3` leaves unscaled each frequency with more rotations than this. Default: 4."""
+    beta_slow: Positive | None = None
+    """`yarn` divides by `factor` each frequency with fewer rotations than this. Default: 1."""
+    beta_fast: Positive | None = None
+    """`yarn` leaves unscaled each frequency with more rotations than this. Default: 32."""
+    attention_factor: Positive | None = None
+    """`yarn` multiplies queries and keys by this. Default: 1 + ln(`factor`) / 10."""
+
+    @field_validator(*{key for keys in SCALING_KEYS.values() for key in keys})
+    @classmethod
+    def _belong_to_the_type(cls, value: Any, info: ValidationInfo) -> Any:
+        if not (kind := info.data.get("type")):
+            return None
+        key = str(info.field_name)
+        if value is not None and key not in SCALING_KEYS[kind]:
+            raise ValueError(f"{kind} scaling has no such key. Remove it, or change the type.")
+        return SCALING_KEYS[kind].get(key) if value is None else value
+
+    @field_validator("high_freq_factor", "beta_fast")
+    @classmethod
+    def _is_above_the_low_one(cls, high: float | None, info: ValidationInfo) -> float | None:
+        other = "beta_slow" if info.field_name == "beta_fast" else "low_freq_factor"
+        if high and high <= (low := info.data.get(other) or 0):
+            raise ValueError(f"{high} must be above {other} ({low}).")
+        return high
+
+
+# MERGED config.experts
+# A mixture of experts, in place of a layer's one feed-forward.
+
+
+class ExpertsConfig(Section):
+    """A mixture of experts. A router sends each token to a few of them, and none is dropped."""
+
+    count: Count
+    """Experts in a layer."""
+    active: Count
+    """Experts that each token goes to: the k of top-k."""
+    mlp_width: Count | None = None
+    """Feed-forward width of one expert. Default: `model.mlp_width`."""
+    renormalize: bool = True
+    """Scale the chosen experts' probabilities so that they sum to 1."""
+    shared_width: Whole = 0
+    """Feed-forward width of a shared expert, which every token goes to as well. 0 is none."""
+    shared_gate: bool = False
+    """Multiply the shared expert's output by a learned sigmoid of the token."""
+    balance: NonNegative = 0.2
+    """Weight of the load-balancing loss, which is a mean over sequences and layers and is 1 at even
+    loads. Past 20 layers, the default is 0.01 for each."""
+    z_loss: NonNegative = 0.0
+    """Weight of the router z-loss: the squared log-normaliser of its logits. 1e-3 is usual."""
+
+    @field_validator("active")
+    @classmethod
+    def _are_among_the_experts(cls, active: int, info: ValidationInfo) -> int:
+        if active > (count := info.data.get("count", active)):
+            raise ValueError(f"{active} is more than the {count} experts. Use at most {count}.")
+        return active
+
+    @field_validator("renormalize")
+    @classmethod
+    def _leaves_the_router_a_gradient(cls, renormalize: bool, info: ValidationInfo) -> bool:
+        if renormalize and info.data.get("active") == 1:
+            raise ValueError(
+                "one active expert would always get a weight of 1, so the router could not learn. "
+                "Set this to false, or raise active."
+            )
+        return renormalize
+
+    @field_validator("shared_gate")
+    @classmethod
+    def _has_an_expert_to_gate(cls, gate: bool, info: ValidationInfo) -> bool:
+        if gate and info.data.get("shared_width") == 0:
+            raise ValueError("there is no shared expert. Set shared_width, or remove this key.")
+        return gate
+
+
+# MERGED config.pattern
+# What may differ from one layer to the next.
+
+T = TypeVar("T")
+Inherit = Literal["inherit"]
+
+
+_Switch = Annotated[Inherit | None, expects("inherit (for the model's) or null (for none)")]
+
+
+class LayerConfig(Section):
+    """One layer of the pattern. `inherit` takes the model's key of that name."""
+
+    window: Annotated[
+        Count | Inherit | None, expects("a positive whole number, inherit or null")
+    ] = "inherit"
+    """Its sliding window. null sees the whole document."""
+    rope_theta: Annotated[
+        Positive | Inherit | None, expects("a positive number, inherit or null")
+    ] = "inherit"
+    """Its rotary base. null leaves rotary positions out (NoPE)."""
+    rope_scaling: _Switch = "inherit"
+    """null leaves its rotary frequencies unscaled."""
+    experts: _Switch = "inherit"
+    """null gives it one dense feed-forward, of `model.mlp_width`."""
+
+
+class LayerSpec(NamedTuple):
+    """A layer's settings, with the model's filled in."""
+
+    window: int | None
+    rope_theta: float | None
+    rope_scaling: RopeScaling | None
+    experts: ExpertsConfig | None
+
+
+def shortest_pattern(layers: Sequence[T]) -> list[T]:
+    """The fewest layers that give all of these when they are repeated a whole number of times."""
+    starts = (list(layers[:n]) for n in range(1, len(layers) + 1) if len(layers) % n == 0)
+    return next(start for start in starts if start * (len(layers) // len(start)) == list(layers))
+
+
+def is_nth(layer: int, interval: int | None) -> bool:
+    """Whether a layer, counted from 0, is the last of every `interval`."""
+    return interval is not None and (layer + 1) % interval == 0
+
+
+# MERGED config.model
 
 MAX_LAYERS = 10_000
 

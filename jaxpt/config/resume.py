@@ -11,8 +11,8 @@ from jaxpt.config.data import DataConfig
 from jaxpt.config.run import Config
 from jaxpt.config.section import MayChange, Section
 from jaxpt.config.yaml_file import to_yaml
+from jaxpt.system.console import without_secrets
 from jaxpt.system.files import locate
-from jaxpt.system.redaction import without_secrets
 
 Weights = dict[str, float]
 

@@ -1,24 +1,28 @@
 """The whole config of a run, and the rules that span its sections."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
-from jaxpt.config.compute import ComputeConfig, MeshConfig
-from jaxpt.config.data import DataConfig, TokenizerConfig
-from jaxpt.config.evaluation import EvalConfig
+from jaxpt.config.data import DataConfig, EvalConfig, TokenizerConfig
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.section import MayChange, Name, Section, Whole
 from jaxpt.config.training import (
     CheckpointConfig,
+    ComputeConfig,
     LogConfig,
+    MeshConfig,
     OptimizerConfig,
     ScheduleConfig,
     SpikeConfig,
     TrainConfig,
     WatchdogConfig,
 )
+from jaxpt.config.yaml_file import Key
+
+# MERGED config.run
 
 
 def _mistake(key: str, message: str) -> PydanticCustomError:
@@ -121,3 +125,35 @@ class Config(Section):
         if steps and schedule.decay_length(steps) > (end := schedule.end(steps)):
             raise _mistake("decay_steps", f"the decay ends at step {end}. Use at most {end}.")
         return schedule
+
+
+# MERGED config.schema
+# What the schema expects at a key.
+
+SOURCES = ("data", "sources")
+CORPORA = (SOURCES, ("eval", "sets"))
+"""The keys that hold corpora by name, where a bare path will do for one."""
+
+
+def type_at(key: Key) -> Any:
+    """The type of a key's value, leaving null aside. None if there is no such key."""
+    kind: Any = Config
+    for name in key:
+        if get_origin(kind) in (dict, tuple):  # `name` is a source's name, or an index.
+            kind = get_args(kind)[1 if get_origin(kind) is dict else 0]
+        else:
+            field = getattr(kind, "model_fields", {}).get(name)
+            kind = field and field.annotation
+        while type(None) in get_args(kind) or get_origin(kind) is Annotated:
+            kind = get_args(kind)[0]
+    return kind
+
+
+def fields_at(key: Key) -> dict[str, FieldInfo]:
+    """The keys of the section at `key`. Anything else has none."""
+    return getattr(type_at(key), "model_fields", {})
+
+
+def is_text(key: Key) -> bool:
+    """Whether a lone value here is a name, a path or a prompt, even if it looks like a number."""
+    return type_at(key) is str or key in (("extends",), *CORPORA) or key[:-1] in CORPORA

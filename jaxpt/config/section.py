@@ -1,6 +1,8 @@
 """What every block of the config has in common."""
 
+import re
 from contextlib import suppress
+from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -9,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     WrapValidator,
@@ -16,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 from pydantic.fields import FieldInfo
+
+# MERGED config.section
 
 
 class MayChange(Enum):
@@ -110,3 +115,46 @@ def divisors(number: int) -> str:
     """The divisors of a number, as a message lists them."""
     low = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return ", ".join(map(str, sorted({*low, *(number // n for n in low)})))
+
+
+# MERGED config.amounts
+# Amounts as people write them: 10B tokens, or 1% of the steps.
+
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+_NUMBER = r"(\d[\d_]{0,24}\.?\d*|\.\d+)(?:E\+?\d{1,2})?"
+
+
+def _count_of_tokens(value: Any) -> Any:
+    if found := re.fullmatch(rf"({_NUMBER}) ?([KMBGT]?)", str(value).upper()):
+        with suppress(ArithmeticError):
+            if (count := Decimal(found[1]) * _UNITS[found[3]]) == int(count):
+                return int(count)
+    raise ValueError(f"expected a number of tokens, such as 300M or 10B, not {value!r:.40}.")
+
+
+def _or_per_cent(kind: Any) -> WrapValidator:
+    plain = TypeAdapter(kind)
+
+    def read(value: Any, _: Any) -> Any:
+        if not str(value).endswith("%"):
+            return plain.validate_python(value)
+        if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?%", value)) or float(found[1]) > 100:
+            raise ValueError(f"expected a share of the steps from 0% to 100%, not {value!r:.40}.")
+        return f"{float(found[1]):g}%"
+
+    return WrapValidator(read)
+
+
+Tokens = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_count_of_tokens)]
+PerCent = Annotated[str, Field(pattern="%$", title="N%")]
+Steps = Annotated[Count | PerCent, _or_per_cent(Count)]
+StepsOrAuto = Annotated[Whole | PerCent | Literal["auto"], _or_per_cent(WholeOrAuto)]
+
+
+def steps_in(amount: int | str, steps: int) -> int:
+    """A number of steps as it is, or that per cent of `steps`. Only 0% gives none."""
+    if isinstance(amount, int):
+        return amount
+    share = float(amount.removesuffix("%")) / 100
+    return max(round(share * steps), int(share > 0))

@@ -12,19 +12,17 @@ import xxhash
 from upath import UPath
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert import huggingface, llama_cpp, safetensors_files
-from jaxpt.convert.huggingface_config import config_obstacles
-from jaxpt.convert.huggingface_tokenizer import exported_config, tokenizer_obstacles
-from jaxpt.convert.pretrained import Pretrained
-from jaxpt.convert.safetensors_files import WEIGHTS_FILE
-from jaxpt.convert.tensors import DTYPES
+from jaxpt.convert import gguf, hf_weights
+from jaxpt.convert.hf_config import config_obstacles
+from jaxpt.convert.hf_tokenizer import exported_config, tokenizer_obstacles
+from jaxpt.convert.hf_weights import DTYPES, WEIGHTS_FILE, Pretrained
 from jaxpt.errors import RunError, UserError
 from jaxpt.families import FAMILIES
 from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
+from jaxpt.tokenizer.huggingface import CONFIG, SETTINGS, find_files
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
-from jaxpt.tokenizer.transformers_files import CONFIG, SETTINGS, find_files
 
 _PARTIAL = ".jaxpt-partial-"
 _RECORD = "jaxpt_export.json"  # Which model and step a folder holds, and a hash of each small file.
@@ -42,7 +40,7 @@ def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str
         why = f"transformers takes its tokenizer only with a {other.family}, not a {config.family}"
         found["hf"] = [f"{why}, and {each}" for each in config_obstacles(other)]
     if FAMILIES[config.family].gguf:
-        found["gguf"] = either or llama_cpp.obstacles(config, tokenizer)
+        found["gguf"] = either or gguf.obstacles(config, tokenizer)
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}
 
 
@@ -60,21 +58,21 @@ def export(model: Pretrained, format: str, out: UPath, dtype: str) -> None:
 
 
 def _export_file(model: Pretrained, out: UPath, dtype: str) -> None:
-    if out.exists() and not (out.is_file() and llama_cpp.is_export(out)):
+    if out.exists() and not (out.is_file() and gguf.is_export(out)):
         raise UserError(f"{out}: exists, and is not a GGUF export. Give --out a new file name.")
     with _staging(out.parent) as staged:
-        llama_cpp.write_gguf(model, staged / out.name, dtype)
+        gguf.write_gguf(model, staged / out.name, dtype)
         _move(staged / out.name, out)
 
 
 def _export_folder(model: Pretrained, out: UPath, dtype: str) -> None:
     taken = out.is_file() or (out.exists() and any(_PARTIAL not in p.name for p in out.iterdir()))
-    if taken and not safetensors_files.is_export(out / WEIGHTS_FILE):
+    if taken and not hf_weights.is_export(out / WEIGHTS_FILE):
         raise UserError(
             f"{out}: exists, and is not an hf export. Give --out a new or empty folder."
         )
     with _staging(out) as staged:
-        huggingface.write_model(model, folder := files.locate(staged), dtype)
+        hf_weights.write_model(model, folder := files.locate(staged), dtype)
         hashes = {name: _hash(path) for name, path in find_files(folder).items()}
         files.write_json(folder / _RECORD, {"model": Path(model.name).name, "files": hashes})
         if taken:

@@ -7,20 +7,165 @@ import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from glob import has_magic
+from os.path import commonprefix
 from pathlib import Path
-from posixpath import basename
+from posixpath import basename, dirname
 from typing import Any
 
 from upath import UPath
 
-from jaxpt.corpus import clutter
-from jaxpt.corpus.inputs import TOKEN_SUFFIXES, Input, Listing
-from jaxpt.corpus.splits import held_out
+from jaxpt.corpus.files import (
+    MANIFEST,
+    OTHER_SUFFIXES,
+    PROSE_SUFFIXES,
+    REJECTED,
+    TOKEN_SUFFIXES,
+    UNFINISHED,
+    Input,
+    Listing,
+    Rules,
+)
 from jaxpt.errors import UserError
-from jaxpt.system.console import log
-from jaxpt.system.files import is_local, locate, read_json
-from jaxpt.system.library_errors import is_transient
-from jaxpt.system.redaction import without_secrets
+from jaxpt.system.console import is_transient, log, without_secrets
+from jaxpt.system.files import is_local, locate, read_json, read_text
+from jaxpt.tokenizer.tokenizer import ROLES_FILE
+
+# MERGED corpus.clutter
+# What lies in a folder beside a corpus, and is not part of it.
+
+# Where a name could also be a document's (license_to_kill.txt), only capitals count.
+_NAMES = re.compile(
+    r"""
+    \..*                                                        # Hidden, as macOS's ._a.txt is.
+    # Notes on the corpus.
+    | (?i: (readme|licen[cs]e) (\.\w+)? )
+    | (?i: readme [-_.] [a-z]{2} ([-_][a-z]{2,4})? \. (md|txt|rst) )
+    | (?i: licen[cs]e [-_.] (apache|bsd|cc|gpl|mit) ([-_.].*)? )
+    | (README|LICEN[CS]E|COPYING) [-_. ] (?! .*\.(jsonl?|parquet|arrow|csv) ) .*
+    | (COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING|CODE_OF_CONDUCT) (\.(md|txt|rst))?
+    | (?i: ((.*[-_.])? (md5|sha\d+)sums? | b2sums | checksums) (\.txt)? )
+    # Left by Spark, Hadoop, datasets and Kaggle.
+    | (?i: _success (\.\w+)? ) | _(common_)?metadata | _(committed|started)_.* | _temporary
+    | _delta_log | _spark_metadata | .*_\$folder\$
+    | (?i: dataset_infos? | dataset_dict | dataset-metadata | croissant ) \.json
+    | cache-[0-9a-f]{16} .* \.arrow
+    # Left by systems and editors.
+    | __MACOSX | __pycache__ | node_modules | @eaDir | lost\+found | \$RECYCLE\.BIN | Icon\r
+    | System\ Volume\ Information | Thumbs\.db | desktop\.ini | ~\$.* | .*~ | \#.*\#
+    # Tokenizers and models.
+    | (tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json | merges\.txt
+    | .*\.gguf
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_COMPILED = re.compile(r".*-[0-9a-f]{64}-(cache|atime)")
+_RUN = {"run.json", "config.yaml", "metrics.jsonl", "checkpoints", "tokenizer"}
+_OPTIONAL = {"log.txt", "tensorboard", "wandb", "profile"}
+
+
+def among(folder: UPath, names: Collection[str]) -> set[str]:
+    """The entries of a folder that are not to be read."""
+    found = set(filter(_NAMES.fullmatch, names)) | own_files(names)
+    if "dataset_info.json" in names:
+        found.add("state.json")
+    # The Hub's cache has each file among `blobs`, and again in a snapshot of each revision.
+    if "snapshots" in names and ("blobs" in names or "refs" in names):
+        found |= set(names) - {"snapshots"}
+    if folder.name == "snapshots" and (main := folder.parent / "refs" / "main").is_file():
+        found |= set(names) - {read_text(main).strip()}
+    return found
+
+
+def own_files(names: Collection[str]) -> set[str]:
+    """The files of a run that was started in its corpus's own folder."""
+    return _RUN | _OPTIONAL if _is_run(names) else set()
+
+
+def is_tokens(names: Collection[str]) -> bool:
+    return UNFINISHED in names or (MANIFEST in names and REJECTED in names)
+
+
+def is_output(names: Collection[str]) -> bool:
+    """Whether these are the entries of a run, a model, a tokenizer, tokens or programs."""
+    model = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+    compiled = any(map(_COMPILED.fullmatch, names))
+    return is_tokens(names) or model or compiled or ROLES_FILE in names or _is_run(names)
+
+
+def is_other_folder(names: Collection[str]) -> bool:
+    """Whether they are those of an output, a Python environment or some program's cache."""
+    return is_output(names) or not {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}.isdisjoint(names)
+
+
+def _is_run(names: Collection[str]) -> bool:
+    return "run.json" in names and len(_RUN.intersection(names)) > 1
+
+
+# MERGED corpus.splits
+# Which files are a dataset's validation and test splits, going by their names.
+
+_SPLIT = re.compile(
+    r"(?<![^-_./= ])"
+    r"(?: (?P<train>train(?:ing)?) | val(?:id|idation)? | dev | test(?:ing)? | eval(?:uation)?"
+    r"  | holdout | held-?out )"
+    r"(?P<kind> (?:[-_][a-z]+)* )"  # As in test_sft.
+    r"(?: (?P<shard>-\d{5}-of-\d{5}) | (?=[-_]?\d | [./] | $) )",
+    re.VERBOSE,
+)
+_WORD = r"(?:val(?:id|idation)?|dev|test|eval|holdout|held-?out)"
+_ALONE = re.compile(rf"{_WORD}(?:[-_]?(?:set|data|split))?(?:[-_.]?\d+(?:-of-.*)?)?")
+_AFTER_A_NAME = re.compile(rf"(.+)[-_.]{_WORD}")
+_FOLDER = re.compile(r"(?:^|/)(?:split=)?(?:val(?:id|idation)?|test|holdout|held-?out)/")
+_NO_DATA = OTHER_SUFFIXES - {".idx", *TOKEN_SUFFIXES}  # A train.py and a test.py are no splits.
+
+
+def held_out(files: Sequence[Input]) -> set[str]:
+    """The names of the files that are held out from the others. None is, if it has no others."""
+    data = [file for file in files if file.suffix not in _NO_DATA]
+    prose = [file.name for file in data if file.suffix in PROSE_SUFFIXES]
+    plain = [file for file in data if file.suffix not in PROSE_SUFFIXES]
+    # Of prose, only the folder can name a split.
+    found = beside_training([*(file.name for file in plain), *(f"{dirname(n)}/" for n in prose)])
+    held = {name for name in prose if f"{dirname(name)}/" in found}
+    held |= {file.name for file in plain if file.name in found}
+    stems = {file.stem.lower() for file in plain}
+    root = commonprefix([file.name for file in data]).rfind("/") + 1  # noqa: RUF071
+    held |= {file.name for file in plain if _says_so(file.stem.lower(), root, stems)}
+    return held if len(held) < len({file.name for file in data}) else set()
+
+
+def _says_so(stem: str, root: int, stems: set[str]) -> bool:
+    """As `test`, `test/a`, and `corpus_test` beside `corpus` do. Folders count from `root` on."""
+    twin = _AFTER_A_NAME.fullmatch(stem)
+    is_alone = _ALONE.fullmatch(stem.rpartition("/")[2])
+    return bool(is_alone or _FOLDER.search(stem[root:]) or (twin and twin[1] in stems))
+
+
+def beside_training(names: Sequence[str]) -> set[str]:
+    """The names that are as a training file's is, but for the word for the split.
+
+    So `wiki.test.raw` is held out beside `wiki.train.raw`, and `val.jsonl` beside `train/`, but
+    not `test_pilot.txt` beside `train_robbery.txt`.
+    """
+    marks = [(name, found) for name in names for found in _SPLIT.finditer(name.lower())]
+    training = {next(_places(found)) for _, found in marks if found["train"]}
+    sharded = any(found["train"] and found["shard"] for _, found in marks)
+    return {
+        name
+        for name, found in marks
+        if not found["train"]
+        and ((sharded and found["shard"]) or not training.isdisjoint(_places(found)))
+    }
+
+
+def _places(found: re.Match[str]) -> Iterator[tuple[str, str]]:
+    """What comes before and after the word: as it is, and as `train` is beside `test_hard`."""
+    before = found.string[: found.start()]
+    yield before, found["kind"]
+    yield before, ""
+
+
+# MERGED corpus.listing
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 _SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/.]*([^/]*)")
@@ -84,10 +229,10 @@ class Finder:
         real = str(folder.resolve())
         again = real in self._entered or any(f"{way}/".startswith(f"{real}/") for way in above)
         self._entered.add(real)
-        return bool(above) and (clutter.is_other_folder(names) or (again and folder.is_symlink()))
+        return bool(above) and (is_other_folder(names) or (again and folder.is_symlink()))
 
     def clutter(self, folder: UPath, names: Collection[str]) -> set[str]:
-        return clutter.among(folder, names)
+        return among(folder, names)
 
     def _matches(self, given: str) -> Iterator[Input]:
         root = locate(given)
@@ -121,7 +266,7 @@ class Finder:
             entries = _entries(folder)
         except PermissionError:
             raise UserError(f"{shown}: may not be read. Allow that, or move it away.") from None
-        if clutter.is_tokens(entries) or self.passes_over(folder, entries, above):
+        if is_tokens(entries) or self.passes_over(folder, entries, above):
             self.skipped.append(f"{shown}/")
             return
         unwanted, above = self.clutter(folder, entries), (*above, str(folder.resolve()))
@@ -161,7 +306,7 @@ def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:
             yield from [] if rest else [child]
         elif part == "**" and entry.get("islink"):
             continue
-        elif _may_enter(child) and not clutter.is_output(_entries(child)):
+        elif _may_enter(child) and not is_output(_entries(child)):
             yield from _expand(child, parts if part == "**" else rest)
 
 
@@ -258,3 +403,41 @@ def _standard_library(given: str) -> Iterator[Input]:
             if name.endswith(".py"):
                 path = UPath(folder, name)
                 yield Input(str(path), path, path.stat().st_size, chosen=True)
+
+
+# MERGED corpus.older_listings
+# Which files a stored run's source stands for. It must keep its batches, so this is fixed.
+
+_NOT_CORPUS = re.compile(r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I)
+_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
+
+
+def list_as_before(path: str, rules: Rules) -> Listing:
+    finder = _Finder() if rules.lists_every_file else Finder()
+    files = finder.files(path)
+    if not rules.lists_every_file:
+        data = [file for file in files if file.named_format or file.suffix in _DATA_SUFFIXES]
+        held = beside_training([file.name for file in data])
+        files = [file for file in files if file.chosen or file.name not in held]
+        files = each_once(files, finder.skipped)
+    if splits := sorted(held_out(files)):
+        log.warning(
+            "this run began with the held-out split %s among its training text, and keeps its "
+            "batches. No score on that split is fair. A new run leaves it out.",
+            splits[0],
+        )
+    return Listing(path, [file._replace(rules=rules) for file in files], finder.skipped)
+
+
+class _Finder(Finder):
+    """It passes over jaxpt's own output too, since no run could start with that in its corpus."""
+
+    def glob(self, pattern: UPath) -> list[str]:
+        found = sorted(pattern.fs.glob(pattern.path))
+        return [name for name in found if not basename(name).startswith(".")]
+
+    def passes_over(self, folder: UPath, names: Collection[str], above: tuple[str, ...]) -> bool:
+        return str(folder.resolve()) in above or (bool(above) and is_output(names))
+
+    def clutter(self, folder: UPath, names: Collection[str]) -> set[str]:
+        return set(filter(_NOT_CORPUS.fullmatch, names)) | own_files(names)

@@ -1,18 +1,257 @@
 """A source's tokens as one stream, over any number of local or remote shards."""
 
+import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from upath import UPath
 
-from jaxpt.corpus.ranges import Folder, Range
-from jaxpt.corpus.stretches import Stretches
-from jaxpt.errors import UserError
-from jaxpt.system.files import is_local
+from jaxpt.errors import TransientError, UserError
+from jaxpt.system.files import in_cloud_storage, is_local
+
+# MERGED corpus.ranges
+# Reading byte ranges of token files: one at a time from a disk, and many at once from a bucket.
+
+_RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
+
+_Fetched = dict[tuple["Folder", str], list[tuple[int, bytes]]]
+_fetched: ContextVar[_Fetched] = ContextVar("fetched")
+
+
+class Folder:
+    """Reads byte ranges of the files in a folder, and keeps none of them open."""
+
+    def __init__(self, path: UPath):
+        self.path = path
+        self._local = str(path.absolute()) if is_local(path) else None
+        self.remote = not self._local
+        self.prefix = f"{path.path.rstrip('/')}/"
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The size of each file, by name."""
+        if self._local:
+            files = filter(os.DirEntry.is_file, os.scandir(self._local))
+            return {file.name: file.stat().st_size for file in files}
+        self.path.fs.invalidate_cache(self.path.path)  # Other processes may have written here.
+        entries = self.path.fs.ls(self.path.path, detail=True)
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+
+    def sizes_by(self, prefixes: Collection[str]) -> dict[str, int]:
+        """At least those whose names have these prefixes. A bucket lists 1,000 names a request."""
+        bucket: Any = self.path.fs
+        return bucket.sizes_in(self.prefix, prefixes) if in_cloud_storage(self.path) else self.sizes
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        if start == stop:
+            return b""
+        try:
+            content = self._read(name, start, stop)
+        except FileNotFoundError:  # A restart makes it again, or says that it cannot.
+            raise TransientError(f"{self.path / name}: is gone. {_RESTORE}") from None
+        except PermissionError:
+            raise UserError(f"{self.path / name}: may not be read. {_RESTORE}") from None
+        if len(content) != stop - start:
+            raise UserError(f"{self.path / name}: ends before byte {stop:,}. {_RESTORE}")
+        return content
+
+    def _read(self, name: str, start: int, stop: int) -> bytes:
+        if self._local:
+            # With more shards than may be open at once, this beats mapping them anew each time.
+            descriptor = os.open(f"{self._local}/{name}", os.O_RDONLY)
+            try:
+                return os.pread(descriptor, stop - start, start)
+            finally:
+                os.close(descriptor)
+        for at, content in _fetched.get({}).get((self, name), ()):
+            if at <= start and stop <= at + len(content):
+                return content[start - at : stop - at]
+        return self.path.fs.cat_file(self.prefix + name, start=start, end=stop)
+
+
+class Range(NamedTuple):
+    folder: Folder
+    name: str
+    start: int
+    stop: int
+
+
+@contextmanager
+def prefetched(ranges: Iterable[Range]) -> Iterator[None]:
+    """Fetch remote ranges side by side. Within the block, this thread reads them from memory."""
+    by_folder: dict[Folder, list[Range]] = defaultdict(list)
+    for each in dict.fromkeys(ranges):
+        by_folder[each.folder].append(each)
+    by_system: dict[Any, list[Range]] = defaultdict(list)
+    for folder, wanted in by_folder.items():
+        by_system[folder.path.fs] += wanted
+    fetched: _Fetched = defaultdict(list)
+    for system, wanted in by_system.items():
+        paths = [each.folder.prefix + each.name for each in wanted]
+        _, _, starts, stops = map(list, zip(*wanted, strict=True))
+        read = system.read_ranges if in_cloud_storage(wanted[0].folder.path) else system.cat_ranges
+        for each, content in zip(wanted, read(paths, starts, stops), strict=True):
+            if not isinstance(content, BaseException):
+                fetched[each.folder, each.name].append((each.start, content))
+            elif not isinstance(content, OSError):  # `Folder.read` meets that again, and names it.
+                raise content
+    token = _fetched.set(fetched)
+    try:
+        yield
+    finally:
+        _fetched.reset(token)
+
+
+# MERGED corpus.stretches
+# Stretches: a text in pieces of a few pages at most, each known by a hash of its tokens.
+#
+# Where a stretch ends depends only on the tokens around it, so a copy of a text has the same
+# stretches wherever it stands. Those with the lowest hashes are held out. Each shard lists its own
+# in
+# order of hash, so they are found without a pass over the tokens.
+#
+# Stored runs name their held-out text by these hashes, so nothing that decides them may change.
+
+HASHES = 1 << 52
+"""How many there are. JSON holds each exactly."""
+STRETCH = np.dtype([("hash", "<i8"), ("start", "<i8"), ("stop", "<i8")])
+ENTRY = np.dtype([("hash", "<i8"), ("start", "<u4"), ("length", "<u2"), ("check", "<u2")])
+"""A stretch as a shard's .hsh file lists it."""
+
+_SHORTEST, _LONGEST = 256, 2048  # Tokens. A shorter document is one stretch.
+_CUT_BELOW = np.uint64((1 << 64) // 512)  # One position in 512 is a candidate for a cut.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_AT_ONCE = 1 << 16  # Tokens, so that the work stays in the processor's cache.
+_SHARDS_AT_ONCE = 256
+
+
+def edges_of(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The documents' `starts`, the cuts that the content makes within documents, and the end."""
+    narrow = np.ascontiguousarray(ids, "<u2")
+    # Each position's four ids, as one number.
+    grams: np.ndarray = np.ndarray((max(len(ids) - 3, 0),), "<u8", narrow, strides=(2,))
+    found = [
+        at + np.flatnonzero(grams[at : at + _AT_ONCE] * _MIXER < _CUT_BELOW)
+        for at in range(0, len(grams), _AT_ONCE)
+    ]
+    candidates = np.concatenate([np.empty(0, np.int64), *found])
+    bounds = np.append(starts, len(ids))
+    document = bounds.searchsorted(candidates, side="right") - 1
+    previous = np.maximum(np.append(0, candidates)[:-1], bounds[document])
+    has_room = np.minimum(candidates - previous, bounds[document + 1] - candidates) >= _SHORTEST
+    return np.sort(np.concatenate([bounds, candidates[has_room]]))
+
+
+def stretches_between(ids: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The stretches from the first edge to the last. A long way between two is divided."""
+    long = np.flatnonzero(np.diff(edges) > _LONGEST)
+    more = [np.arange(edges[n] + _LONGEST, edges[n + 1], _LONGEST) for n in long]
+    edges = np.sort(np.concatenate([edges, *more]))
+    content = np.ascontiguousarray(ids, "<u2").data
+    hashes = [xxhash.xxh3_64_intdigest(content[a:b]) >> 12 for a, b in pairwise(edges.tolist())]
+    found = np.empty(len(hashes), STRETCH)
+    found["hash"], found["start"], found["stop"] = hashes, edges[:-1], edges[1:]
+    return found
+
+
+def listed(stretches: np.ndarray) -> np.ndarray:
+    """The content of a shard's .hsh file."""
+    stretches = stretches[np.argsort(stretches["hash"], kind="stable")]
+    entries = np.empty(len(stretches), ENTRY)
+    entries["hash"], entries["start"] = stretches["hash"], stretches["start"]
+    entries["length"] = stretches["stop"] - stretches["start"]
+    entries["check"] = _checks(entries)
+    return entries
+
+
+def _checks(entries: np.ndarray) -> np.ndarray:
+    """Only the head of a list is read, so each entry has a checksum of its own."""
+    mixed = np.ones(len(entries), np.uint64)
+    for field in ("hash", "start", "length"):
+        mixed = (mixed + entries[field].astype(np.uint64)) * _MIXER
+    return mixed >> np.uint64(48)
+
+
+class _List(NamedTuple):
+    name: str
+    offset: int
+    """Of its shard, in the source's tokens."""
+    length: int
+    lowest: int
+
+    def likely_bytes(self, limit: int) -> int:
+        """Enough for the hashes below `limit`, unless some are much repeated."""
+        expected = self.length * limit / HASHES
+        return min(self.length, int(expected + 6 * expected**0.5) + 16) * ENTRY.itemsize
+
+
+class Stretches:
+    """Those of a folder of prepared tokens."""
+
+    def __init__(self, folder: Folder, shards: Sequence[dict[str, Any]], seams: list[list[int]]):
+        """`seams` has the stretches that lie where a document runs on into another shard."""
+        self._folder, self._lists, offset = folder, list[_List](), 0
+        for shard in shards:
+            name = f"{shard['name']}.hsh"
+            self._lists.append(_List(name, offset, shard["stretches"], shard["lowest_hash"]))
+            offset += shard["tokens"]
+        self._seams = np.array(list(map(tuple, seams)), STRETCH)
+
+    def below(self, limit: int) -> np.ndarray:
+        """Those whose hash is lower, by hash and then by position."""
+        return np.sort(np.concatenate(list(self._heads(limit))), order=["hash", "start"])
+
+    def among(self, hashes: np.ndarray) -> np.ndarray:
+        """Those that have one of these hashes, by position."""
+        heads = self._heads(int(hashes.max(initial=-1)) + 1)
+        found = [head[np.isin(head["hash"], hashes)] for head in heads]
+        return np.sort(np.concatenate(found), order="start")
+
+    def check(self) -> None:
+        """Read every list, and raise if one is damaged."""
+        for _ in self._heads(HASHES):
+            pass
+
+    def _heads(self, limit: int) -> Iterator[np.ndarray]:
+        yield self._seams[self._seams["hash"] < limit]
+        wanted = [each for each in self._lists if each.lowest < limit]
+        for at in range(0, len(wanted), _SHARDS_AT_ONCE):
+            some = wanted[at : at + _SHARDS_AT_ONCE]
+            ranges = [Range(self._folder, each.name, 0, each.likely_bytes(limit)) for each in some]
+            with prefetched(ranges if self._folder.remote else ()):
+                heads = [self._head(each, limit) for each in some]
+            yield np.concatenate(heads)
+
+    def _head(self, of: _List, limit: int) -> np.ndarray:
+        size = of.likely_bytes(limit)
+        while True:
+            entries = np.frombuffer(self._folder.read(of.name, 0, size), ENTRY)
+            if (entries["check"] != _checks(entries)).any():
+                raise UserError(
+                    f"{self._folder.path / of.name}: is damaged. Restore it, or delete "
+                    f"{self._folder.path} and prepare its text again."
+                )
+            if len(entries) == of.length or entries["hash"][-1] >= limit:
+                break
+            size = min(4 * size, of.length * ENTRY.itemsize)
+        entries = entries[entries["hash"] < limit]
+        found = np.empty(len(entries), STRETCH)
+        found["hash"] = entries["hash"]
+        found["start"] = entries["start"].astype(np.int64) + of.offset
+        found["stop"] = found["start"] + entries["length"]
+        return found
+
+
+# MERGED corpus.store
 
 
 class Location(NamedTuple):
@@ -132,3 +371,29 @@ class TokenStore:
 
 def _joined(parts: list[np.ndarray], dtype: type) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+
+
+# MERGED corpus.overlap
+# Files that more than one corpus reads.
+
+
+def shared_files(stores: Mapping[str, TokenStore]) -> dict[tuple[str, str], str]:
+    """One such file for each pair of names. It is known by its real path or by its content."""
+    readers: dict[tuple[str, str], str] = {}
+    shared: dict[tuple[str, str], str] = {}
+    files = [
+        (n, file) for n, store in stores.items() if len(stores) > 1 for file in store.made_from
+    ]
+    for name, file in files:
+        real = None if isinstance(file.path, str) else str(file.path.resolve())
+        for mark in filter(None, (real, file.digest, stores[name].fingerprint)):
+            if (first := readers.setdefault((mark, file.text_key), name)) != name:
+                shared.setdefault((first, name), str(file.path))
+    # A mere name counts only if a file of that name is being read: two folders may share a name.
+    for name, file in files:
+        if isinstance(file.path, str) and not file.digest:
+            reader = readers.get((os.path.realpath(file.path), file.text_key), name)
+            if reader != name:
+                one, other = sorted((reader, name), key=list(stores).index)
+                shared.setdefault((one, other), file.path)
+    return shared

@@ -15,12 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxpt.corpus.store import TokenStore
-from jaxpt.corpus.stretches import HASHES, Stretches
-from jaxpt.data.batch import Batch
-from jaxpt.data.objectives import Objective
-from jaxpt.data.order import derive
-from jaxpt.data.rows import Division, Row, RowAddress, Text, read_rows
+from jaxpt.corpus.store import HASHES, Stretches, TokenStore
+from jaxpt.data.objectives import Batch, Objective
+from jaxpt.data.sequences import Division, Row, RowAddress, Text, derive, read_rows
 
 Settings = dict[str, Any]
 

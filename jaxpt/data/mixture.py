@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import islice, pairwise
 
-from jaxpt.config.timeline import Timeline
+from jaxpt.config.data import Timeline
 
 Draw = tuple[str, int]
 """A source's name, and how many of its rows came before this one."""

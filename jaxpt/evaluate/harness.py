@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from logging.handlers import BufferingHandler
@@ -21,13 +22,59 @@ from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks.manager import TaskIndex, load_yaml
+from ruamel.yaml import YAML, MappingNode, YAMLError
 
 from jaxpt.errors import Stop, TransientError, UserError
-from jaxpt.evaluate.likelihood import Likelihood, Request
-from jaxpt.evaluate.task_file import TaskFile
-from jaxpt.runs.scores import basis_of
-from jaxpt.system.console import log
-from jaxpt.system.library_errors import gist, is_transient
+from jaxpt.evaluate.tasks import Likelihood, Request
+from jaxpt.runs.metrics import basis_of
+from jaxpt.system.console import gist, is_transient, log
+from jaxpt.system.files import locate, read_text
+
+# MERGED evaluate.task_file
+# The lines of one of lm-eval's task files, so that its errors can name one.
+
+
+class TaskFile:
+    def __init__(self, path: Path):
+        """Nothing in the file is run."""
+        self.path = path
+        try:
+            root = YAML(typ="safe", pure=True).compose(read_text(locate(path)))
+        except YAMLError as error:
+            line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
+            problem = getattr(error, "problem", None) or "this is not YAML"
+            raise UserError(f"{path}:{line}: {problem}. Fix the YAML.") from None
+        except RecursionError:
+            raise UserError(f"{path}: is nested too deeply to be a task.") from None
+        pairs = root.value if isinstance(root, MappingNode) else []
+        self.keys = {str(k.value): (k.start_mark.line + 1, v.value) for k, v in pairs}
+        """The line and the value of each top-level key."""
+        if not self.keys.keys() & {"task", "group"}:
+            raise UserError(f"{path}:1: an lm-eval task file needs the key `task` or `group`.")
+
+    def place(self, *keys: str) -> str:
+        """Of the first of these keys that the file has."""
+        lines = (f":{self.keys[key][0]}" for key in keys if key in self.keys)
+        return f"{self.path}{next(lines, '')}"
+
+    def place_of(self, error: Exception) -> str:
+        """In the task's own functions; or else of the key that was in use, or that is quoted."""
+        frames = traceback.extract_tb(error.__traceback__)[::-1]
+        for frame in frames:
+            if Path(frame.filename).parent == self.path.resolve().parent:
+                return f"{frame.filename}:{frame.lineno}"
+        in_use = [frame.name for frame in frames]  # lm-eval names its methods after the keys.
+        if "load_dataset" in in_use:
+            in_use += ["dataset_kwargs", "dataset_path"]
+        quoted = [
+            key
+            for key, (_, value) in self.keys.items()
+            if f"'{key}'" in str(error) or (isinstance(value, str) and f"'{value}'" in str(error))
+        ]
+        return self.place(*in_use, *quoted)
+
+
+# MERGED evaluate.harness
 
 _SUPPORTED = ("multiple_choice", "loglikelihood", "loglikelihood_rolling")
 _SEED = 1234  # lm-eval's own, so that few-shot examples are the ones that it would draw.

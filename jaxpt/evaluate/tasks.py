@@ -1,23 +1,207 @@
 """Benchmarks by name or file: opened and checked once, then scored as often as is wanted."""
 
+import codecs
 import math
 import os
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile
 from pathlib import Path
 from posixpath import basename
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from jaxpt.corpus.inputs import Input
+import numpy as np
+import orjson
+
+from jaxpt.corpus.files import Input, decompressed, open_stored, read_blocks
+from jaxpt.corpus.readers import encoding_fault
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
-from jaxpt.evaluate.choices import ChoicesTask
-from jaxpt.evaluate.likelihood import Encoded, Likelihood, Request, encode, likelihoods
-from jaxpt.evaluate.pieces import BatchShape
-from jaxpt.infer.model import Model
-from jaxpt.system.console import log
+from jaxpt.evaluate.scoring import BatchShape, Piece, scored, tight_order
+from jaxpt.infer.model import Model, latest
+from jaxpt.runs.metrics import basis_of
+from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate
-from jaxpt.system.redaction import without_secrets
 from jaxpt.tokenizer import Tokenizer
+
+# MERGED evaluate.likelihood
+# How likely a model finds each answer after its context: all that a benchmark asks of it.
+
+
+class Request(NamedTuple):
+    context: str
+    answer: str
+
+
+class Likelihood(NamedTuple):
+    log_probability: float
+    is_greedy: bool
+    """Whether each of the answer's tokens is the likeliest."""
+
+
+class Encoded(NamedTuple):
+    """Requests as pieces of at most a window's length."""
+
+    pieces: list[Piece]
+    owners: list[list[int]]
+    """For each target of each piece, the number of its request."""
+    requests: int
+    cut: int
+    """How many requests are longer than the window."""
+
+
+def encode(requests: Sequence[Request], tokenizer: Tokenizer, window: int) -> Encoded:
+    """Requests with the same inputs, such as an item's one-token answers, share a piece."""
+    groups: list[tuple[np.ndarray, list[int], list[int], list[int]]] = []
+    by_inputs: dict[bytes, int] = {}
+    cut = 0
+    for number, (context, answer) in enumerate(_split_ids(requests, tokenizer)):
+        cut += len(context) + len(answer) - 1 > window
+        for ids, own in _windows(context, answer, tokenizer, window):
+            inputs = np.array(ids, np.int32)
+            at = by_inputs.get(inputs.tobytes())
+            if at is None or len(groups[at][1]) + len(own) > window:
+                at = by_inputs[inputs.tobytes()] = len(groups)
+                groups.append((inputs, [], [], []))
+            _, places, targets, owners = groups[at]
+            places += range(len(ids) - len(own), len(ids))
+            targets += own
+            owners += [number] * len(own)
+    pieces = [Piece(*(np.asarray(field, np.int32) for field in group[:3])) for group in groups]
+    return Encoded(pieces, [group[3] for group in groups], len(requests), cut)
+
+
+def likelihoods(model: Model, encoded: Encoded, shape: BatchShape) -> list[Likelihood]:
+    order = tight_order(encoded.pieces, shape[1])
+    sums, is_greedy = np.zeros(encoded.requests), np.ones(encoded.requests, bool)
+    results = scored(model, (encoded.pieces[number] for number in order), shape)
+    for number, result in zip(order, results, strict=True):
+        np.add.at(sums, encoded.owners[number], result.log_probabilities)
+        np.logical_and.at(is_greedy, encoded.owners[number], result.is_likeliest)
+    if not np.isfinite(sums).all():  # Or the first choice would always win, and pass for a score.
+        raise UserError("The model's outputs are not finite, so it has no benchmark scores.")
+    return list(map(Likelihood, sums.tolist(), is_greedy.tolist()))
+
+
+def _split_ids(
+    requests: Sequence[Request], tokenizer: Tokenizer
+) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids of each context and answer, as lm-eval finds them.
+
+    An answer that is encoded alone may gain a space token, so its ids are those that it adds to the
+    context's. Spaces that end the context belong to the answer's first token.
+
+    Where a token spans the join, scoring starts with that token. It does so for all of an item's
+    choices, which come one after another, so that each score covers the same text of the context.
+    """
+    stripped = [request.context.rstrip() for request in requests]
+    distinct = list(dict.fromkeys(stripped))
+    contexts = dict(zip(distinct, tokenizer.encode_batch(distinct), strict=True))
+    wholes = tokenizer.encode_batch([request.context + request.answer for request in requests])
+    begin = [] if tokenizer.begin is None else [tokenizer.begin]
+    encoded = zip(stripped, requests, wholes, strict=True)
+    for text, choices in groupby(encoded, lambda each: each[0]):
+        context, texts = np.asarray(contexts[text]).tolist(), []
+        for _, request, ids in choices:
+            texts.append(whole := np.asarray(ids).tolist())
+            context = _common_start(context, whole[:-1] if request.answer else whole)
+        for whole in texts:
+            yield begin + context or [tokenizer.end], whole[len(context) :]
+
+
+def _common_start(ids: list[int], others: list[int]) -> list[int]:
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(ids, others, strict=False))
+    return [token for token, _ in same]
+
+
+def _windows(
+    context: list[int], answer: list[int], tokenizer: Tokenizer, window: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Inputs, and the targets that their last places predict.
+
+    A long context loses its start. An answer that is too long by itself takes several windows.
+    """
+    ids, at = context + answer, len(context)
+    while at < len(ids):
+        stop = min(len(ids), max(window + 1, at + window - (tokenizer.begin is not None)))
+        yield latest(ids[: stop - 1], window, tokenizer), ids[at:stop]
+        at = stop
+
+
+# MERGED evaluate.choices
+# A multiple-choice benchmark in a JSON Lines file of `{query, choices, gold}`.
+
+_FORM = 'Each line is like {"query": "2 + 2 =", "choices": ["3", "4"], "gold": 1}.'
+
+
+class Item(NamedTuple):
+    query: str
+    choices: list[str]
+    gold: int
+
+
+class ChoicesTask:
+    def __init__(self, name: str, file: Input, limit: int | None):
+        """The whole file is checked, though only the first `limit` items are asked."""
+        self.names, self._items = [name], list(_items(file))[:limit]
+        if not self._items:
+            raise UserError(f"{file.name}: has no items. {_FORM}")
+        self.requests = [
+            Request(item.query, f" {choice}") for item in self._items for choice in item.choices
+        ]
+        self.basis = basis_of(self._items)
+
+    def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, dict[str, Any]]:
+        """`acc` takes the likeliest choice, and `acc_norm` the likeliest for each character."""
+        left, right = iter(likelihoods), []
+        for item in self._items:
+            scores = np.array([next(left).log_probability for _ in item.choices])
+            per_character = scores / [len(choice) for choice in item.choices]
+            right.append([each.argmax() == item.gold for each in (scores, per_character)])
+        metrics: dict[str, Any] = {"items": (count := len(right))}
+        for name, share in zip(("acc", "acc_norm"), np.mean(right, 0).tolist(), strict=True):
+            error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
+            metrics |= {name: share, f"{name}_stderr": error}
+        return {self.names[0]: metrics}
+
+
+def _items(file: Input) -> Iterator[Item]:
+    with open_stored(file) as stored, decompressed(file, stored) as stream:
+        for content, first_line, _ in read_blocks(file.name, stream, "line", 1, None):
+            for line, record in enumerate(content.splitlines(), first_line):
+                if record := record.removeprefix(codecs.BOM_UTF8).rstrip():
+                    try:
+                        yield _item(record)
+                    except ValueError as error:
+                        raise UserError(f"{file.name}:{line}: {error}") from None
+
+
+def _item(record: bytes) -> Item:
+    try:
+        keys = orjson.loads(record)
+    except orjson.JSONDecodeError as error:
+        fault = encoding_fault(record) or f"invalid JSON at column {error.colno}: {error.msg}"
+        raise ValueError(f"{fault}. {_FORM}") from None
+    if not isinstance(keys, dict):
+        raise ValueError(f"this is not a JSON object. {_FORM}")
+    if missing := [key for key in Item._fields if key not in keys]:
+        raise ValueError(f'there is no "{missing[0]}" among {reprlib.repr(list(keys))}. {_FORM}')
+
+    def wrong(key: str, wanted: str) -> ValueError:
+        return ValueError(f'"{key}" is {reprlib.repr(keys[key])}. Make it {wanted}.')
+
+    query, choices, gold = (keys[key] for key in Item._fields)
+    if not isinstance(query, str):
+        raise wrong("query", "a string")
+    is_list = isinstance(choices, list) and len(choices) > 1
+    if not (is_list and all(choice and isinstance(choice, str) for choice in choices)):
+        raise wrong("choices", "a list of two or more strings, none of them empty")
+    if isinstance(gold, bool) or gold not in range(len(choices)):
+        raise wrong("gold", f"the number of the right choice, from 0 to {len(choices) - 1}")
+    return Item(query, choices, int(gold))
+
+
+# MERGED evaluate.tasks
 
 Results = dict[str, dict[str, Any]]
 """Each task's metrics, by its name. A metric's standard error is `NAME_stderr`."""

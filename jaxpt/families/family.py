@@ -29,7 +29,7 @@ class HuggingFace:
     """Settings that can have only this value here."""
     by_layer: dict[str, Any] = field(default_factory=dict)
     """Its keys for what differs between layers, and what transformers assumes when one is absent.
-    convert/huggingface_layers.py knows what each means."""
+    convert/hf_config.py knows what each means."""
     biases: dict[bool | str, dict[str, bool]] = field(default_factory=dict)
     """Each value that `model.bias` may have, and their settings for it. The first is the default.
     With none, only the preset's."""

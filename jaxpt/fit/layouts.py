@@ -1,20 +1,209 @@
 """The ways to lay a step out on a machine, fastest first."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
+from jaxpt.config.data import DataConfig, Timeline
 from jaxpt.config.section import divisors
+from jaxpt.config.training import ComputeConfig, LogConfig, MeshConfig, OptimizerConfig, TrainConfig
+from jaxpt.data.objectives import masked_count
 from jaxpt.devices.chips import Chip
-from jaxpt.devices.machine import Machine
-from jaxpt.devices.mesh import MeshShape
-from jaxpt.devices.xla_flags import xla_flags
+from jaxpt.devices.machine import Machine, xla_flags
+from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.errors import UserError
-from jaxpt.fit.meshes import mesh_shape
-from jaxpt.fit.workload import Layout, Workload
 from jaxpt.kernels.choice import choose_kernel
 from jaxpt.kernels.grouped.product import Grouped, choose_grouped
 from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import REMAT_POLICIES, Compute
+from jaxpt.model.network import Network, Params
+from jaxpt.optim.optimizer import Optimizer
+from jaxpt.training.step import TrainStep
+
+# MERGED fit.workload
+# A training step to be fitted, and one way of fitting it.
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: MeshShape
+    compute: Compute
+    micro_batch_size: int
+    passes: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    network: Network
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    mesh: MeshConfig
+    compute: ComputeConfig
+    log: LogConfig = field(default_factory=LogConfig)
+    missed_updates: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def scored(self) -> int:
+        """The most weighted targets in a row."""
+        seq_len, rate = self.data.seq_len, self.data.mask_rate
+        return masked_count(seq_len, rate) if rate else seq_len
+
+    @property
+    def flops_per_token(self) -> float:
+        return self.network.flops_per_token(self.data.seq_len, self.scored)
+
+    def total_flops(self, timeline: Timeline, steps: int) -> float:
+        """Of a run's first `steps` steps, at the lengths that they had."""
+        return sum(
+            count * shape.tokens * self._flops_at(shape.seq_len)
+            for shape, count in timeline.spans(steps)
+        )
+
+    def _flops_at(self, seq_len: int) -> float:
+        return self.network.flops_per_token(seq_len, self.scored * seq_len // self.data.seq_len)
+
+    @cached_property
+    def state_shapes(self) -> list[Params]:
+        """Of the weights, and of each field of the optimizer's state."""
+        weights = self.network.weights
+        params: Any = {
+            name: jax.ShapeDtypeStruct(w.shape, "float32") for name, w in weights.items()
+        }
+        return [params, *jax.eval_shape(Optimizer(self.optimizer, weights).init, params).values()]
+
+    def but(self, keys: dict[str, Any]) -> "Workload":
+        """With other values for some keys, such as `mesh.tensor`."""
+        for key, value in keys.items():
+            section, name = key.split(".")
+            self = replace(
+                self, **{section: getattr(self, section).model_copy(update={name: value})}
+            )
+        return self
+
+    def step(self, layout: Layout, machine: Machine) -> TrainStep:
+        """An equal step that was asked for lately is shared, so that a sweep compiles it once."""
+        optimizer = self.optimizer.model_copy(update={"lr": None})  # The step is told each rate.
+        batch_tokens = self.train.batch_size * self.data.seq_len
+        weights, dtype = self.network.weights, layout.compute.dtype
+        step = TrainStep(
+            self.network,
+            Optimizer(optimizer, weights, dtype, batch_tokens, self.missed_updates),
+            layout.compute,
+            make_mesh(layout.mesh, machine.devices),
+            batch_shape=(self.train.batch_size, self.data.seq_len),
+            scored=self.scored,
+            passes=layout.passes,
+            z_loss=self.train.z_loss,
+            logs_norms=self.log.norms,
+            plugin_metrics=self.log.metrics,
+        )
+        return _shared(repr(step), step.mesh).setdefault("step", step)
+
+
+@lru_cache(maxsize=32)
+def _shared(description: str, mesh: Mesh) -> dict[str, TrainStep]:
+    return {}
+
+
+# MERGED fit.meshes
+# The mesh that a config asks for, with its `auto` sizes filled in and each size checked.
+
+
+NEIGHBOURS = 8  # The GPUs of one host share the fast links. On a TPU, so few are a few hops apart.
+
+
+def mesh_shape(work: Workload, machine: Machine) -> MeshShape:
+    """`mesh.context: auto` is 1 here. Only the search for memory raises it."""
+    data, fsdp, tensor = work.mesh.data, work.mesh.fsdp, work.mesh.tensor
+    context = 1 if work.mesh.context == "auto" else work.mesh.context
+    expert = _expert(work, machine, context) if work.mesh.expert == "auto" else work.mesh.expert
+    width, in_slice = work.network.config.width, machine.count // machine.slices
+    _check_context(work, context)
+    _check_expert(work, expert, context)
+    inner, width_left = tensor * context * expert, width // (context * expert)
+    if fsdp == "auto":
+        most = math.gcd(in_slice // inner, width_left)
+        fsdp = most if data == "auto" else machine.count // data // inner
+    if data == "auto":
+        data = machine.count // max(1, fsdp * inner)
+    if data * fsdp * inner != machine.count:
+        asked = ", ".join(f"{key} {value}" for key, value in work.mesh)
+        raise UserError(
+            f"mesh: {asked} cannot multiply to the {machine.count} devices there are. "
+            f"Take each size from {divisors(machine.count)}, or leave it as auto."
+        )
+    if data % machine.slices:
+        raise UserError(f"mesh.data: must be a multiple of the {machine.slices} slices, or auto.")
+    if width_left % fsdp:
+        raise UserError(
+            f"mesh.fsdp: a width of {width} does not split over {fsdp * context * expert} devices. "
+            f"Use one of {divisors(math.gcd(width_left, in_slice // (context * expert)))}, and set "
+            "mesh.data to auto."
+        )
+    _check_tensor(work)
+    return MeshShape(data, fsdp, tensor, expert, context)
+
+
+def largest_context(work: Workload) -> int:
+    """The sizes that work are its divisors: a device attends for whole heads."""
+    model = work.network.config
+    return math.gcd(max(1, model.heads // work.mesh.tensor), work.data.seq_len, model.width)
+
+
+def _expert(work: Workload, machine: Machine, context: int) -> int:
+    """As many neighbours as the faster axes leave, so that tokens travel on the fast links."""
+    mesh, model = work.mesh, work.network.config
+    if not model.experts or machine.chip.platform == "cpu":
+        return 1
+    data = machine.slices if mesh.data == "auto" else mesh.data
+    faster, fsdp = mesh.tensor * context, 1 if mesh.fsdp == "auto" else mesh.fsdp
+    limits = (NEIGHBOURS // faster, machine.count // (data * fsdp * faster))
+    sizes = (*limits, model.experts.count, model.width // (context * fsdp))
+    return math.gcd(*(max(1, size) for size in sizes))
+
+
+def _check_context(work: Workload, context: int) -> None:
+    model, tensor = work.network.config, work.mesh.tensor
+    if largest_context(work) % context:
+        heads = f"{model.heads} over mesh.tensor {tensor}" if tensor > 1 else model.heads
+        raise UserError(
+            f"mesh.context: {context} must divide the heads ({heads}), data.seq_len "
+            f"({work.data.seq_len}) and the width ({model.width}). "
+            f"Use one of {divisors(largest_context(work))}."
+        )
+
+
+def _check_expert(work: Workload, expert: int, context: int) -> None:
+    model = work.network.config
+    if not model.experts and expert > 1:
+        raise UserError("mesh.expert: this model has no experts. Remove it, or set model.experts.")
+    count = model.experts.count if model.experts else 1
+    if (common := math.gcd(count, model.width // context)) % expert:
+        width = f"{model.width} over mesh.context {context}" if context > 1 else model.width
+        raise UserError(
+            f"mesh.expert: {expert} must divide the experts ({count}) and the width ({width}). "
+            f"Use one of {divisors(common)}."
+        )
+
+
+def _check_tensor(work: Workload) -> None:
+    network, tensor = work.network, work.mesh.tensor
+    split = set("GFUWV") & {axis for weight in network.weights.values() for axis in weight.axes}
+    if (common := math.gcd(*(network.sizes[letter] for letter in split))) % tensor:
+        raise UserError(
+            f"mesh.tensor: {tensor} must divide the key/value heads ({network.sizes['G']}), "
+            f"the feed-forward width and the padded vocabulary. Use one of {divisors(common)}."
+        )
+
+
+# MERGED fit.layouts
 
 # A CPU wants a chunk of logits that its cache can hold, and a GPU wants few, large products.
 _LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**29, "tpu": 2**27}
@@ -99,3 +288,109 @@ def _micro_batch_sizes(work: Workload, mesh: MeshShape) -> list[int]:
             f"passes of {wanted}. Use auto or one of {divisors(rows)}."
         )
     return [wanted]
+
+
+# MERGED fit.cores
+# Gives each core of a CPU its own share of a small model's batch.
+#
+# XLA splits every operation over the cores, and a small model's operations are too short to repay
+# that. As data-parallel devices, the cores meet only to add up their gradients.
+
+
+# At twice this size nothing is gained, and each device would hold a copy of its state.
+_MOST_PARAMETERS = 2_000_000
+_FEWEST_TOKENS = 256  # A device's, in a step.
+
+
+def over_cores(work: Workload, machine: Machine) -> tuple[Workload, Machine]:
+    """On the most cores that the batch splits over. XLA's own threads use any that are left."""
+    tokens = work.train.batch_size * work.data.seq_len
+    copies = work.but({"mesh.fsdp": 1}) if work.mesh.fsdp == "auto" else work
+    for count in range(len(machine.cores), 1, -1):
+        pays = work.network.parameters <= _MOST_PARAMETERS and tokens >= count * _FEWEST_TOKENS
+        if pays or work.mesh.data != "auto":
+            chip = machine.chip._replace(memory=machine.chip.memory // count)
+            shared = replace(machine, chip=chip, count=count, devices=machine.cores[:count])
+            with suppress(UserError):  # The batch, the micro-batch or the mesh rules it out.
+                layouts(copies, shared)
+                return copies, shared
+    return work, machine
+
+
+# MERGED fit.candidates
+# The layouts that are worth timing, as changes to a config.
+
+Keys = dict[str, Any]
+
+
+def keys_of(layout: Layout) -> Keys:
+    """The keys that pin a layout down."""
+    compute = layout.compute
+    return {
+        "train.micro_batch_size": layout.micro_batch_size,
+        "compute.dtype": compute.dtype,
+        "compute.remat": compute.remat,
+        "compute.attention": compute.kernel.name,
+        "compute.attention_block": compute.kernel.block or "auto",
+        "compute.unroll": compute.unroll,
+        **({"compute.experts": compute.grouped.name} if compute.grouped.reason else {}),
+        **{f"mesh.{axis}": size for axis, size in layout.mesh._asdict().items()},
+    }
+
+
+def _meshes(best: Layout) -> list[Keys]:
+    """Plain data parallelism, FSDP within a host or over all, and two-way tensor parallelism."""
+    free = {"mesh.data": "auto", "train.micro_batch_size": "auto"}
+    shapes = [(1, 1), (8, 1), ("auto", 1), ("auto", 2)]
+    return [free | {"mesh.fsdp": fsdp, "mesh.tensor": tensor} for fsdp, tensor in shapes]
+
+
+def _experts_and_rows(best: Layout) -> list[Keys]:
+    """Experts on fewer or more devices, and then rows."""
+    free = {"mesh.data": "auto", "mesh.fsdp": "auto", "train.micro_batch_size": "auto"}
+    experts = [{"mesh.expert": n} for n in (1, 2, 4, 8, 16) if n != best.mesh.expert]
+    contexts = [{"mesh.context": n} for n in (best.mesh.context // 2, best.mesh.context * 2) if n]
+    return [free | keys for keys in experts + contexts]
+
+
+def _grouped_products(best: Layout) -> list[Keys]:
+    return [{"compute.experts": name} for name in ("loop", "batched", "megablox")]
+
+
+def _remats(best: Layout) -> list[Keys]:
+    return [{"compute.remat": name, "train.micro_batch_size": "auto"} for name in REMAT_POLICIES]
+
+
+def _micro_batches(best: Layout) -> list[Keys]:
+    rows, size = best.micro_batch_size * best.passes, best.micro_batch_size
+    smaller = [n for n in range(size // 2, 0, -1) if rows % n == 0]
+    return [{"train.micro_batch_size": n} for n in smaller[:2]]
+
+
+def _kernels(best: Layout) -> list[Keys]:
+    kernel = best.compute.kernel
+    blocks = [n for n in (128, 256, 512, 1024, 2048) if n <= kernel.seq_len / 2]
+    plain = {"compute.attention": "xla", "compute.attention_block": "auto"}
+    return [plain, *({"compute.attention_block": block} for block in blocks)]
+
+
+def _precisions(best: Layout) -> list[Keys]:
+    """Some processors multiply bfloat16 faster than float32, and the others emulate it."""
+    return [{"compute.dtype": "bfloat16"}] if best.compute.kernel.chip.platform == "cpu" else []
+
+
+def _unrolling(best: Layout) -> list[Keys]:
+    return [{"compute.unroll": not best.compute.unroll}]
+
+
+# Each gives changes to the best layout so far. Some may be impossible, or change nothing.
+ROUNDS: list[Callable[[Layout], list[Keys]]] = [
+    _meshes,
+    _experts_and_rows,
+    _remats,
+    _micro_batches,
+    _kernels,
+    _grouped_products,
+    _unrolling,
+    _precisions,
+]

@@ -4,7 +4,7 @@ import math
 
 from jaxpt.devices.chips import Chip
 from jaxpt.devices.mesh import MeshShape, partition
-from jaxpt.fit.workload import Layout, Workload
+from jaxpt.fit.layouts import Layout, Workload
 from jaxpt.model.dispatch import room
 from jaxpt.model.loss import chunk_size
 

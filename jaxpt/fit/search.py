@@ -1,9 +1,11 @@
 """Finds the fastest layout that fits in memory, or else the change that would make one fit."""
 
 import gc
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +14,56 @@ import jax
 from jaxpt.data.pipeline import eval_batches
 from jaxpt.devices import hosts
 from jaxpt.devices.chips import Chip
-from jaxpt.devices.machine import Machine
-from jaxpt.devices.xla_flags import require_known
+from jaxpt.devices.machine import Machine, require_known
 from jaxpt.errors import UserError
-from jaxpt.fit.cores import over_cores
-from jaxpt.fit.long_rows import all_layouts
+from jaxpt.fit.layouts import NEIGHBOURS, Layout, Workload, largest_context, layouts, over_cores
 from jaxpt.fit.memory import estimate, usable_memory
-from jaxpt.fit.workload import Layout, Workload
-from jaxpt.system.console import log, size
-from jaxpt.system.library_errors import is_out_of_memory
+from jaxpt.model.compute import REMAT_POLICIES
+from jaxpt.system.console import is_out_of_memory, log, size
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.step import Controls, State, TrainStep
+
+# MERGED fit.long_rows
+# The layouts for rows that are too long for one device, or for cuDNN's scratch memory.
+
+_LEANEST = {"train.micro_batch_size": 1, "compute.remat": "full", "mesh.context": 1}
+
+
+def all_layouts(work: Workload, machine: Machine) -> list[Layout]:
+    """Those that keep a row on one device; any that `auto` may spread it in; a slower kernel's."""
+    spread = _spread(work, machine) if work.mesh.context == "auto" else []
+    try:
+        whole = layouts(work, machine)
+    except UserError:  # A batch of long rows may have fewer rows than there are devices.
+        if not spread:
+            raise
+        return spread
+    if work.compute.attention != "auto" or whole[0].compute.kernel.name != "cudnn":
+        return whole + spread
+    lean = layouts(work.but({"compute.attention": "xla"}), machine)
+    kernel = replace(lean[0].compute.kernel, reason="cudnn needs more memory than there is")
+    return whole + spread + [replace(x, compute=replace(x.compute, kernel=kernel)) for x in lean]
+
+
+def _spread(work: Workload, machine: Machine) -> list[Layout]:
+    """Among neighbours before slower links; then the least recomputing; then the fewest devices."""
+    found: list[Layout] = []
+    with suppress(UserError):
+        one_row = work.but(_LEANEST | {"train.batch_size": machine.count})
+        if estimate(one_row, layouts(one_row, machine)[0]) <= usable_memory(machine.chip):
+            return []
+        for context in range(2, largest_context(work) + 1):
+            with suppress(UserError):  # This size does not divide what it must.
+                found += layouts(work.but({"mesh.context": context}), machine)
+
+    def cost(layout: Layout) -> tuple[int, ...]:
+        reach = max(NEIGHBOURS, layout.mesh.tensor * layout.mesh.context)
+        return reach, list(REMAT_POLICIES).index(layout.compute.remat), layout.mesh.context
+
+    return sorted(found, key=cost)
+
+
+# MERGED fit.search
 
 # The estimate is at most this many times the GPU compiler's figure, so a layout whose estimate is
 # further over the memory is not worth compiling.
@@ -167,3 +208,28 @@ def _remedies(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload,
         for tensor in (2, 4, 8):
             split = work.but({"mesh.tensor": tensor})
             yield in_words([*words, f"mesh.tensor={tensor}"], more), split, more
+
+
+# MERGED fit.stages
+# Fits for a run whose batch size changes. They share a mesh, so that the state stays in place.
+
+
+def fit_batch_sizes(
+    work: Workload, machine: Machine, sizes: Collection[int], rehearsal: Rehearsal | None = None
+) -> dict[int, Fit]:
+    """The smallest batch chooses the mesh. Evaluations take its layout, and are rehearsed in it."""
+    fits: dict[int, Fit] = {}
+    if machine.cores:  # Every batch must split over those that are taken.
+        _, shared = over_cores(work.but({"train.batch_size": math.gcd(*sizes)}), machine)
+        machine = replace(machine, cores=shared.devices)
+    for batch_size in sorted(set(sizes)):
+        try:
+            stage = work.but({"train.batch_size": batch_size})
+            fits[batch_size] = find_fit(stage, machine, None if fits else rehearsal)
+        except UserError as error:
+            if batch_size == work.train.batch_size:
+                raise
+            raise UserError(f"data.stages: with a batch_size of {batch_size}, {error}") from None
+        mesh = fits[batch_size].layout.mesh._asdict()
+        work = work.but({f"mesh.{axis}": count for axis, count in mesh.items()})
+    return fits

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxpt.convert.pretrained import Pretrained
+from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import opening_token

@@ -9,11 +9,11 @@ import psutil
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.plugins import is_registered, warn_of_changes
-from jaxpt.convert.huggingface_config import read_config
-from jaxpt.convert.pretrained import Pretrained
+from jaxpt.convert.hf_config import read_config
+from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
-from jaxpt.runs.scores import require_best_step
+from jaxpt.runs.metrics import require_best_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
@@ -77,7 +77,7 @@ def open_model(
 
 
 def _open_huggingface(name: str) -> Pretrained:
-    from jaxpt.convert.huggingface import read_model
+    from jaxpt.convert.hf_weights import read_model
 
     return read_model(name)
 

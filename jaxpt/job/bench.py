@@ -14,23 +14,19 @@ import jax
 import psutil
 
 from jaxpt.config.run import Config
-from jaxpt.data.batches import Batches
-from jaxpt.data.pipeline import train_batches
-from jaxpt.data.synthetic import synthetic_source
+from jaxpt.data.objectives import synthetic_source
+from jaxpt.data.pipeline import Batches, train_batches
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import RunError, UserError
-from jaxpt.fit.candidates import ROUNDS, Keys, keys_of
+from jaxpt.fit.layouts import ROUNDS, Keys, Layout, Workload, keys_of
 from jaxpt.fit.search import Fit, does_not_fit, find_fit
-from jaxpt.fit.workload import Layout, Workload
 from jaxpt.job import wiring
-from jaxpt.job.describe import out_of_memory
-from jaxpt.job.summary import Summary, summarise
-from jaxpt.system.console import log
+from jaxpt.job.summary import Summary, out_of_memory, summarise
+from jaxpt.system.console import is_out_of_memory, log
 from jaxpt.system.files import locate
-from jaxpt.system.library_errors import is_out_of_memory
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.training.loop import train
+from jaxpt.training.loop import train_loop
 
 # Of the recipes' tokenizers, so that none has to be fetched.
 _VOCAB_SIZES = {
@@ -57,7 +53,8 @@ class Loop:
         logger = wiring.metrics_logger(self._config, batches.timeline, step, self._machine.chip, [])
         read = train_batches(batches, steps, step.mesh, count_segments=packed)
         started = time.perf_counter()
-        self._state = train(self._state, read, wiring.step_function(self._config, [step]), logger)
+        step_function = wiring.step_function(self._config, [step])
+        self._state = train_loop(self._state, read, step_function, logger)
         jax.block_until_ready(self._state)
         self._done += count
         return time.perf_counter() - started

@@ -1,33 +1,34 @@
 """The tokenizer and the tokens of a run: made if need be, and checked against what it has seen."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from upath import UPath
 
-from jaxpt.config.data import SourceConfig
+from jaxpt.config.data import SourceConfig, Timeline
+from jaxpt.config.load import validated
 from jaxpt.config.resume import afresh, typed
 from jaxpt.config.run import Config
-from jaxpt.config.timeline import Timeline
-from jaxpt.corpus.inputs import DEFAULT_RULES, Rules
-from jaxpt.corpus.overlap import shared_files
+from jaxpt.corpus.files import DEFAULT_RULES, Rules
 from jaxpt.corpus.sources import open_source, tokenizer_for
-from jaxpt.corpus.store import TokenStore
-from jaxpt.data.batches import Batches, rows_of
+from jaxpt.corpus.store import TokenStore, shared_files
 from jaxpt.data.held_out import divide, division_of, is_by_content
 from jaxpt.data.mixture import Mixture
 from jaxpt.data.objectives import TokenIds, cut_of
-from jaxpt.data.order import derive
-from jaxpt.data.rows import Division, Position
+from jaxpt.data.pipeline import Batches, rows_of
+from jaxpt.data.sequences import Division, Position, derive
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
 from jaxpt.infer.stored import find_model
 from jaxpt.runs.folder import RunDir, split_step
-from jaxpt.system.console import log
+from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate, user_cache
-from jaxpt.system.redaction import without_secrets
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
-from jaxpt.tokenizer.additions import with_tokens
+from jaxpt.tokenizer.tokenizer import with_tokens
+
+# MERGED job.inputs
 
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
 _FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
@@ -361,3 +362,105 @@ def _check_masked_prompts(config: Config, tokenizer: Tokenizer) -> None:
             raise UserError(f"eval.prompts: {error}") from None
         if len(prompt_ids(prompt, tokenizer, causal=False)) > config.data.seq_len:
             raise UserError(f"eval.prompts: {prompt!r} is longer than data.seq_len. Shorten it.")
+
+
+# MERGED job.budget
+# How many steps `train.tokens` or `train.epochs` comes to.
+
+
+def with_steps(config: Config, timeline: Timeline, data: Callable[[], Inputs | None]) -> Config:
+    """The same run, by `train.steps`. Only epochs need the `data`."""
+    train = config.train
+    if train.steps:
+        return config
+    if train.tokens:
+        steps = timeline.steps_within(train.tokens - 1) + 1
+    else:
+        tokens = _tokens_in_epochs(config, timeline, data())
+        if not (steps := timeline.steps_within(tokens)):
+            raise UserError(
+                f"train.epochs: {train.epochs:g} comes to {tokens:,} tokens, but one step takes "
+                f"{timeline.at(1).tokens:,}. Raise it, add text, or lower train.batch_size."
+            )
+    train = train.model_copy(update={"steps": steps, "tokens": None, "epochs": None})
+    return validated(config.model_copy(update={"train": train}))
+
+
+def declared_sizes(config: Config) -> dict[str, int]:
+    """The training tokens of each source that says how many it has."""
+    sizes = {name: each.tokens for name, each in config.data.sources.items() if each.tokens}
+    holdout, most = config.eval.holdout, config.eval.max_tokens
+    return {name: size - min(int(size * holdout), most) for name, size in sizes.items()}
+
+
+def is_declared_elsewhere(config: Config) -> bool:
+    """Whether a remote source gives its size, so that `check` need not reach it."""
+    return any(each.tokens and "://" in each.path for each in config.data.sources.values())
+
+
+def _tokens_in_epochs(config: Config, timeline: Timeline, inputs: Inputs | None) -> int:
+    """A later stage's sources count only if the run reaches that stage without them."""
+    sizes = declared_sizes(config)
+    if inputs:  # A masked sequence takes a little less of the text than its length.
+        sources = inputs.batches.sources
+        sizes = {name: rows.per_epoch * config.data.seq_len for name, rows in sources.items()}
+    read: dict[str, int] = {}
+    tokens = 0
+    for start, weights in config.data.weights_by_stage().items():
+        if start > max(1, timeline.steps_within(tokens) + 1):
+            break
+        for name in filter(weights.get, weights):
+            if name not in sizes:
+                raise UserError(
+                    f"train.epochs: the size of the source {name} is not known here. Declare it, "
+                    f"as in data.sources.{name}.tokens=20B, or set train.steps or train.tokens."
+                )
+            read[name] = sizes[name]
+        tokens = int((config.train.epochs or 0) * sum(read.values()))
+    if not (config.branch_from or RunDir(locate(config.run_dir)).started):
+        _require_weights(config, read, tokens)
+    return tokens
+
+
+def _require_weights(config: Config, sizes: dict[str, int], tokens: int) -> None:
+    """By default sources have equal shares, and then unequal ones cannot each be read alike."""
+    stages = list(config.data.weights_by_stage().values())
+    are_chosen = len(stages) > 1 or any(stages[0][name] != 1 for name in sizes)
+    smallest, largest = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+    if are_chosen or sizes[largest] <= 1.1 * sizes[smallest]:
+        return
+    share, seq_len = tokens / len(sizes), config.data.seq_len
+    weights = {f"data.sources.{name}.weight": size // seq_len for name, size in sizes.items()}
+    raise UserError(
+        f"train.epochs: at equal weights, {smallest} would be read {share / sizes[smallest]:.3g} "
+        f"times and {largest} {share / sizes[largest]:.2g} times. To read them "
+        f"equally often, add: {typed(weights)}\n"
+        f"For equal shares, add: {typed({'train.tokens': tokens})}"
+    )
+
+
+# MERGED job.sanity_checks
+# Data that can be trained on, but would give figures that mislead.
+
+_MOST_EPOCHS = 100
+
+
+def warnings_about_data(config: Config, batches: Batches) -> Iterator[str]:
+    used = batches.mixture.rows_used(config.train.steps)
+    for name, rows in batches.sources.items():
+        if (epochs := rows.epochs(used[name])) > _MOST_EPOCHS:
+            yield (
+                f"data.sources.{name} is read {epochs:,.0f} times over, so the model may learn its "
+                f"{rows.tokens:,} tokens by heart. Add text, or lower train.steps or its weight."
+            )
+        if (
+            declared := config.data.sources[name].tokens
+        ) and not 0.9 < declared / rows.store.tokens < 1.1:
+            yield f"data.sources.{name}.tokens is {declared:,}, but it has {rows.store.tokens:,}."
+        if config.eval.holdout and rows.held_out < rows.window:
+            enough = math.ceil(1000 * (rows.window + 1) / rows.store.tokens) / 1000
+            fix = f" For a whole row, add: eval.holdout={enough}" if enough < 0.5 else " Add text."
+            yield (
+                f"data.sources.{name} has {rows.held_out} held-out tokens, and a row has "
+                f"{rows.window}, so its held-out loss says little.{fix}"
+            )

@@ -3,30 +3,77 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxpt.config import plugins
+from jaxpt.config.data import Shape, Timeline
 from jaxpt.config.resume import rewrites
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
-from jaxpt.convert.pretrained import Pretrained, resized
+from jaxpt.convert.hf_weights import Pretrained, resized
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
-from jaxpt.job.stored_step import StoredStep
 from jaxpt.model.network import Network
 from jaxpt.optim.groups import rates_of
 from jaxpt.optim.schedule import BranchPoint, branch_point, learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Tree
-from jaxpt.runs.folder import RunDir
+from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
-from jaxpt.tokenizer import hub
+from jaxpt.tokenizer import huggingface
 from jaxpt.training.step import State, TrainStep
+
+# MERGED job.stored_step
+# The checkpoint that a run resumes or branches from.
+
+
+class StoredStep(NamedTuple):
+    run: RunDir
+    step: int
+    is_own: bool
+
+    def shapes(self, config: Config) -> list[Shape]:
+        """What a branch must remember, once it has changed the batch size or the context."""
+        if self.is_own:
+            return self.run.inherited_shapes()
+        old, size, seq_len = self.run.config(), config.train.batch_size, config.data.seq_len
+        is_same_size = size == old.train.batch_size
+        if is_same_size and seq_len == old.data.seq_len:
+            return self.run.inherited_shapes()
+        earlier = [shape for shape, _ in self.run.timeline().spans(self.step)]
+        size = earlier[-1].batch_size if is_same_size else size  # A stage may have changed it.
+        return [*earlier, Shape(self.step + 1, size, seq_len)]
+
+
+def timeline_of(config: Config, stored: StoredStep | None) -> tuple[list[Shape], Timeline]:
+    """The shapes that the run inherits, and all of its shapes."""
+    shapes = stored.shapes(config) if stored else []
+    return shapes, Timeline.of(config.data, config.train.batch_size, shapes)
+
+
+def last_step_before(config: Config) -> StoredStep | None:
+    run = RunDir(locate(config.run_dir))
+    if run.started and (steps := Checkpoints(run.checkpoints).steps()):
+        return StoredStep(RunDir.open(run.path), steps[-1], is_own=True)
+    if not config.branch_from:
+        return None
+    folder, step = split_step(config.branch_from)
+    parent = RunDir.open(folder)
+    if step not in (steps := Checkpoints(parent.checkpoints).steps()):
+        raise UserError(
+            f"branch_from: {config.branch_from} is not a kept checkpoint. Write "
+            f"{parent.checkpoints}/STEP with one of these steps: "
+            f"{', '.join(map(str, steps)) or 'none yet'}."
+        )
+    return StoredStep(parent, step, is_own=False)
+
+
+# MERGED job.origin
 
 
 class Origin:
@@ -56,7 +103,7 @@ class Origin:
         record: dict[str, Any] = {}
         if self.branch_point:
             record["branch_point"] = self.branch_point._asdict()
-        commits = hub.commits_of([config.init_from, config.tokenizer.path])
+        commits = huggingface.commits_of([config.init_from, config.tokenizer.path])
         if commits := commits | (self.run.record().get("commits", {}) if self.run else {}):
             record["commits"] = commits
         return record
@@ -86,7 +133,9 @@ class FromWeights(Origin):
         return self._stored.open()
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
-        hosts.first_then_others(lambda commit: hub.pin(self.name, commit), lambda commit: commit)
+        hosts.first_then_others(
+            lambda commit: huggingface.pin(self.name, commit), lambda commit: commit
+        )
         model = self._model  # Opening a run needs the devices, so it cannot be done `together`.
         with hosts.together():
             model.verify()

@@ -1,32 +1,172 @@
 """Everything that a run will do, checked. `train` starts a plan, and `check` describes one."""
 
 import functools
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
 
 import jax
 
+from jaxpt.config.data import Shape, Timeline
 from jaxpt.config.plugins import import_all
 from jaxpt.config.run import Config
-from jaxpt.config.timeline import Shape, Timeline
 from jaxpt.config.yaml_file import flatten
 from jaxpt.convert.export import export_obstacles
 from jaxpt.corpus.listing import MissingSource
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
-from jaxpt.errors import UserError
-from jaxpt.fit.search import Fit, does_not_fit
-from jaxpt.fit.stages import fit_batch_sizes
-from jaxpt.job import budget, plugins, storage, wiring
-from jaxpt.job.evaluation import Evaluation, open_evaluations
-from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs
-from jaxpt.job.origin import Origin, origin_of
-from jaxpt.job.rehearsal import rehearse
-from jaxpt.job.sanity_checks import warnings_about_data
-from jaxpt.job.stored_step import StoredStep, last_step_before, timeline_of
+from jaxpt.errors import RunError, UserError
+from jaxpt.evaluate.scoring import samples
+from jaxpt.fit.search import Fit, does_not_fit, fit_batch_sizes
+from jaxpt.job import inputs as budget
+from jaxpt.job import plugins, wiring
+from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs, warnings_about_data
+from jaxpt.job.origin import Origin, StoredStep, last_step_before, origin_of, timeline_of
 from jaxpt.job.summary import Summary, summarise
-from jaxpt.runs.folder import RunDir
-from jaxpt.system.console import log
-from jaxpt.system.watchdog import watchdog
+from jaxpt.job.wiring import Evaluation, model_at, open_evaluations
+from jaxpt.runs.checkpoints import Checkpoints, checksums
+from jaxpt.runs.folder import RunDir, require_unused
+from jaxpt.system.console import is_out_of_memory, log, size
+from jaxpt.system.files import in_cloud_storage, locate
+from jaxpt.system.watchdog import is_restarted_on_failure, watchdog
+from jaxpt.training.step import State, TrainStep
+
+# MERGED job.storage
+# Whether the run folder can be written, and has room for the checkpoints.
+
+
+def run_folder(config: Config) -> RunDir:
+    """It touches nothing, so it also serves for a run that is to be elsewhere."""
+    for key, name in (("run_dir", config.run_dir), ("branch_from", config.branch_from or "")):
+        protocol, is_url, rest = name.partition("://")
+        if is_url and protocol != "gs":
+            fix = {"gcs": f"Write gs://{rest}.", "file": f"Write {rest}."}.get(protocol.lower())
+            raise UserError(
+                f"{key}: checkpoints can be kept in a local folder or under gs://, but not under "
+                f"{protocol}://. {fix or 'Use one of those, or mount the storage as a folder.'}"
+            )
+    return RunDir(locate(config.run_dir))
+
+
+def keep_compiled_programs_in(run: RunDir) -> None:
+    """On a cluster, unless the user has chosen a place. Call it before anything is compiled.
+
+    Only the first host writes JAX's cache. If the others could not read it, they alone would
+    compile after a restart, and on GPUs wait for ever for the first to share its autotuning.
+    """
+    is_shared = is_restarted_on_failure() or in_cloud_storage(run.path)
+    if is_shared and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(run.cache.absolute() / "compiled"))
+        if in_cloud_storage(run.path):  # XLA's own caches need a local folder.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def state_of(run: RunDir) -> object:
+    """It changes whenever a process starts to train in the folder, or saves there."""
+    return run.started and (run.record(), Checkpoints(run.checkpoints).steps())
+
+
+def check_folder(run: RunDir, *, unused: bool) -> None:
+    """Without making or changing anything."""
+    if in_cloud_storage(run.path):
+        cast(Any, run.path.fs).require_bucket(run.path.path)
+    if not run.started:
+        ours = ("config.yaml", "metrics.jsonl", "tokenizer")
+        found = [name for name in ours if (run.path / name).exists()]
+        found += [f"checkpoints/{step}" for step in Checkpoints(run.checkpoints).steps()]
+        if found:
+            raise UserError(
+                f"run_dir: {run.path} has no run.json, so it is not a run, and its {found[0]} "
+                "would be overwritten. Choose another folder."
+            )
+    if nearest := _nearest_existing(run):
+        if not nearest.is_dir():
+            raise UserError(f"run_dir: {nearest} is a file, not a folder. Choose another place.")
+        if not os.access(nearest, os.W_OK):
+            raise RunError(f"run_dir: cannot write to {nearest}. Fix that, or choose another.")
+    if unused:
+        require_unused(run)
+
+
+def check_copies(run: RunDir, steps: range) -> None:
+    """A checkpoint that was copied under another number is never used, pruned or overwritten."""
+    for number, step in Checkpoints(run.checkpoints).copies().items():
+        problem = f"{run.checkpoints / str(number)} holds step {step}"
+        if number in steps:
+            raise UserError(
+                f"{problem}, and is in the way of step {number}. Give it back its number, or a "
+                f"name that is none, such as copy-of-{step}."
+            )
+        log.warning("%s, so it is left alone.", problem)
+
+
+def check_room(config: Config, checkpoint_bytes: int) -> None:
+    run, keep = RunDir(locate(config.run_dir)), config.checkpoint
+    if not (nearest := _nearest_existing(run)):
+        return
+    free, there = shutil.disk_usage(nearest).free, len(Checkpoints(run.checkpoints).steps())
+    # One more than are kept, because the oldest goes only once the newest is complete.
+    saves = config.train.steps if keep.every_minutes else -(-config.train.steps // keep.every)
+    kept = min(keep.keep + 1, saves)
+    milestones = config.train.steps // keep.keep_every if keep.keep_every else 0
+    best = keep.keep_best and config.eval.every < config.train.steps
+    if free < (needed := max(1, kept + best + milestones - there) * checkpoint_bytes):
+        problem = (
+            f"run_dir: the disk of {run.path} has {size(free)} free, and the checkpoints will need "
+            f"{size(needed)}, at {size(checkpoint_bytes)} each. Make room, or keep fewer."
+        )
+        if free < checkpoint_bytes:
+            raise RunError(problem)
+        log.warning("%s", problem)
+
+
+def _nearest_existing(run: RunDir) -> Path | None:
+    if not isinstance(run.path, Path):
+        return None
+    return next(path for path in (run.path, *run.path.absolute().parents) if path.exists())
+
+
+# MERGED job.rehearsal
+# What a run does on its devices beside the step, done once before step 1 to see that it fits.
+
+
+class _Launched(Exception):
+    """An evaluation's first launch has finished. Its others need no more memory."""
+
+
+def rehearse(
+    config: Config, evaluations: Sequence[Evaluation], inputs: Inputs, step: TrainStep, state: State
+) -> None:
+    """Each prompt, each evaluation and a save's checksums."""
+    model = model_at(state, step, inputs, between_launches=_stop)
+    for prompt in config.eval.prompts:
+        try:
+            with suppress(_Launched):
+                samples(model, prompts=[prompt], tokens=config.eval.sample_tokens)
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(  # No other layout of the step would leave it more room.
+                "eval.prompts: a sample does not fit on the devices beside the run's state. "
+                "Lower eval.sample_tokens, or set eval.prompts=[] and use jaxpt sample."
+            ) from None
+    rows = step.batch_shape[0] // step.passes
+    for evaluation in evaluations:
+        with suppress(_Launched):
+            evaluation.run(model, config.train.steps, batch_size=rows, scored=step.scored)
+    jax.block_until_ready(checksums(state._asdict()))
+
+
+def _stop(result: Any) -> None:
+    jax.block_until_ready(result)
+    raise _Launched
+
+
+# MERGED job.plan
 
 
 @dataclass(frozen=True)
@@ -66,14 +206,14 @@ def plan(
 
     Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
-    run, problems = storage.run_folder(config), list[UserError]()
+    run, problems = run_folder(config), list[UserError]()
     hosts.require_agreement(flatten(as_given := config.model_dump(mode="json")))
     import_all(config.plugins)  # Another config, of the same sweep, may have been loaded since.
     with hosts.together():
         if here and hosts.is_first():
-            storage.check_folder(run, unused=strict)  # It may wait for an earlier job to end.
+            check_folder(run, unused=strict)  # It may wait for an earlier job to end.
     with hosts.together():
-        folder_state = here and storage.state_of(run)
+        folder_state = here and state_of(run)
         stored = last_step_before(config) if here else None
         shapes, timeline = timeline_of(config, stored)
 
@@ -95,7 +235,7 @@ def plan(
     with hosts.together():
         origin = origin_of(config, stored)
         if here:
-            storage.check_copies(run, range(origin.step + 1, config.train.steps + 1))
+            check_copies(run, range(origin.step + 1, config.train.steps + 1))
     if inputs := data():
         _check_inputs(config, origin, inputs)
     evaluations = open_evaluations(config, inputs) if inputs else []
@@ -121,7 +261,7 @@ def plan(
     if here and fit.fits:
         with hosts.together():
             if origin.step < config.train.steps:
-                storage.check_room(config, summary["checkpoint_bytes"])
+                check_room(config, summary["checkpoint_bytes"])
     parts = (origin, shapes, inputs, evaluations, fit, fits)
     return Plan(config, machine, run, folder_state, *parts, summary, problems)
 

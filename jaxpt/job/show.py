@@ -7,9 +7,8 @@ import numpy as np
 
 from jaxpt.config.run import Config
 from jaxpt.errors import UserError
-from jaxpt.job.budget import with_steps
-from jaxpt.job.inputs import open_inputs
-from jaxpt.job.stored_step import last_step_before, timeline_of
+from jaxpt.job.inputs import open_inputs, with_steps
+from jaxpt.job.origin import last_step_before, timeline_of
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.files import locate
 

@@ -2,17 +2,28 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
+from jaxpt.config.data import SourceConfig, Timeline
 from jaxpt.config.run import Config
-from jaxpt.config.timeline import Timeline
+from jaxpt.corpus.sources import open_source
+from jaxpt.corpus.store import TokenStore, shared_files
+from jaxpt.data.held_out import HeldOutRows
 from jaxpt.data.pipeline import StepBatch
+from jaxpt.devices import hosts
 from jaxpt.devices.chips import Chip
-from jaxpt.fit.workload import Workload
+from jaxpt.errors import UserError
+from jaxpt.evaluate.scoring import held_out_loss, samples, set_losses
+from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
+from jaxpt.fit.layouts import Workload
+from jaxpt.infer.model import Model
+from jaxpt.infer.stored import opening_token
+from jaxpt.job.inputs import Inputs, remote_only, token_cache
 from jaxpt.kernels.grouped.self_test import self_test as grouped_self_test
 from jaxpt.kernels.kernel import Mask
 from jaxpt.kernels.self_test import self_test
@@ -20,10 +31,13 @@ from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network
 from jaxpt.optim.groups import rates_of
 from jaxpt.optim.schedule import BranchPoint, learning_rate
+from jaxpt.runs.metrics import Line, basis_of
 from jaxpt.system.console import log
-from jaxpt.training.loop import StepFunction
+from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.step import Controls, State, TrainStep
+
+# MERGED job.wiring
 
 
 def workload(config: Config, vocab_size: int) -> Workload:
@@ -99,3 +113,145 @@ def metrics_logger(
         sinks=sinks,
         guessing_loss=math.log(step.network.vocab_size),
     )
+
+
+# MERGED job.evaluation
+# A run's evaluations: opened and checked before step 1, then given to the loop as observers.
+
+
+class Evaluation(NamedTuple):
+    run: Callable[..., Line]
+    """Takes a model and its step, and as keywords the `batch_size` that fits and the most targets
+    `scored` a row."""
+    scored_on: Callable[[int], dict[str, str]] = lambda _: {}
+    """The basis of each score that it gives at a step."""
+
+
+def open_evaluations(config: Config, inputs: Inputs) -> list[Evaluation]:
+    """Every host must call this."""
+    settings = config.eval
+
+    def sample(model: Model, step: int, **_: int) -> Line:
+        return samples(model, prompts=settings.prompts, tokens=settings.sample_tokens)
+
+    return [
+        _of_held_out_text(config, inputs),
+        *([_of_sets(config, inputs)] if settings.sets else []),
+        *([_of_tasks(config, inputs)] if settings.tasks else []),
+        Evaluation(sample),
+    ]
+
+
+def _of_held_out_text(config: Config, inputs: Inputs) -> Evaluation:
+    batches, most = inputs.batches, config.eval.max_tokens
+
+    def shares(step: int) -> dict[str, float]:
+        stages = config.data.weights_by_stage()
+        weights = stages[max(start for start in stages if start <= max(step, 1))]
+        return {name: each / sum(weights.values()) for name, each in weights.items() if each}
+
+    def run(model: Model, step: int, **sizes: int) -> Line:
+        return held_out_loss(model, batches=batches, weights=shares(step), max_tokens=most, **sizes)
+
+    def scored_on(step: int) -> dict[str, str]:
+        texts = []
+        for name, share in shares(step).items():
+            rows = batches.sources[name]
+            texts.append((_basis_of_text(rows.store, config), rows.held_out_mark, round(share, 9)))
+        holdout = config.eval.holdout
+        return {"eval_loss": basis_of(sorted(texts), holdout)} if holdout else {}
+
+    return Evaluation(run, scored_on)
+
+
+def _basis_of_text(store: TokenStore, config: Config) -> str:
+    """A causal model has no mask rate."""
+    text = store.corpus or store.fingerprint
+    return basis_of(text, config.eval.max_tokens, config.data.mask_rate)
+
+
+def _of_tasks(config: Config, inputs: Inputs) -> Evaluation:
+    with hosts.together(), _under("eval.tasks"):
+        if not config.model.causal:
+            raise UserError(NEEDS_CAUSAL)
+        tasks = open_tasks(config.eval.tasks, config.eval.task_limit) if hosts.is_first() else []
+    benchmarks = Benchmarks(tasks, inputs.tokenizer, config.data.seq_len)
+    return Evaluation(
+        lambda model, step, batch_size, **_: {"eval_tasks": benchmarks(model, batch_size)},
+        lambda _: {f"eval_tasks.{name}": basis for name, basis in benchmarks.bases.items()},
+    )
+
+
+def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
+    """The first host makes the tokens, once."""
+    stores = hosts.first_then_others(functools.partial(_open_sets, config, inputs), remote_only)
+    hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
+    objective, most = inputs.batches.objective, config.eval.max_tokens
+    sets = {name: HeldOutRows(store, objective, most) for name, store in stores.items()}
+    bases = {f"eval_sets.{name}": _basis_of_text(store, config) for name, store in stores.items()}
+    losses = functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
+    return Evaluation(lambda model, step, **sizes: losses(model, **sizes), lambda _: bases)
+
+
+def _open_sets(
+    config: Config, inputs: Inputs, shared: dict[str, TokenStore] | None
+) -> dict[str, TokenStore]:
+    stores, cache = {}, token_cache(config)
+    for name, own in config.eval.sets.items():
+        with _under(f"eval.sets.{name}"):
+            stores[name] = (shared or {}).get(name) or open_source(
+                SourceConfig(**dict(own)), inputs.tokenizer, cache, scored=True
+            )
+    if hosts.is_first():
+        _refuse_trained_on(config, inputs, stores)
+    return stores
+
+
+def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
+    stages = config.data.weights_by_stage().values()
+    for source, rows in inputs.batches.sources.items():
+        for name, store in sets.items() if any(weights.get(source) for weights in stages) else ():
+            if shared := shared_files({"set": store, "source": rows.store}):
+                raise UserError(
+                    f"eval.sets.{name}: its text would be trained on, since data.sources.{source} "
+                    f"reads {shared['set', 'source']}. Move that file out of the source, or "
+                    "narrow the source's path with a glob."
+                )
+
+
+@contextmanager
+def _under(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def model_at(
+    state: State, step: TrainStep, inputs: Inputs, between_launches: Callable[[Any], None]
+) -> Model:
+    """On the run's own mesh. The next step uses its weights up."""
+    parts = (step.network, inputs.tokenizer, state.params, step.mesh, step.compute)
+    return Model(
+        *parts, opening_token(inputs.tokenizer, inputs.predicts_first_token), between_launches
+    )
+
+
+def observers(
+    config: Config,
+    evaluations: list[Evaluation],
+    step: TrainStep,
+    inputs: Inputs,
+    between_launches: Callable[[Any], None],
+) -> list[Observer]:
+    def run(evaluation: Evaluation, state: State, line: Line) -> Line:
+        between_launches(state.progress)
+        model = model_at(state, step, inputs, between_launches)
+        size = step.batch_shape[0] // step.passes
+        results = evaluation.run(model, line["step"], batch_size=size, scored=step.scored)
+        if bases := evaluation.scored_on(line["step"]):
+            results["scored_on"] = line.get("scored_on", {}) | bases
+        return results
+
+    steps = Every((config.eval.every,), config.train.steps)
+    return [Observer(steps, functools.partial(run, each)) for each in evaluations]

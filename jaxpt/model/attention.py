@@ -11,8 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpt.config.model import ModelConfig
-from jaxpt.config.pattern import LayerSpec
+from jaxpt.config.model import LayerSpec, ModelConfig
 from jaxpt.devices.mesh import constrain
 from jaxpt.kernels import plain
 from jaxpt.kernels.kernel import RESIDUALS, Mask

@@ -6,8 +6,7 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from jaxpt.config.model import ModelConfig
-from jaxpt.config.pattern import LayerSpec
+from jaxpt.config.model import LayerSpec, ModelConfig
 from jaxpt.devices.mesh import as_rows, as_tokens
 from jaxpt.model.attention import Attention, Cache, Context
 from jaxpt.model.compute import Compute

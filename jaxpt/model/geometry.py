@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from jaxpt.config.model import ModelConfig
-from jaxpt.config.pattern import LayerSpec
-from jaxpt.config.rotary import RopeScaling
+from jaxpt.config.model import LayerSpec, ModelConfig, RopeScaling
 
 Sizes = dict[str, int]
 

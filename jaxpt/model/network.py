@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
-from jaxpt.data.batch import Batch
+from jaxpt.data.objectives import Batch
 from jaxpt.devices.mesh import placed, shards
 from jaxpt.model import router
 from jaxpt.model.attention import Cache

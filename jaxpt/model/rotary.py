@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpt.config.pattern import LayerSpec
+from jaxpt.config.model import LayerSpec
 from jaxpt.model.geometry import rotary_gain, rotary_rates, rotary_scales
 
 Rotation = tuple[Array, Array]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxpt.config.experts import ExpertsConfig
+from jaxpt.config.model import ExpertsConfig
 from jaxpt.devices.mesh import as_rows, as_tokens, constrain
 from jaxpt.model.geometry import Sizes
 from jaxpt.model.layers import normal, recomputed

@@ -1,17 +1,28 @@
 """Writing metrics.jsonl, so that no checkpoint is ever ahead of it."""
 
+import logging
+import math
 import os
+import re
+import statistics
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+import textwrap
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import orjson
+import xxhash
 
-from jaxpt.errors import TransientError
-from jaxpt.runs.folder import RunDir
-from jaxpt.system.console import log
-from jaxpt.system.files import is_local, read_json, remove_file, write_json, write_whole
+from jaxpt.errors import Stop, TransientError, UserError
+from jaxpt.runs.folder import EVALUATION_KEYS, RunDir
+from jaxpt.system.console import log, printable, without_secrets
+from jaxpt.system.files import append, is_local, read_json, remove_file, write_json, write_whole
+from jaxpt.system.watchdog import before_abort
+
+# MERGED runs.metrics
 
 Line = dict[str, Any]
 
@@ -96,3 +107,201 @@ def replace_line(run: RunDir, line: Line) -> None:
 
 def _encode(line: Line) -> bytes:
     return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+
+
+# MERGED runs.log
+# log.txt: each start of a run, how it ended, its warnings, and every host's errors.
+
+KILLED = "was killed, or lost its first host."
+
+_FLUSH_SECONDS = 5  # A bucket allows one write a second to an object.
+_LAST_FLUSH_SECONDS = 15
+# A message's later lines are indented, so none of them can pass for one of these.
+_EVENT = re.compile(r"^(\S+) host 0: (?:start at step (\d+)|end with status (\d+): (.*))", re.M)
+
+
+class Start(NamedTuple):
+    step: int
+    status: int | None = None
+    """None if it is still going, or was killed."""
+    message: str = ""
+
+
+def starts_of(run: RunDir) -> list[Start]:
+    text = run.log_file.read_text("utf-8", "replace") if run.log_file.exists() else ""
+    starts: list[Start] = []
+    for _, step, status, message in _EVENT.findall(text):
+        if step:
+            starts.append(Start(int(step)))
+        elif starts:
+            starts[-1] = starts[-1]._replace(status=int(status), message=message)
+    return starts
+
+
+class RunLog(logging.Handler):
+    """Holds its lines back until the run starts, so that a refused run writes nothing."""
+
+    def __init__(self, run: RunDir, host: int):
+        super().__init__(logging.WARNING)
+        self.run: Callable[[], RunDir] = lambda: run
+        """Where the run is now."""
+        self._host = host
+        self._lines: list[str] = []
+        self._ended = threading.Event()
+        self._writer = threading.Thread(target=self._keep_writing, name="log.txt", daemon=True)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        log.addHandler(self)
+        try:
+            with before_abort(self.finish):
+                yield
+        finally:
+            log.removeHandler(self)
+            self.finish()
+
+    @property
+    def has_started(self) -> bool:
+        return self._writer.ident is not None
+
+    def start(self, step: int, details: str = "") -> None:
+        if self._host == 0:
+            lines = [self._line(f"start at step {step}{details and ', '}{details}")]
+            if any(each.status is None for each in starts_of(self.run())[-1:]):
+                lines.insert(0, self._line(f"The start before this one {KILLED}"))
+            self._lines[:0] = lines
+            self._write()
+        self._writer.start()
+
+    def end(self, status: int, message: str) -> None:
+        self._lines.append(self._line(f"end with status {status}: {message}"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if status := getattr(record, "status", None):
+            self.end(status, record.getMessage())
+        else:
+            self._lines.append(self._line(f"{record.levelname.lower()}: {record.getMessage()}"))
+
+    def _line(self, message: str) -> str:
+        first, _, rest = printable(without_secrets(message)).partition("\n")
+        time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return f"{time} host {self._host}: {first}\n{textwrap.indent(rest, '    ')}".rstrip() + "\n"
+
+    def _keep_writing(self) -> None:
+        while not self._ended.wait(_FLUSH_SECONDS):
+            self._write()
+        self._write()
+
+    def _write(self) -> None:
+        if lines := self._lines[:]:
+            with suppress(Stop, OSError):  # They are on the console too, and may get through later.
+                append(self.run().log_file, "".join(lines).encode())
+                del self._lines[: len(lines)]
+
+    def finish(self) -> None:
+        """Write what is left, but do not wait out an outage. Later lines are dropped."""
+        self._ended.set()
+        if self.has_started:
+            self._writer.join(_LAST_FLUSH_SECONDS)
+
+
+# MERGED runs.scores
+# A score belongs to one step, one text and one objective. Only scores of one basis compare.
+#
+# An evaluation's line has `scored_on`: the basis of `eval_loss`, of each `eval_sets.NAME` and of
+# each
+# `eval_tasks.NAME`. A set's basis leaves out the tokenizer, so that its bits per byte compare.
+
+
+if TYPE_CHECKING:
+    from jaxpt.config.run import Config
+
+
+class HeldOutLoss(NamedTuple):
+    step: int
+    loss: float
+    basis: str
+
+
+def basis_of(*facts: Any) -> str:
+    """Stands for all that decides what a score is a measure of."""
+    return xxhash.xxh3_64_hexdigest(orjson.dumps(facts, list, orjson.OPT_SORT_KEYS))
+
+
+def is_evaluation(line: Line) -> bool:
+    return not EVALUATION_KEYS.isdisjoint(line)
+
+
+def latest_values(lines: Iterable[Line]) -> Line:
+    """The last value of each metric. The scores are all of one step: the last one evaluated."""
+    latest: Line = {}
+    for line in lines:
+        if is_evaluation(line):
+            latest = {key: value for key, value in latest.items() if key not in EVALUATION_KEYS}
+        latest |= line
+    return latest
+
+
+def own_evaluations(run: RunDir, lines: Iterable[Line]) -> list[Line]:
+    """Those of the run's `lines` that it evaluated itself, rather than took from its parent."""
+    starts = run.record().get("starts")
+    inherited = starts[0]["step"] if starts else 0
+    own = [line for line in lines if is_evaluation(line) and not 0 < inherited >= line["step"]]
+    if all("scored_on" in line for line in own):
+        return own
+    config, trained_on = run.config(), training_basis(run)
+    return [{"scored_on": _bases_by_settings(line, config, trained_on)} | line for line in own]
+
+
+def training_basis(run: RunDir) -> str:
+    """Of the training loss at the run's end."""
+    data = run.config().data
+    weights = list(data.weights_by_stage().values())[-1]
+    sources = run.record().get("sources", {})
+    tokens = sorted((sources[name]["fingerprint"], weights.get(name, 0)) for name in sources)
+    return basis_of(tokens, data.objective, data.mask_rate)
+
+
+def _bases_by_settings(line: Line, config: "Config", trained_on: str) -> dict[str, str]:
+    """For a line that names none, so that runs with the same settings are still compared."""
+    settings = config.eval
+    bases = {"eval_loss": basis_of(trained_on, settings.holdout, settings.max_tokens)}
+    for name in line.get("eval_sets") or ():
+        text = settings.sets[name].model_dump() if name in settings.sets else config.run_dir
+        bases[f"eval_sets.{name}"] = basis_of(text, config.data.mask_rate, settings.max_tokens)
+    for name in line.get("eval_tasks") or ():
+        bases[f"eval_tasks.{name}"] = basis_of(name, settings.tasks, settings.task_limit)
+    return bases
+
+
+def held_out_loss(line: Line) -> HeldOutLoss | None:
+    """What picks the best checkpoint: the held-out loss, or with none, the mean over the sets."""
+    sets = (line.get("eval_sets") or {}).items()
+    losses = {f"eval_sets.{name}": scores.get("loss") for name, scores in sets}
+    if "eval_loss" in line:
+        losses = {"eval_loss": line["eval_loss"]}
+    if not losses or not all(loss is not None and math.isfinite(loss) for loss in losses.values()):
+        return None
+    basis = basis_of([line.get("scored_on", {}).get(key) for key in sorted(losses)])
+    return HeldOutLoss(line["step"], statistics.fmean(losses.values()), basis)
+
+
+def best_checkpoint(run: RunDir, evaluations: list[Line] | None = None) -> HeldOutLoss | None:
+    """Of those that are there, and were scored on the same text as the latest evaluation."""
+    if evaluations is None:
+        evaluations = own_evaluations(run, run.metrics())
+    scores = list(filter(None, map(held_out_loss, evaluations)))
+    alike = [score for score in scores if score.basis == scores[-1].basis]
+    alike.sort(key=lambda score: (score.loss, -score.step))
+    by_step = {score.step: score for score in alike}
+    step = run.first_checkpoint_of(by_step)
+    return None if step is None else by_step[step]
+
+
+def require_best_step(run: RunDir) -> int:
+    if best := best_checkpoint(run):
+        return best.step
+    raise UserError(
+        f"--step best: no checkpoint of {run.path} has a held-out loss. Give a step's number, or "
+        "leave the option out for the newest."
+    )

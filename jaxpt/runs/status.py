@@ -1,23 +1,30 @@
 """How a run is doing, from its folder alone."""
 
+import functools
+import math
+import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxpt.errors import UserError
-from jaxpt.runs.folder import RunDir
-from jaxpt.runs.lock import is_in_use
-from jaxpt.runs.log import KILLED, starts_of
-from jaxpt.runs.metrics import Line, held_line
-from jaxpt.runs.scores import (
+from jaxpt.runs.folder import RunDir, is_in_use
+from jaxpt.runs.metrics import (
+    KILLED,
+    Line,
+    basis_of,
     best_checkpoint,
+    held_line,
     is_evaluation,
     own_evaluations,
+    starts_of,
     training_basis,
 )
 from jaxpt.system.console import duration
 from jaxpt.system.files import locate
+
+# MERGED runs.status
 
 _CLEAN_STOPS = (0, 129, 130, 143)
 _SCORES = ("eval_loss", "eval_bits_per_byte", "eval_sets", "eval_tasks")
@@ -146,3 +153,191 @@ def caution(statuses: Sequence[dict[str, Any]]) -> str | None:
             "objectives differ."
         )
     return None
+
+
+# MERGED runs.ranking
+# Runs as a table, best first. Those that differ only in their seed share a row.
+#
+# Only scores of one basis are ranked together, and a lead is weighed against the seeds' noise.
+
+
+class Entry(NamedTuple):
+    settings: Mapping[str, str]
+    """The keys in which the runs differ."""
+    status: Mapping[str, Any]
+
+
+class Ranking(NamedTuple):
+    table: list[list[str]]
+    """A heading, then the rows."""
+    notes: list[str]
+
+
+class _Score(NamedTuple):
+    value: float
+    basis: str
+
+
+_Row = tuple[str, ...]
+"""Its settings."""
+_Column = dict[str, dict[_Row, list[float]]]
+"""By basis and by row, the values of the seeds."""
+
+_RANKED_BY = ("Sets' bits per byte", "Bits per byte", "Held-out loss", "Loss")
+"""Those that compare best come first: sets do not move with the mixture, nor bits per byte with
+the size of the tokens."""
+
+
+def ranking(entries: Sequence[Entry]) -> Ranking:
+    """Only finished runs are scored, and rows with others come last."""
+    keys = [key for key in entries[0].settings if key != "seed"]
+    rows: dict[_Row, list[Entry]] = {}
+    for entry in entries:
+        rows.setdefault(tuple(entry.settings[key] for key in keys), []).append(entry)
+    columns = _columns(rows)
+    decider = _decider(columns)
+    deciding = columns[decider] if decider else {}
+
+    def rank(row: _Row) -> tuple[bool, float, float]:
+        for place, by_row in enumerate(deciding.values()):
+            if values := by_row.get(row):
+                return len(values) < len(rows[row]), place, statistics.fmean(values)
+        return True, math.inf, math.inf
+
+    order = sorted(rows, key=rank)
+    table = [
+        [*row, *(_cell(column, row) for column in columns.values()), _states(rows[row])]
+        for row in order
+    ]
+    notes = []
+    if any(len(column) > 1 for column in columns.values()):
+        notes.append(
+            "In a column, figures with different letters are not comparable: their texts, "
+            "tokenizers or objectives (masked or causal) differ."
+        )
+    if len(deciding) > 1:
+        notes.append(
+            "So rows are ranked only within a letter. To rank runs with other data or tokenizers, "
+            "give them all the same eval.sets."
+        )
+    elif decider and len(by_row := next(iter(deciding.values()))) > 1:
+        whole = [by_row[row] for row in order if len(by_row.get(row, ())) == len(rows[row])]
+        notes.append(f"Ranked by {decider.lower()}. {verdict(whole)}".rstrip())
+    return Ranking([[*keys, *columns, "Runs"], *table], notes)
+
+
+def verdict(rows: Sequence[Sequence[float]]) -> str:
+    """Whether the first row's lead is more than noise, by Tukey's test at 95%.
+
+    That allows for the first row's being the best of many. Each row has its seeds' scores.
+    """
+    if len(rows) < 2:
+        return ""
+    if not (freedom := sum(len(seeds) - 1 for seeds in rows)):
+        return "With one seed each, a lead may be noise. To measure that, add --over seed=0,1,2."
+    variance = sum(len(seeds) * statistics.pvariance(seeds) for seeds in rows) / freedom
+    spread = _critical_range(len(rows), freedom)
+    first, *others = rows
+    noise = [spread * math.sqrt(variance / 2 * (1 / len(first) + 1 / len(s))) for s in others]
+    gaps = [statistics.fmean(seeds) - statistics.fmean(first) for seeds in others]
+    lead = f"The first row leads by {gaps[0]:.4f}, and seeds alone give gaps up to {noise[0]:.4f}"
+    tied = [place for place, gap in enumerate(gaps) if gap <= noise[place]]
+    if tied:
+        return f"{lead}: the first {tied[-1] + 2} rows cannot be told apart. Add seeds."
+    return f"{lead}: the lead is more than noise."
+
+
+@functools.cache
+def _critical_range(rows: int, freedom: int) -> float:
+    from scipy.stats import studentized_range  # It takes a second to import.
+
+    return float(studentized_range.ppf(0.95, rows, freedom))
+
+
+def as_text(ranked: Ranking) -> str:
+    widths = [max(map(len, column)) for column in zip(*ranked.table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in ranked.table]
+    return "\n".join([*lines, *ranked.notes])
+
+
+def _columns(rows: Mapping[_Row, list[Entry]]) -> dict[str, _Column]:
+    """By heading. Where some sets are common to all the runs that have any, only those count."""
+    finished = [
+        (row, entry.status)
+        for row, entries in rows.items()
+        for entry in entries
+        if entry.status["state"] == "finished"
+    ]
+    sets = [set(_set_scores(status)) for _, status in finished if status.get("eval_sets")]
+    common = set.intersection(*sets) if sets else set()
+    columns: dict[str, _Column] = {heading: {} for heading in _RANKED_BY}
+    for row, status in finished:
+        for heading, (value, basis) in _scores(status, common).items():
+            columns.setdefault(heading, {}).setdefault(basis, {}).setdefault(row, []).append(value)
+    return {heading: column for heading, column in columns.items() if column}
+
+
+def _set_scores(status: Mapping[str, Any]) -> dict[str, float | None]:
+    """Bits per byte, by the set's basis. One that has none is like no other run's."""
+    scores = {}
+    for name, own in (status.get("eval_sets") or {}).items():
+        basis = status["scored_on"].get(f"eval_sets.{name}") or basis_of(status["run_dir"], name)
+        scores[basis] = own["bits_per_byte"]
+    return scores
+
+
+def _scores(status: Mapping[str, Any], common_sets: set[str]) -> dict[str, _Score]:
+    """By heading. A loss is for each token, so its basis takes in the tokenizer."""
+    bases, sets = status["scored_on"], _set_scores(status)
+    counted = sorted(common_sets or sets) if sets else []
+    bits = [value for basis in counted if (value := sets[basis]) is not None]
+    mean = statistics.fmean(bits) if bits and len(bits) == len(counted) else None
+    text, held_out_loss = bases.get("eval_loss"), status.get("eval_loss")
+    found = {
+        "Sets' bits per byte": (mean, counted),
+        "Bits per byte": (status.get("eval_bits_per_byte"), text),
+        "Held-out loss": (held_out_loss, (text, status.get("tokenizer"))),
+        "Loss": (None if held_out_loss else status.get("loss"), bases.get("loss")),
+    }
+    for name, own in (status.get("eval_tasks") or {}).items():
+        found[f"{name} acc"] = own.get("acc"), bases.get(f"eval_tasks.{name}")
+    return {
+        heading: _Score(value, basis_of(basis))
+        for heading, (value, basis) in found.items()
+        if value is not None
+    }
+
+
+def _decider(columns: Mapping[str, _Column]) -> str | None:
+    """The column in which the most runs can be compared."""
+
+    def most_alike(heading: str) -> int:
+        return max(sum(map(len, by_row.values())) for by_row in columns[heading].values())
+
+    return max((each for each in _RANKED_BY if each in columns), key=most_alike, default=None)
+
+
+def _cell(column: _Column, row: _Row) -> str:
+    parts = [
+        _spread(by_row[row]) + (f" ({_letters(place)})" if len(column) > 1 else "")
+        for place, by_row in enumerate(column.values())
+        if row in by_row
+    ]
+    return ", ".join(parts) or "–"
+
+
+def _letters(place: int) -> str:
+    """From a to z, and then aa."""
+    return (_letters(place // 26 - 1) if place >= 26 else "") + chr(ord("a") + place % 26)
+
+
+def _spread(values: list[float]) -> str:
+    """The mean, and the standard deviation over the seeds. One seed is not worth four decimals."""
+    if len(values) == 1:
+        return f"{values[0]:.3f}"
+    return f"{statistics.fmean(values):.4f} ± {statistics.stdev(values):.4f}"
+
+
+def _states(entries: list[Entry]) -> str:
+    states = [entry.status["state"] for entry in entries]
+    return ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))

@@ -2,15 +2,205 @@
 
 import math
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
-from jaxpt.config.load import from_keys
+from jaxpt.config.data import SourceConfig
+from jaxpt.config.load import from_keys, load
+from jaxpt.config.model import ModelConfig
 from jaxpt.config.run import Config
+from jaxpt.corpus.documents import Sample, draw
+from jaxpt.corpus.sources import open_source, prepared_folder, text_of, tokenizer_for
 from jaxpt.devices.machine import Machine
-from jaxpt.sizing import laws
-from jaxpt.sizing.shapes import RECIPE, ModelShape, recipe
-from jaxpt.sizing.text import Text
+from jaxpt.errors import UserError
+from jaxpt.model.network import Network
+from jaxpt.system.files import user_cache
+from jaxpt.tokenizer import Tokenizer, load_tokenizer
+from jaxpt.tokenizer.tokenizer import CHARACTER_COVERAGE, MIN_SIZE
+
+# MERGED sizing.laws
+# Published scaling laws, and the sizes that each was fitted on.
+
+# Muennighoff et al. (2023), "Scaling Data-Constrained Language Models". It is the Chinchilla law,
+# in which repeated tokens, and parameters that the text cannot feed, count for less and less.
+_A, _B, _FLOOR = math.exp(6.255414), math.exp(7.3049974), math.exp(0.6254804)
+_EXPONENT = 0.3526596
+_USEFUL_REPEATS_OF_TOKENS, _USEFUL_REPEATS_OF_PARAMETERS = 15.387756, 5.309743
+FITTED_PARAMETERS = (10e6, 9e9)
+
+TOKENS_PER_PARAMETER = (_B / _A) ** (1 / _EXPONENT)
+"""About 20: the best use of compute, if no text has to be repeated."""
+
+# That law levels off where a real run overfits, so a plan stays within these.
+MOST_EPOCHS = 16
+MOST_PARAMETERS_PER_UNIQUE_TOKEN = 1
+
+FITTED_TOKENS_FOR_BATCH = (2e9, 100e9)
+FITTED_PARAMETERS_FOR_VOCABULARY = (33e6, 3e9)
+
+
+def loss(parameters: float, tokens: float, unique_tokens: float) -> float:
+    """On English web text. For other text, only its order among designs means anything."""
+    fed = unique_tokens / TOKENS_PER_PARAMETER
+    useful_parameters = _discounted(parameters, fed, _USEFUL_REPEATS_OF_PARAMETERS)
+    return (
+        _FLOOR
+        + _A / useful_parameters**_EXPONENT
+        + _B / effective_tokens(tokens, unique_tokens) ** _EXPONENT
+    )
+
+
+def effective_tokens(tokens: float, unique_tokens: float) -> float:
+    """How many fresh tokens would teach as much."""
+    return _discounted(tokens, unique_tokens, _USEFUL_REPEATS_OF_TOKENS)
+
+
+def _discounted(amount: float, fresh: float, useful_repeats: float) -> float:
+    if amount <= fresh:
+        return amount
+    return fresh * (1 - useful_repeats * math.expm1((1 - amount / fresh) / useful_repeats))
+
+
+def batch_tokens(tokens: float) -> float:
+    """Li et al. (2025), "Step Law": the best batch depends on the run's length alone."""
+    return 0.58 * tokens**0.571
+
+
+def vocab_size(parameters: float) -> float:
+    """Through the optima of Tao et al. (2024): 43,000 at 3B parameters, and 216,000 at 70B."""
+    return 43_000 * (parameters / 3e9) ** 0.5
+
+
+def rate_factor(times_as_many_tokens: float) -> float:
+    """Bjorck et al. (2024): at one batch size, a longer run wants a lower learning rate."""
+    return times_as_many_tokens**-0.32
+
+
+# MERGED sizing.shapes
+# The models that a plan chooses between: one for each width.
+
+
+RECIPE = "speedrun"
+WIDTHS = [quarters * 2**power for power in range(3, 12) for quarters in (4, 5, 6, 7)]
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    width: int
+    vocab_size: int
+
+    @property
+    def seq_len(self) -> int:
+        """GPT-2's 1,024 at a width of 768. Attention then takes under a fifth of the FLOPs."""
+        return min(max(2 ** int(math.log2(1.5 * self.width)), 64), 4096)
+
+    @property
+    def keys(self) -> dict[str, int]:
+        """The depth is near that of the published models: 16 at 1,024 and 42 at 4,096."""
+        head_size = 32 if self.width < 256 else 64 if self.width < 2048 else 128
+        heads = max(n for n in range(1, self.width // head_size + 1) if self.width % (2 * n) == 0)
+        keys = {"layers": max(2, round(self.width**0.7 / 8)), "width": self.width, "heads": heads}
+        if head_size < 128:
+            return keys
+        return keys | {"kv_heads": heads // 4, "mlp_width": 3 * self.width}
+
+    @property
+    def parameters(self) -> int:
+        """Without the input embeddings: the laws were fitted on models with one table."""
+        return network_of(self).parameters - self.vocab_size * self.width
+
+    @property
+    def flops_per_token(self) -> float:
+        return network_of(self).flops_per_token(self.seq_len, self.seq_len)
+
+
+def shape_of(width: int, vocab_sizes: Sequence[int]) -> ModelShape:
+    wanted = vocab_size(12 * ModelShape(width, 0).keys["layers"] * width**2)
+    return ModelShape(width, min(vocab_sizes, key=lambda size: abs(math.log(size / wanted))))
+
+
+@cache
+def recipe() -> Config:
+    return load(RECIPE)
+
+
+@cache
+def network_of(shape: ModelShape) -> Network:
+    given = recipe().model.model_dump(exclude_unset=True)
+    model = ModelConfig.model_validate(given | shape.keys | {"max_positions": shape.seq_len})
+    return Network(model, shape.vocab_size)
+
+
+# MERGED sizing.text
+# How many tokens the sources hold, found from a sample and without tokenizing them.
+
+_SAMPLE_CHARACTERS = 1_000_000
+_USUAL_CHARACTERS_PER_TOKEN = 3
+_CHARACTERS_TO_LEARN_A_TOKEN = 200
+
+
+class Text:
+    """The sizes are guesses until `tokenize_sample` has seen a tokenizer."""
+
+    def __init__(self, sources: dict[str, SourceConfig], tokenizer_path: str | None):
+        self.sources, self._samples = sources, dict[str, Sample]()
+        at_hand = {name: each for name, each in sources.items() if not each.tokens}
+        prepared = (each.path for each in at_hand.values() if prepared_folder(each))
+        self.tokenizer_path = tokenizer_path or next(prepared, None)
+        self._given = load_tokenizer(self.tokenizer_path) if self.tokenizer_path else None
+        self.sizes = {name: each.tokens or 0 for name, each in sources.items()}
+        for name, source in at_hand.items():
+            self.sizes[name] = self._first_size(name, source)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def vocab_sizes(self) -> list[int]:
+        """Those with room for the text's alphabet, and which it has enough words to fill."""
+        if self._given:
+            return [self._given.vocab_size]
+        sizes = [2**n for n in range(10, 18) if 2**n >= 1.5 * (MIN_SIZE + self._alphabet())]
+        characters = sum(each.corpus_characters for each in self._samples.values())
+        most = (characters or self.tokens) / _CHARACTERS_TO_LEARN_A_TOKEN
+        return [size for size in sizes if size <= most] or sizes[:1]
+
+    def tokenize_sample(self, vocab_size: int) -> None:
+        """A tokenizer that is trained for this stays in the cache, where the run finds it."""
+        if not self._samples:
+            return
+        sources = list(self.sources.values())
+        tokenizer = self._given or tokenizer_for(sources, vocab_size, user_cache())
+        self.sizes |= {name: _tokens_in(each, tokenizer) for name, each in self._samples.items()}
+
+    def _first_size(self, name: str, source: SourceConfig) -> int:
+        if corpus := text_of(source, user_cache()):
+            self._samples[name] = sample = draw(corpus, _SAMPLE_CHARACTERS)
+            return sample.corpus_characters // _USUAL_CHARACTERS_PER_TOKEN
+        if not self._given:
+            raise UserError(f"{source.path}: holds tokens. Name their tokenizer, with --tokenizer.")
+        return open_source(source, self._given, user_cache()).tokens
+
+    def _alphabet(self) -> int:
+        counts = Counter("".join(text for each in self._samples.values() for text in each.texts))
+        covered = accumulate(count for _, count in counts.most_common())
+        enough = CHARACTER_COVERAGE * counts.total()
+        return sum(total < enough for total in covered)
+
+
+def _tokens_in(sample: Sample, tokenizer: Tokenizer) -> int:
+    framing = 1 + (tokenizer.begin is not None)
+    tokens = sum(len(ids) + framing for ids in tokenizer.encode_batch(sample.texts))
+    return tokens * sample.corpus_characters // sum(map(len, sample.texts))
+
+
+# MERGED sizing.design
+
 
 TUNED_TOKENS = 480_000  # The length of the runs that the recipe's rate was tuned on.
 DECAY_TIMESCALE = 0.25
@@ -24,7 +214,7 @@ _ENOUGH_STEPS = 1000
 def rows_for(shape: ModelShape, tokens: float, machine: Machine) -> int:
     """The law's batch size, or more if the devices would idle and the run has steps to spare."""
     to_fill = _TOKENS_TO_FILL_AN_ACCELERATOR * machine.count * (machine.chip.platform != "cpu")
-    wanted = max(laws.batch_tokens(tokens), min(to_fill, tokens / _ENOUGH_STEPS))
+    wanted = max(batch_tokens(tokens), min(to_fill, tokens / _ENOUGH_STEPS))
     return machine.count * 2 ** max(0, round(math.log2(wanted / shape.seq_len / machine.count)))
 
 
@@ -56,7 +246,7 @@ class Design:
     def rates(self) -> dict[str, float]:
         """For the recipe's base width and batch. The optimizer scales them from there."""
         optimizer = recipe().optimizer
-        lr = optimizer.lr * laws.rate_factor(self.tokens / TUNED_TOKENS)
+        lr = optimizer.lr * rate_factor(self.tokens / TUNED_TOKENS)
         decay = (optimizer.base_batch_tokens or 0) / (lr * DECAY_TIMESCALE * self.tokens)
         return {"lr": float(f"{lr:.2g}"), "weight_decay": float(f"{min(decay, 0.1):.2g}")}
 

@@ -1,19 +1,100 @@
 """Weighs the compute against the amount of text, and settles on a design."""
 
 import math
+import textwrap
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from jaxpt.devices.machine import Machine
+import jax
+
+from jaxpt.config.run import Config
+from jaxpt.config.yaml_file import to_yaml
+from jaxpt.devices.machine import Machine, usable_cores
 from jaxpt.errors import UserError
-from jaxpt.fit.search import find_fit
+from jaxpt.fit.search import does_not_fit, find_fit
 from jaxpt.job import wiring
-from jaxpt.sizing import laws
-from jaxpt.sizing.design import Design, holdout, rows_for
-from jaxpt.sizing.shapes import WIDTHS, ModelShape, shape_of
-from jaxpt.sizing.speed import Speed, guessed_speed, timed_speed
-from jaxpt.sizing.text import Text
+from jaxpt.job.bench import Loop, open_bench
+from jaxpt.job.summary import ASSUMED_MFU
+from jaxpt.sizing import design as laws
+from jaxpt.sizing.design import (
+    DECAY_TIMESCALE,
+    RECIPE,
+    WIDTHS,
+    Design,
+    ModelShape,
+    Text,
+    holdout,
+    network_of,
+    recipe,
+    rows_for,
+    shape_of,
+)
 from jaxpt.system.console import count, duration, log
+
+# MERGED sizing.speed
+# How fast a machine trains: timed on it, or assumed from its data sheet.
+
+_FLOPS_OF_A_CORE = 30e9  # Only to choose the first model to time.
+_DOCUMENT_LENGTH = 900
+# A run also compiles its evaluation, and saves its last step.
+_START_OVER_COMPILE, _IMPORTS_AND_SAVING_SECONDS = 1.3, 5
+
+
+class Speed(NamedTuple):
+    flops: float
+    """A second, counting those of the model alone."""
+    overhead: float = 0.0
+    """The seconds that a run spends before its first step and after its last."""
+    mfu: float | None = None
+    """If the speed is assumed."""
+
+
+def assumed_speed(machine: Machine, mfu: float | None) -> Speed:
+    if not machine.chip.flops:
+        raise UserError(
+            f"The peak speed of a {machine.chip.name} is not known. Run jaxpt plan on that "
+            "machine, without --target and --mfu, and it is timed."
+        )
+    mfu = mfu or ASSUMED_MFU
+    return Speed(mfu * machine.chip.flops * machine.count, mfu=mfu)
+
+
+def guessed_speed(machine: Machine) -> Speed:
+    if machine.chip.platform != "cpu":
+        return Speed(ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count)
+    return Speed(_FLOPS_OF_A_CORE * usable_cores())
+
+
+def timed_speed(config: Config, vocab_size: int, machine: Machine, seconds: float) -> Speed:
+    """Of the real training loop, on made-up documents."""
+    with open_bench(config, machine, vocab_size, _DOCUMENT_LENGTH, seconds) as bench:
+        started = time.perf_counter()
+        with _nothing_cached():
+            if not (fit := find_fit(bench.work, machine)).fits:
+                raise does_not_fit(bench.work, machine, fit)
+            (loop := Loop(bench.config, machine, fit, bench.batches)).run(2)
+        compiling = time.perf_counter() - started
+        flops = bench.work.flops_per_token * config.train.batch_size * config.data.seq_len
+        overhead = _START_OVER_COMPILE * compiling + _IMPORTS_AND_SAVING_SECONDS
+        return Speed(flops / loop.seconds_per_step(seconds), overhead)
+
+
+@contextmanager
+def _nothing_cached() -> Iterator[None]:
+    """So that the run has as much to compile as was timed here."""
+    key = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[key]
+    jax.config.update(key, float("inf"))
+    try:
+        yield
+    finally:
+        jax.config.update(key, usual)
+
+
+# MERGED sizing.planner
 
 LEAST_STEPS = 100
 _MOST_TRIALS = 4
@@ -150,3 +231,141 @@ def _time(design: Design, text: Text, budget: Budget) -> Speed:
     log.info("Timing %d layers of width %d.", shape.keys["layers"], shape.width)
     seconds = min(max(budget.seconds_for(design) / 30, 3), 30)
     return timed_speed(design.config(text), shape.vocab_size, budget.machine, seconds)
+
+
+# MERGED sizing.reasons
+# A plan as its user gets it: the reasons, and the config with each one as a comment.
+
+# The most that benchmarks/learning has tried the recipe's rates at.
+_TESTED_WIDTH, _TESTED_TOKENS = 512, 20e6
+
+
+class Reason(NamedTuple):
+    key: str
+    """The section of the config that it explains."""
+    text: str
+    extrapolated: str | None = None
+    """How far its evidence reaches, if the plan lies beyond that."""
+
+    def __str__(self) -> str:
+        return self.text + (f" Extrapolated: {self.extrapolated}." if self.extrapolated else "")
+
+
+def reasons(design: Design, budget: Budget, text: Text) -> list[Reason]:
+    shape, tokens, base = design.shape, design.tokens, recipe().optimizer
+    epochs = tokens / budget.unique_tokens
+    is_declared = any(source.tokens for source in text.sources.values())
+    is_tested = shape.width <= _TESTED_WIDTH and tokens <= _TESTED_TOKENS
+    return [
+        _vocabulary(design, text),
+        Reason(
+            "data",
+            f"About {count(text.tokens)} tokens{' as declared' * is_declared}, read {epochs:.2g} "
+            f"times. A context of {shape.seq_len:,} keeps attention cheap at this width.",
+        ),
+        Reason(
+            "model",
+            f"{count(network_of(shape).parameters)} parameters, at {tokens / shape.parameters:.0f} "
+            "tokens for each outside the input embeddings: the best size for this compute and "
+            "this much text, by the law of Muennighoff et al. (2023).",
+            _outside(shape.parameters, laws.FITTED_PARAMETERS, "parameters"),
+        ),
+        Reason(
+            "train",
+            f"{count(tokens)} tokens in {design.steps:,} steps of {design.batch_tokens:,}. The "
+            f"Step Law (Li et al., 2025) asks for batches of {count(laws.batch_tokens(tokens))}.",
+            _outside(tokens, laws.FITTED_TOKENS_FOR_BATCH, "tokens"),
+        ),
+        Reason(
+            "optimizer",
+            f"The rate of the {RECIPE} recipe, for this length of run. It is given for a width of "
+            f"{base.base_width} and {base.base_batch_tokens:,} tokens a step, and muP scales it. "
+            f"Weight decay has a timescale of at least {DECAY_TIMESCALE:.0%} of the run.",
+            None
+            if is_tested
+            else f"tested up to a width of {_TESTED_WIDTH} and {count(_TESTED_TOKENS)} tokens",
+        ),
+        _duration(design, budget),
+        Reason("advice", _advice(design, budget)),
+    ]
+
+
+def _outside(amount: float, fitted: tuple[float, float], unit: str) -> str | None:
+    low, high = fitted
+    return None if low <= amount <= high else f"fitted on {count(low)} to {count(high)} {unit}"
+
+
+def _vocabulary(design: Design, text: Text) -> Reason:
+    size = f"A vocabulary of {design.shape.vocab_size:,}"
+    if text.tokenizer_path:
+        return Reason("tokenizer", f"{size}, from the tokenizer that was given.")
+    return Reason(
+        "tokenizer",
+        f"{size}: it grows with the model (Tao et al., 2024), and has room for the alphabet.",
+        _outside(design.shape.parameters, laws.FITTED_PARAMETERS_FOR_VOCABULARY, "parameters"),
+    )
+
+
+def _duration(design: Design, budget: Budget) -> Reason:
+    speed, machine = budget.speed, budget.machine
+    rate = f"{speed.flops / design.shape.flops_per_token:,.0f} tokens/s"
+    basis = f"an assumed MFU of {speed.mfu:.0%}" if speed.mfu else "as timed just now"
+    return Reason(
+        "time",
+        f"About {duration(budget.seconds_for(design))} on {machine.count} × {machine.chip.name}, "
+        f"at {rate} ({basis}). Tokenizing the text, once, comes on top.",
+        "not timed. Run jaxpt bench there, and give its --mfu" if speed.mfu else None,
+    )
+
+
+def more_text_helps_more(design: Design, budget: Budget) -> bool:
+    """Whether twice the text would lower the loss by more than twice the time."""
+    seconds = budget.seconds or budget.seconds_for(design)
+    timed = replace(budget, seconds=seconds, tokens=None)
+    longer = replace(timed, seconds=2 * seconds)
+    larger = replace(timed, unique_tokens=2 * budget.unique_tokens)
+    return larger.loss(larger.best()) < longer.loss(longer.best())
+
+
+def _advice(design: Design, budget: Budget) -> str:
+    if budget.tokens and design.tokens > budget.most_tokens:
+        return f"More text is needed: past {laws.MOST_EPOCHS} epochs, a model learns it by heart."
+    if budget.seconds and budget.seconds_for(design) < 0.85 * budget.seconds:
+        return (
+            "The text runs out before the time: a longer run or a larger model would learn it by "
+            "heart. More text would help more than more hours."
+        )
+    if more_text_helps_more(design, budget):
+        return "More text would help more than more hours."
+    return "More hours would help more than more text."
+
+
+def figures(design: Design, budget: Budget, text: Text, found: list[Reason]) -> dict[str, Any]:
+    return {
+        "parameters": network_of(design.shape).parameters,
+        "steps": design.steps,
+        "total_tokens": design.tokens,
+        "corpus_tokens": text.tokens,
+        "epochs": design.tokens / budget.unique_tokens,
+        "tokens_per_second": budget.speed.flops / design.shape.flops_per_token,
+        "seconds": budget.seconds_for(design),
+        "reasons": [each._asdict() for each in found],
+    }
+
+
+def as_lines(found: list[Reason]) -> str:
+    return "\n".join(
+        textwrap.fill(str(each), 100, initial_indent=f"{each.key:<10}", subsequent_indent=" " * 10)
+        for each in found
+    )
+
+
+def as_config(keys: dict[str, Any], found: list[Reason]) -> str:
+    def comment(*names: str) -> list[str]:
+        text = " ".join(str(each) for each in found if each.key in names)
+        return textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ")
+
+    lines = comment("time", "advice")
+    for key, value in keys.items():
+        lines += [*comment(key), to_yaml({key: value}, one_line=True).strip()[1:-1]]
+    return "\n".join(lines) + "\n"

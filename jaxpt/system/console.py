@@ -1,18 +1,174 @@
 """Messages and progress bars. They go to stderr, hold no secret, and users' text stays text."""
 
+import errno
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+from urllib.parse import parse_qsl
 
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn
 
-from jaxpt.system.library_errors import disk_fault, gist
-from jaxpt.system.redaction import without_secrets
+from jaxpt.errors import TransientError
+
+# MERGED system.redaction
+# What is kept out of anything that others may see: secrets in URLs, and this machine's paths.
+#
+# Whatever is stored or shown goes through `without_secrets`. What is made to be handed on, such as
+# a
+# report or a manifest, goes through `for_sharing`. A run's own config keeps its paths, to resume
+# by.
+
+T = TypeVar("T")
+
+REDACTED = "REDACTED"
+
+_USER = re.compile(
+    r"""(?ix)
+    (?<=://) [^\s/:\[]* : (?!:|\d*[/?]) (?: [^\s/]* | [^\s@]* ) (?=@)  # NAME:PASSWORD, but no port.
+    | (?: (?<=http://) | (?<=https://) ) [^\s/?]+ (?=@)  # A token. In hf://, it would be a name.
+    """
+)
+# Outside HTTP, a ? is a glob's. Punctuation at the end belongs to the sentence around the URL.
+_QUERY = re.compile(r"""(?i)(https?://(?:(?!://)[^\n?])*\?)(\S*[^\s.,:;'")\]}])""")
+# Every service has its own name for a signature, so it is the harmless keys that are listed.
+_HARMLESS_KEYS = {"alt", "dl", "download", "format", "raw", "ref", "revision", "version"}
+_LOCAL = re.compile(r"/|~[^/]*/|\.\./|(file|local)://")
+
+
+def without_secrets(value: T) -> T:
+    """A text or JSON value, with each URL's user, password and signed query replaced."""
+    return _with_each_text(value, _redacted)
+
+
+def is_redacted(url: str) -> bool:
+    return f"://{REDACTED}@" in url or url.endswith(f"?{REDACTED}")
+
+
+def for_sharing(value: T) -> T:
+    """Without secrets, and with each local path cut to the end that tells it from the others.
+
+    A path that stays within the working folder says nothing of the machine, and is kept.
+    """
+    texts: list[str] = []
+    _with_each_text(value, texts.append)
+    short = _short_names(set(filter(_LOCAL.match, texts)))
+    return _with_each_text(value, lambda text: _redacted(short.get(text, text)))
+
+
+def _redacted(text: str) -> str:
+    def query(found: re.Match[str]) -> str:
+        keys = {key.lower() for key, _ in parse_qsl(found[2], keep_blank_values=True)}
+        return found[0] if keys <= _HARMLESS_KEYS else found[1] + REDACTED
+
+    return _QUERY.sub(query, _USER.sub(REDACTED, text)) if "://" in text else text
+
+
+def _short_names(paths: set[str]) -> dict[str, str]:
+    parts = {path: tuple(re.findall("[^/]+", path)) for path in paths}
+    ends: dict[tuple[str, ...], tuple[str, ...]] = {}
+    left, depth = set(parts.values()), 0
+    while left:
+        depth += 1
+        users = Counter(names[-depth:] for names in left)
+        ends |= {names: names[-depth:] for names in left if users[names[-depth:]] == 1}
+        left -= ends.keys()
+    return {path: "/".join(["...", *ends[names]]) for path, names in parts.items()}
+
+
+def _with_each_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """Prompts are the user's prose, whatever they look like."""
+    if isinstance(value, dict):
+        return {
+            key: each if _are_prompts(key, each) else _with_each_text(each, change)
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_with_each_text(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _are_prompts(key: str, value: Any) -> bool:
+    return key == "prompts" and isinstance(value, list | tuple)
+
+
+# MERGED system.library_errors
+# Libraries' errors that have no class of their own, and so are recognised by their text.
+
+
+_FAILING_DISK = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOTCONN)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host or on a device, while compiling or running."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def is_lost_host(error: BaseException) -> bool:
+    """Whether a failed computation is a collective's complaint about its other end."""
+    return bool(re.search(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED", str(error)))
+
+
+def is_late_write(error: BaseException | None) -> bool:
+    """Whether this is one of TensorStore's writes, ending after Orbax has given up on the save."""
+    return str(error) == "Event loop is closed"
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether the disk or the network failed in a way that may pass."""
+    if error is None or disk_fault(error):
+        return False
+    statuses = "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
+    words = "Input/output error|Stale file handle|Too many open files|Could not connect to"
+    return (
+        isinstance(error, TransientError | ConnectionError | TimeoutError)
+        or getattr(error, "errno", None) in _FAILING_DISK
+        or bool(re.search(rf"({statuses}):|{words}|\b(429|50[0234]) [A-Z]", str(error)))
+        or is_transient(error.__cause__ or error.__context__)
+    )
+
+
+def is_unreachable(error: BaseException | None) -> bool:
+    """Whether a read failed in the disk or the network, and so says nothing about the content."""
+    if error is None:
+        return False
+    absent = FileNotFoundError | NotADirectoryError | IsADirectoryError
+    refusals = "(EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED):|Permission denied"
+    return (
+        is_transient(error)
+        or (isinstance(error, OSError) and not isinstance(error, absent))
+        or bool(re.search(refusals, str(error)))
+        or is_unreachable(error.__cause__ or error.__context__)
+    )
+
+
+def least_vocabulary(error: BaseException) -> int | None:
+    """The size that SentencePiece asks for, if a text has more characters than it had room for."""
+    found = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+    return int(found[1]) if found else None
+
+
+def disk_fault(error: BaseException | str) -> str | None:
+    """The operating system's own words, if the disk is full or may not be written."""
+    found = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))
+    return found[0] if found else None
+
+
+def gist(error: BaseException | str) -> str:
+    """One of Orbax's or TensorStore's long messages, in a line."""
+    message = without_secrets(str(error))  # A URL that has been cut is no longer recognised.
+    first = re.split(r" \[|\n", message)[0] or type(error).__name__
+    # The kind of fault comes first, and the cause last.
+    return disk_fault(error) or (first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}")
+
+
+# MERGED system.console
+
 
 log = logging.getLogger("jaxpt")
 

@@ -12,7 +12,7 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import GenerationMismatchError, HttpError, is_retriable
 
 from jaxpt.errors import UserError
-from jaxpt.system.retries import retrying
+from jaxpt.system.files import retrying
 
 _CONNECTIONS = 512  # At 40 ms each, that allows 12,800 requests a second.
 _TENSORSTORE_URL = "TENSORSTORE_GCS_HTTP_URL"

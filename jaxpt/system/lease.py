@@ -14,8 +14,8 @@ from upath import UPath
 
 from jaxpt.errors import RunError, Stop
 from jaxpt.system.console import log
-from jaxpt.system.exits import abort, before_abort
-from jaxpt.system.retries import seconds_from
+from jaxpt.system.files import seconds_from
+from jaxpt.system.watchdog import abort, before_abort
 
 
 class Lease:

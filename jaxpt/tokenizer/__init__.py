@@ -1,7 +1,6 @@
 """Tokenizers: loading every common kind, training one, and telling them apart by content."""
 
-from jaxpt.tokenizer.loading import load_tokenizer
-from jaxpt.tokenizer.tokenizer import Tokenizer
-from jaxpt.tokenizer.training import train_tokenizer
+from jaxpt.tokenizer.load import load_tokenizer
+from jaxpt.tokenizer.tokenizer import Tokenizer, train_tokenizer
 
 __all__ = ["Tokenizer", "load_tokenizer", "train_tokenizer"]

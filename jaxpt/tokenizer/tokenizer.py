@@ -1,21 +1,29 @@
 """A vocabulary, together with the tokens that frame a document."""
 
 import hashlib
-from collections.abc import Sequence
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import orjson
+import sentencepiece
 from upath import UPath
 
 from jaxpt.errors import UserError
 from jaxpt.system import files
-from jaxpt.system.console import log
-from jaxpt.tokenizer.json_vocabulary import JsonVocabulary
-from jaxpt.tokenizer.sentencepiece_vocabulary import SentencePieceVocabulary
-from jaxpt.tokenizer.transformers_files import TransformersFiles
+from jaxpt.system.console import least_vocabulary, log
+from jaxpt.tokenizer.huggingface import SETTINGS, TransformersFiles
+from jaxpt.tokenizer.json import JsonVocabulary, Spec, special_token
+from jaxpt.tokenizer.sentencepiece import Kind, ModelProto, SentencePieceVocabulary
+
+# MERGED tokenizer.tokenizer
 
 Vocabulary = JsonVocabulary | SentencePieceVocabulary
 
@@ -132,3 +140,133 @@ class Tokenizer:
             self.source.write(folder / SOURCE_FOLDER)
             saved["has_source"] = True
         files.write_json(folder / ROLES_FILE, saved)
+
+
+# MERGED tokenizer.additions
+# New special tokens for an existing tokenizer.
+
+
+def with_tokens(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
+    """They get the next ids, so no text's ids change. One that was added before stays as it is."""
+    old = tokenizer.vocabulary
+    ids = {piece: token for token, piece in enumerate(old.pieces)} if pieces else {}
+    for piece in pieces:
+        if piece in ids and ids[piece] not in {*old.special_ids, *old.added}:
+            raise UserError(
+                f"{piece!r} is token {ids[piece]} of {tokenizer.name} already, and stands for "
+                f"text. Spell the new one differently, as in <|{piece}|>."
+            )
+    new = [piece for piece in dict.fromkeys(pieces) if piece not in ids]
+    if not (entries := [special_token(len(old.pieces) + n, each) for n, each in enumerate(new)]):
+        return tokenizer
+    source = _told(tokenizer.source, old, entries)
+    return replace(tokenizer, vocabulary=_grown(old, entries), source=source)
+
+
+def extends(tokenizer: Tokenizer, base: Tokenizer) -> bool:
+    """Whether it is `base` with some tokens added, and so can read tokens that `base` made."""
+    added = tokenizer.vocabulary.pieces[base.vocab_size :]
+    if not added or not set(added).isdisjoint(base.vocabulary.pieces):
+        return False
+    if not tokenizer.special_ids >= set(range(base.vocab_size, tokenizer.vocab_size)):
+        return False
+    return with_tokens(base, added).fingerprint == tokenizer.fingerprint
+
+
+def _grown(vocabulary: Vocabulary, entries: list[Spec]) -> Vocabulary:
+    if isinstance(vocabulary, JsonVocabulary):
+        added = [*vocabulary.spec.get("added_tokens", []), *entries]
+        return JsonVocabulary(vocabulary.spec | {"added_tokens": added})
+    model = ModelProto.FromString(vocabulary.content)
+    for entry in entries:
+        model.pieces.add(piece=entry["content"], score=0, type=Kind.CONTROL)
+    return SentencePieceVocabulary(model.SerializeToString())
+
+
+def _told(source: TransformersFiles, old: Vocabulary, entries: list[Spec]) -> TransformersFiles:
+    """The files that an export gives back to transformers must have the tokens too."""
+    if not source.contents:
+        return source
+    if JsonVocabulary.file_name in source.contents:
+        added = source.parsed(JsonVocabulary.file_name).get("added_tokens", [])
+        source = source.edited(JsonVocabulary.file_name, added_tokens=[*added, *entries])
+    listed = source.parsed(SETTINGS).get("added_tokens_decoder")
+    every = entries if listed else [*old.spec.get("added_tokens", []), *entries]
+    flags = {str(each["id"]): {k: v for k, v in each.items() if k != "id"} for each in every}
+    return source.edited(SETTINGS, added_tokens_decoder=(listed or {}) | flags)
+
+
+# MERGED tokenizer.training
+# Training a sentencepiece model that gives back any text exactly.
+
+
+MIN_SIZE = 256 + 5  # The bytes, then <unk>, <s>, </s>, <pad> and <mask>.
+MAX_SIZE = 1_000_000
+CHARACTER_COVERAGE = 0.9999  # The rarer characters get no token, and are stored as bytes.
+
+# The trainer skips a long input, and aborts on a word of over 65,535 characters.
+_PASSAGE = re.compile(r".{1,8192}(?= |\Z)|.{1,8192}", re.DOTALL)
+
+_OPTIONS: dict[str, Any] = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "add_dummy_prefix": False,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+    "character_coverage": CHARACTER_COVERAGE,
+    "max_sentence_length": 1 << 20,
+    "hard_vocab_limit": False,
+    "pad_id": 3,
+    "control_symbols": ["<mask>"],
+    "minloglevel": 2,
+}
+
+
+def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Learn at most `vocab_size` tokens. The same documents give the same tokenizer."""
+    if not MIN_SIZE < vocab_size <= MAX_SIZE:
+        raise UserError(
+            f"A vocabulary of {vocab_size:,} cannot be trained: the 256 bytes and 5 special tokens "
+            f"take {MIN_SIZE}. Choose a size above that, up to {MAX_SIZE:,}."
+        )
+    # Read first: the trainer would turn a reader's error, or Ctrl-C, into one of its own.
+    passages = list(_passages(documents))
+    if not any(passage.strip() for passage in passages):
+        raise UserError("There is no text to train a tokenizer on.")
+    try:
+        vocabulary = _train(passages, vocab_size)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {error}.") from None
+    if (size := len(vocabulary.pieces)) < vocab_size:
+        log.warning("The text fills only %d of the %d tokens asked for.", size, vocab_size)
+    begin, end, mask = map(vocabulary.pieces.index, ("<s>", "</s>", "<mask>"))
+    return Tokenizer(f"trained, {size} tokens", vocabulary, begin, end, mask)
+
+
+def _train(passages: list[str], vocab_size: int) -> SentencePieceVocabulary:
+    def learn(texts: Iterator[str]) -> SentencePieceVocabulary:
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=texts, model_writer=model, vocab_size=vocab_size, **_OPTIONS
+        )
+        return SentencePieceVocabulary(model.getvalue())
+
+    try:
+        return learn(iter(passages))
+    except (RuntimeError, ValueError) as error:
+        if not least_vocabulary(error):
+            raise
+    # The characters alone would overfill it, so the commonest get half and merges get the rest.
+    # The trainer takes no character_coverage under 0.98, so it is not shown the others.
+    room = max(1, (vocab_size - MIN_SIZE) // 2)
+    common = [character for character, _ in Counter(chain(*passages)).most_common(room)]
+    stretch = re.compile(f"[{re.escape(''.join(common))}]+")
+    return learn(chain.from_iterable(map(stretch.findall, passages)))
+
+
+def _passages(documents: Iterable[str]) -> Iterator[str]:
+    for document in documents:
+        # The trainer keeps U+2585 for itself, and would skip a passage that holds one.
+        yield from _PASSAGE.findall(document.replace("▅", " "))

@@ -2,20 +2,31 @@
 
 import math
 import shlex
+import sys
+import textwrap
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import jax
 from jax import Array
+from rich.progress import BarColumn, TextColumn
+from upath import UPath
 
+from jaxpt.config.yaml_file import flatten
+from jaxpt.data.pipeline import StepBatch
 from jaxpt.errors import Diverged
-from jaxpt.runs.metrics import Line
-from jaxpt.runs.scores import latest_values
-from jaxpt.system.console import log
-from jaxpt.training.spikes import SkipReason
+from jaxpt.evaluate.scoring import in_bits_per_byte
+from jaxpt.evaluate.tasks import in_words
+from jaxpt.runs.metrics import Line, latest_values
+from jaxpt.system.console import duration, for_sharing, log, optional, progress_bar
+from jaxpt.system.files import is_local, user_cache
+from jaxpt.training.step import SkipReason
+
+# MERGED training.metrics
 
 Sink = Callable[[Line], None]
 
@@ -151,3 +162,169 @@ class MetricsLogger:
             **speed,
             "time": time.time(),
         }
+
+
+# MERGED training.display
+# The run as a person sees it: a progress bar on a terminal, and plain lines in a log.
+
+
+@contextmanager
+def display(
+    first: int, last: int, tokens: int, *, causal: bool
+) -> Iterator[Callable[[Line], None]]:
+    def score(loss: float, bits_per_byte: float) -> str:
+        return f"loss {loss:.4f}, {in_bits_per_byte(bits_per_byte, causal=causal)}"
+
+    with progress_bar(BarColumn(bar_width=12), TextColumn("{task.description}")) as bar:
+        task = bar.add_task(f"step {first}/{last}", total=last, completed=first)
+
+        @optional("Showing a step")
+        def show(line: Line) -> None:
+            step = line["step"]
+            if line.get("loss") is not None:
+                status = _status(line, last, tokens)
+                bar.update(task, completed=step, description=status)
+                if bar.disable:
+                    log.info("%s", status)
+            if "eval_loss" in line:
+                log.info(
+                    "step %d  held-out %s",
+                    step,
+                    score(line["eval_loss"], line["eval_bits_per_byte"]),
+                )
+            for name, own in line.get("eval_sources", {}).items():
+                if len(line["eval_sources"]) > 1:
+                    log.info("  %s: %s", name, score(own["loss"], own["bits_per_byte"]))
+            for name, own in line.get("eval_sets", {}).items():
+                log.info("step %d  %s: %s", step, name, score(own["loss"], own["bits_per_byte"]))
+            for name, own in line.get("eval_tasks", {}).items():
+                log.info("step %d  %s: %s", step, name, in_words(own))
+            for sample in line.get("samples", []):
+                text = textwrap.indent(sample["text"], "  | ", lambda _: True)
+                log.info("step %d  sample:\n%s", step, text)
+
+        yield show
+
+
+def _status(line: Line, last: int, tokens: int) -> str:
+    rate = line["tokens_per_second"]
+    parts = [
+        f"step {line['step']}/{last}",
+        f"loss {line['loss']:.4f}",
+        f"{rate:,.0f} tokens/s",
+        *([f"MFU {line['mfu']:.1%}"] if line["mfu"] else []),
+        f"{duration((tokens - line['tokens']) / rate)} left",
+    ]
+    return "  ".join(parts)
+
+
+# MERGED training.trackers
+# TensorBoard and Weights & Biases. One that fails is dropped, and training goes on.
+
+Send = Callable[[int, dict[str, float]], None]
+
+
+@contextmanager
+def tensorboard(run: UPath, step: int) -> Iterator[Send]:
+    from tensorboardX import SummaryWriter
+
+    # Steps that a resume repeats replace their earlier values.
+    with SummaryWriter(str(run / "tensorboard"), purge_step=step + 1, flush_secs=30) as writer:
+
+        def send(step: int, numbers: dict[str, float]) -> None:
+            for name, value in numbers.items():
+                writer.add_scalar(name, value, step)
+
+        yield send
+
+
+@contextmanager
+def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> Iterator[Send]:
+    import wandb
+
+    settings = wandb.Settings(
+        silent=True,
+        console="off",
+        login_timeout=10,
+        init_timeout=30,
+        finish_timeout=60,
+        disable_git=True,
+        x_disable_meta=True,  # It has the command line, with any URL's password, and local paths.
+    )
+    tracked = wandb.init(
+        project=project,
+        name=run.name,
+        id=run_id,
+        resume="allow",
+        config=for_sharing(config),
+        dir=str(run if is_local(run) else user_cache()),
+        settings=settings,
+    )
+    exit_code = 1
+    try:  # In a `with`, it would print any error's traceback as it is, past the log.
+        tracked.define_metric("*", step_metric="step")
+        yield lambda step, numbers: tracked.log({"step": step, **numbers})
+        exit_code = 0
+    finally:
+        tracked.finish(exit_code)
+
+
+@contextmanager
+def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callable[[Line], None]]:
+    """A sink that hands each line's numbers to `tracker`, for as long as it works."""
+    send: Send | None = None
+
+    def write(line: Line) -> None:
+        nonlocal send
+        numbers = {key: value for key, value in flatten(line).items() if _is_number(value)}
+        trying, send = send, None
+        if trying:
+            with optional(name):
+                trying(numbers.pop("step"), numbers)
+                send = trying
+
+    opened = ExitStack()
+    with optional(name):
+        send = opened.enter_context(tracker)
+    try:
+        yield write
+    finally:
+        ending = sys.exc_info()  # A tracker that sees the error marks its run as failed.
+        with optional(name):
+            opened.__exit__(*ending)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+# MERGED training.profiler
+# A profiler trace of some of a run's steps.
+
+
+def profiled(
+    batches: Iterable[StepBatch], first: int, last: int, folder: str
+) -> Iterator[StepBatch]:
+    """The same batches, with a trace of the steps that take those from `first` to `last`."""
+    remaining = iter(batches)
+    for loaded in remaining:
+        if not first <= loaded.step <= last:
+            yield loaded
+            continue
+        tracing = ExitStack()
+        with optional("The profiler"):
+            jax.block_until_ready(jax.live_arrays())
+            jax.profiler.start_trace(folder)
+            tracing.callback(_stop, loaded.step, last, folder)
+        with tracing:
+            yield loaded
+            yield from islice(remaining, last - loaded.step)
+
+
+def _stop(first: int, last: int, folder: str) -> None:
+    with optional("The profiler"):
+        try:
+            jax.block_until_ready(jax.live_arrays())
+        finally:
+            jax.profiler.stop_trace()
+        log.info("Wrote a profile of steps %d to %d to %s.", first, last, folder)

@@ -1,8 +1,10 @@
 """One jitted, donated training step over the mesh."""
 
 import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,17 +15,162 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxpt.data.batch import Batch
-from jaxpt.devices.mesh import placed
-from jaxpt.devices.runtime import release_freed_memory
+from jaxpt.config import plugins
+from jaxpt.data.objectives import Batch
+from jaxpt.devices.machine import release_freed_memory
+from jaxpt.devices.mesh import constrain, placed, shards
 from jaxpt.model.compute import Compute
-from jaxpt.model.network import Network, Params
+from jaxpt.model.layers import per_device
+from jaxpt.model.network import Network, Params, Weight
 from jaxpt.optim.optimizer import Optimizer, OptimizerState
+from jaxpt.runs.folder import OWN_KEYS
 from jaxpt.system.console import log
 from jaxpt.system.watchdog import watchdog
-from jaxpt.training.diagnostics import layer_norms, plugin_metrics
-from jaxpt.training.gradients import accumulate
-from jaxpt.training.spikes import Progress, SkipReason, check_step, no_progress
+
+# MERGED training.spikes
+# Decides on the device whether a step is applied, so every host and every resume agrees.
+
+Progress = dict[str, Array]
+
+_STEPS_TO_LEARN = 30  # The recent range is not trusted before this many steps.
+# In steps. The mean's memory is short, so that a falling curve does not pass for a noisy one.
+_MEAN_MEMORY, _VARIANCE_MEMORY = 5, 50
+_NARROWEST = 0.01  # A range is at least about 1% wide, so that a flat curve has no false spikes.
+
+
+class SkipReason(IntEnum):
+    NONE = 0
+    LISTED = 1
+    NOT_FINITE = 2
+    SPIKE = 3
+
+
+def no_progress() -> Progress:
+    counts = ("updates", "skipped_in_a_row", "recent_steps")
+    # The two entries are for the logarithms of the loss and of the gradient norm.
+    ranges = {"recent_mean": jnp.zeros(2), "recent_variance": jnp.zeros(2)}
+    return {name: jnp.zeros((), jnp.int32) for name in counts} | ranges
+
+
+def check_step(
+    progress: Progress, loss: Array, norm: Array, *, threshold: Array, listed: Array, new_mix: Array
+) -> tuple[Array, Progress]:
+    """Why to skip the step, and the progress after it. A new mixture has a range of its own."""
+    seen = jnp.where(new_mix, 0, progress["recent_steps"])
+    mean, variance = progress["recent_mean"], progress["recent_variance"]
+    offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean
+    is_high = (offset > threshold * jnp.maximum(jnp.sqrt(variance), _NARROWEST)).any()
+    reason = jnp.select(
+        [listed, ~jnp.isfinite(loss + norm), is_high & (seen >= _STEPS_TO_LEARN)],
+        [SkipReason.LISTED, SkipReason.NOT_FINITE, SkipReason.SPIKE],
+        SkipReason.NONE,
+    )
+    applied = reason == SkipReason.NONE
+    surprise = jnp.where(seen > 0, offset**2, 0) - variance
+    return reason, {
+        "updates": progress["updates"] + applied,
+        "skipped_in_a_row": jnp.where(applied, 0, progress["skipped_in_a_row"] + ~listed),
+        "recent_steps": seen + applied,
+        "recent_mean": jnp.where(
+            applied, mean + offset / jnp.minimum(seen + 1, _MEAN_MEMORY), mean
+        ),
+        "recent_variance": jnp.where(
+            applied, variance + surprise / jnp.minimum(seen + 1, _VARIANCE_MEMORY), variance
+        ),
+    }
+
+
+# MERGED training.gradients
+# Gradient accumulation, laid out so that the devices exchange as little as they can.
+
+
+def accumulate(
+    loss: Callable[[Params, Any], Any],
+    params: Params,
+    rows: Any,
+    *,
+    passes: int,
+    weights: dict[str, Weight],
+    compute: Compute,
+) -> tuple[Any, Params]:
+    """The sums, over `passes` micro-batches of `rows`, of what `loss` returns and its gradient.
+
+    A table is gathered once a step, each device sums its own gradient for it, and those meet once.
+    Unrolled layers have a gradient each, which is reduced as soon as the backward pass has it.
+    """
+    split_in = shards("B"), shards("T")
+    tables = {
+        name: per_device(constrain(params[name].astype(compute.dtype), weight.axes), *split_in)
+        for name, weight in weights.items()
+        if weight.is_table
+    }
+
+    def split(name: str, weight: Weight) -> Any:
+        if name in tables:  # Only for its gradient's sake: the compiler never widens the values.
+            return tables[name].astype(jnp.float32)
+        return list(params[name]) if weight.stack and compute.unroll else params[name]
+
+    def pinned(name: str, grad: Any) -> Any:
+        axes = "ZV" if name in tables else weights[name].axes
+        if type(grad) is list:
+            return [constrain(each, axes[1:]) for each in grad]
+        return constrain(grad, axes)
+
+    def joined(name: str, grad: Any) -> Array:
+        whole = grad.sum(0) if name in tables else jnp.asarray(grad)
+        return constrain(whole, weights[name].axes)
+
+    @jax.jit
+    def one_pass(micro_batch: Any) -> Any:
+        parts = {name: split(name, weight) for name, weight in weights.items()}
+        value, grads = jax.value_and_grad(loss, has_aux=True)(parts, micro_batch)
+        return value, {name: pinned(name, grad) for name, grad in grads.items()}
+
+    def by_pass(array: Array) -> Array:
+        # Every device's rows are dealt out to the passes, so that none has to move.
+        return constrain(array.reshape(-1, passes, *array.shape[1:]).swapaxes(0, 1), "ABT")
+
+    if passes == 1:
+        value, grads = one_pass(rows)
+    else:
+        dealt = jax.tree.map(by_pass, rows)
+        like = jax.eval_shape(one_pass, jax.tree.map(lambda array: array[0], dealt))
+        (value, grads), _ = jax.lax.scan(
+            lambda total, micro_batch: (optax.tree.add(total, one_pass(micro_batch)), None),
+            optax.tree.zeros_like(like),
+            dealt,
+        )
+    return value, {name: joined(name, grad) for name, grad in grads.items()}
+
+
+# MERGED training.diagnostics
+# Optional metrics that are worked out inside the step: each layer's norms, and users' own.
+
+
+def layer_norms(weights: Mapping[str, Weight], **trees: Params) -> dict[str, dict[str, Array]]:
+    """By tree, then by weight. A block's weight has one norm for each layer."""
+
+    def norm(name: str, array: Array) -> Array:
+        axes = range(1 if weights[name].stack else 0, array.ndim)
+        return jnp.sqrt(jnp.square(array).sum(tuple(axes)))
+
+    return {kind: {name: norm(name, tree[name]) for name in tree} for kind, tree in trees.items()}
+
+
+def plugin_metrics(names: Sequence[str], *trees: Params) -> dict[str, Any]:
+    metrics = {}
+    for name in names:
+        result = plugins.find("metric", name)(*map(dict, trees))
+        for key, value in (result if isinstance(result, dict) else {name: result}).items():
+            if not isinstance(value, Array | float | int) or jnp.ndim(value):
+                raise plugins.mistake("metric", name, "must return a scalar, or a dict of them.")
+            if key in OWN_KEYS:
+                raise plugins.mistake("metric", name, f"gives {key}, as jaxpt does. Rename it.")
+            metrics[key] = jnp.asarray(value)
+    return metrics
+
+
+# MERGED training.step
 
 
 class State(NamedTuple):

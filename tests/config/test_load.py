@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jaxpt import UserError, load_config
-from jaxpt.config.recipes import recipes
+from jaxpt.config.layers import recipes
 from jaxpt.config.yaml_file import to_yaml
 from tests.commands import jaxpt
 

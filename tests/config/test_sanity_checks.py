@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from jaxpt import load_config
+from jaxpt.config.layers import recipes
 from jaxpt.config.load import validated
-from jaxpt.config.recipes import recipes
 from tests.config.runs import refusal, start
 
 

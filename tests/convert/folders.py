@@ -3,13 +3,12 @@
 import json
 import shutil
 
-from jaxpt.convert.huggingface import write_model
+from jaxpt.convert.hf_weights import write_model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
-from jaxpt.tokenizer.json_vocabulary import special_token
-from jaxpt.tokenizer.sentencepiece_vocabulary import ModelProto, SentencePieceVocabulary
-from jaxpt.tokenizer.vocab_files import BYTE_LEVEL, framing
+from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
+from jaxpt.tokenizer.json import BYTE_LEVEL, framing, special_token
+from jaxpt.tokenizer.sentencepiece import ModelProto, SentencePieceVocabulary
 from tests.convert.models import random_model
 from tests.tokenizer.samples import BPE_PIECES, BYTES, trained, write_byte_pairs, write_word_pieces
 

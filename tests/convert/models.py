@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.pretrained import Pretrained
+from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.model.network import Network
 from tests.tokenizer.samples import trained
 

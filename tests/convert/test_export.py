@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 from jaxpt.convert.export import export, export_obstacles
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxpt.convert.export import export, export_obstacles
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.families import FAMILIES
 from jaxpt.infer.model import Model

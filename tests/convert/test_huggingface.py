@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpt.convert.export import export
-from jaxpt.convert.huggingface import read_model, write_model
-from jaxpt.convert.huggingface_config import config_obstacles
+from jaxpt.convert.hf_config import config_obstacles
+from jaxpt.convert.hf_weights import read_model, write_model
 from jaxpt.errors import UserError
 from jaxpt.model.network import Network
 from jaxpt.system.files import locate

@@ -9,7 +9,7 @@ import jaxpt
 from jaxpt.convert.export import export
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
+from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
 from tests.commands import peer_python, public_data
 from tests.convert.models import VARIANTS, random_model
 from tests.convert.peers import assert_logits_agree, llama_cpp_ids, llama_cpp_logits

@@ -3,7 +3,7 @@ from ruamel.yaml import YAML
 
 from jaxpt.config.load import load
 from jaxpt.config.run import Config
-from jaxpt.convert.nanotron.conversion import convert_nanotron
+from jaxpt.convert.nanotron import convert_nanotron
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from tests.commands import jaxpt

@@ -8,7 +8,7 @@ import pytest
 
 from jaxpt.config.load import load
 from jaxpt.config.run import Config
-from jaxpt.convert.nanotron.conversion import convert_nanotron
+from jaxpt.convert.nanotron import convert_nanotron
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests import toy

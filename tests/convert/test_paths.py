@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxpt.convert.export import export
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.convert import folders

@@ -11,16 +11,15 @@ import pytest
 import sentencepiece
 
 from jaxpt.convert.export import export, export_obstacles
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
 from jaxpt.infer.model import Model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.additions import with_tokens
-from jaxpt.tokenizer.gguf_vocabulary import PRE_TOKENIZERS
-from jaxpt.tokenizer.json_vocabulary import special_token
-from jaxpt.tokenizer.vocab_files import framing
+from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
+from jaxpt.tokenizer.json import framing, special_token
+from jaxpt.tokenizer.tokenizer import with_tokens
 from tests.commands import peer_python
 from tests.convert.folders import LETTERS, byte_level, llama_vocabulary, put
 from tests.convert.models import random_model

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import jaxpt
-from jaxpt.config.recipes import recipes
+from jaxpt.config.layers import recipes
 from jaxpt.convert.export import export
 from jaxpt.infer.stored import open_model
 from jaxpt.system.files import locate

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import jaxpt
 from jaxpt.convert.export import export
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import public_data

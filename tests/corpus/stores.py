@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import read_documents
-from jaxpt.corpus.inputs import Rules
+from jaxpt.corpus.files import Rules
+from jaxpt.corpus.index import survey
 from jaxpt.corpus.listing import list_files
-from jaxpt.corpus.ranges import Folder
-from jaxpt.corpus.store import Shard, TokenStore
-from jaxpt.corpus.survey import survey
+from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.runs.migrate import migrated
 from jaxpt.system.files import locate
 

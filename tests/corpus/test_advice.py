@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxpt.config.data import SourceConfig
-from jaxpt.corpus import blocks
+from jaxpt.corpus import files
 from jaxpt.corpus.sources import open_source
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
@@ -109,7 +109,7 @@ def test_the_command_in_a_message_makes_the_file_readable(name, content):
 
 
 def test_the_options_for_an_overlong_record_read_it(monkeypatch, bytewise):
-    monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 2 << 20)
+    monkeypatch.setattr(files, "MAX_RECORD_BYTES", 2 << 20)
     content = jsonl(["word " * 500_000])
     [options] = re.findall("`(.*?)`", refusal(read, write("a.jsonl", content)))
 

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from jaxpt.config.data import ReadOptions, SourceConfig
+from jaxpt.corpus.index import survey
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.prepare import prepare
 from jaxpt.corpus.sources import open_source, tokenizer_for
-from jaxpt.corpus.survey import survey
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer

@@ -18,12 +18,12 @@ import pytest
 import sentencepiece
 
 from jaxpt.config.data import ReadOptions, SourceConfig
-from jaxpt.corpus import blocks, remembered
+from jaxpt.corpus import files, index
+from jaxpt.corpus.documents import sample
+from jaxpt.corpus.index import survey
 from jaxpt.corpus.listing import list_files
-from jaxpt.corpus.sampling import sample
 from jaxpt.corpus.sources import open_source, tokenizer_for
-from jaxpt.corpus.survey import survey
-from jaxpt.data.rows import RowAddress, read_rows
+from jaxpt.data.sequences import RowAddress, read_rows
 from jaxpt.errors import TransientError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
@@ -240,7 +240,7 @@ def test_some_unknown_text_is_a_warning_and_much_is_refused_at_every_start(store
 
 
 def test_lines_that_spell_the_end_token_divide_a_text_of_any_size(stored, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
     stories = [f"{text}\n" for text in prose(200, 8)]
     store = stored("a.txt", "<|endoftext|>\n".join(stories).replace("\n", "\r\n").encode())
 
@@ -349,9 +349,9 @@ def test_text_is_hashed_again_only_once_it_has_changed_even_if_its_date_is_set_b
     def ids():
         return everything(open_source(SourceConfig(path="a.txt"), bytewise, cache))[:3]
 
-    monkeypatch.setattr(remembered, "_SETTLED_SECONDS", 0.02)
-    surveys = mock.Mock(wraps=remembered.survey_files)
-    monkeypatch.setattr(remembered, "survey_files", surveys)
+    monkeypatch.setattr(index, "_SETTLED_SECONDS", 0.02)
+    surveys = mock.Mock(wraps=index.survey_files)
+    monkeypatch.setattr(index, "survey_files", surveys)
     for count, text in enumerate([b"abc", b"xyz"], start=1):
         (here / "a.txt").write_bytes(text)
         os.utime("a.txt", (0, 0))

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 
-from jaxpt.corpus import tables
+from jaxpt.corpus import readers
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from tests.corpus.layouts import arrow_stream
@@ -165,7 +165,7 @@ def test_a_tsv_of_one_column_may_have_plain_quotes_and_lines_that_they_join_are_
 
 
 def test_a_value_over_the_limit_is_refused_for_its_size(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 1 << 20)
     before = csv.field_size_limit(1 << 20)
     try:
         with pytest.raises(UserError, match=r"a.csv:2: a value in this row is over 1 MiB"):

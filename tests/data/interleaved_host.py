@@ -8,11 +8,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxpt.data.pipeline import train_batches
-from jaxpt.devices import cluster
+from jaxpt.devices import hosts
 from jaxpt.devices.mesh import MeshShape
 from tests.data.stores import batches_of, interleaved_documents
 
-cluster.join()
+hosts.join()
 a, b = ([device for device in jax.devices() if device.process_index == n] for n in (0, 1))
 # Each pair of devices shares two rows: host 0 has the first pair and the last.
 grid = np.array([a[:2], b[:2], b[2:], a[2:]]).reshape(2, 2, 2)

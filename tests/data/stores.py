@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxpt.config.data import DataConfig
-from jaxpt.data.batches import Batches
 from jaxpt.data.held_out import division_of
 from jaxpt.data.objectives import TokenIds, stack
+from jaxpt.data.pipeline import Batches
 
 BEGIN, END, MASK = 1, 2, 3
 IDS = TokenIds(1000, BEGIN, END, MASK, frozenset({0, BEGIN, END, MASK}))

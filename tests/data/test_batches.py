@@ -9,9 +9,8 @@ import pytest
 
 from jaxpt import UserError
 from jaxpt.data.objectives import MaskedTokens, NextToken
-from jaxpt.data.order import shuffled
 from jaxpt.data.pipeline import eval_batches, train_batches
-from jaxpt.data.rows import Row
+from jaxpt.data.sequences import Row, shuffled
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from tests import commands
 from tests.data.stores import BEGIN, END, IDS, MASK, batches_of, interleaved_documents, steps

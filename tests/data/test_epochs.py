@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from jaxpt.config.timeline import Shape, Timeline
+from jaxpt.config.data import Shape, Timeline
 from jaxpt.data.mixture import Mixture
 from tests.data.stores import BEGIN, END, batches_of, steps
 

@@ -13,10 +13,10 @@ import pytest
 
 import jaxpt
 from jaxpt import UserError
-from jaxpt.corpus import blocks, pieces, survey
+from jaxpt.corpus import files, index, prepare
 from jaxpt.corpus.store import TokenStore
-from jaxpt.job.evaluation import open_evaluations
 from jaxpt.job.inputs import open_inputs
+from jaxpt.job.wiring import open_evaluations
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 from tests import toy
@@ -125,12 +125,12 @@ def test_a_book_has_the_same_stretches_wherever_it_stands_and_however_shards_div
     book = text(rng, 40_000)
     write_texts("text", [book])
     whole = opened()[1].batches.sources["main"].store
-    for module, name in [(blocks, "BLOCK_BYTES"), (pieces, "_BATCH_CHARACTERS")]:
+    for module, name in [(files, "BLOCK_BYTES"), (prepare, "_BATCH_CHARACTERS")]:
         monkeypatch.setattr(module, name, 1 << 12)
-    corpus = survey.survey_files
+    corpus = index.survey_files
     monkeypatch.setattr(
-        "jaxpt.corpus.remembered.survey_files",
-        lambda *given: survey.Corpus(**vars(corpus(*given)) | {"piece_bytes": 1 << 12}),
+        "jaxpt.corpus.index.survey_files",
+        lambda *given: index.Corpus(**vars(corpus(*given)) | {"piece_bytes": 1 << 12}),
     )
     write_texts("divided", [book])
     write_texts("prefaced", [f"{text(rng, 77)} {book}"])
@@ -187,9 +187,9 @@ def test_a_set_that_prepared_tokens_were_made_from_is_refused_whatever_its_size(
     write_texts("text", [text(rng, 2000), text(rng, words)])
     shutil.copy("text/0001.txt", "copy.txt")
     with monkeypatch.context() as patch:  # Here the file is divided, and in the set it is not.
-        patch.setattr(blocks, "BLOCK_BYTES", 1 << 10)
-        ranges = survey._spans_of
-        patch.setattr(survey, "_spans_of", lambda options, _, *rest: ranges(options, 1024, *rest))
+        patch.setattr(files, "BLOCK_BYTES", 1 << 10)
+        ranges = index._spans_of
+        patch.setattr(index, "_spans_of", lambda options, _, *rest: ranges(options, 1024, *rest))
         invoke("prepare", "text", "--tokenizer", "words", "--out", "tokens")
     shutil.rmtree("text")
     with pytest.raises(UserError, match=r"would be trained on.*reads text/0001.txt"):

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from jaxpt.config.timeline import Timeline
+from jaxpt.config.data import Timeline
 from jaxpt.data.mixture import Mixture, Quota
 
 

@@ -3,9 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from jaxpt import UserError, load_config
-from jaxpt.devices.chips import identify
+from jaxpt.devices.chips import identify, topology
 from jaxpt.devices.machine import Machine
-from jaxpt.devices.topology import topology
 from jaxpt.fit.layouts import layouts
 from jaxpt.job.wiring import workload
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxpt import UserError
-from jaxpt.devices import cluster
+from jaxpt.devices import hosts
 
 
 def joined_with(monkeypatch, **variables):
@@ -12,7 +12,7 @@ def joined_with(monkeypatch, **variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with mock.patch.object(jax.distributed, "initialize") as initialize:
-        cluster.join()
+        hosts.join()
     return [call.kwargs for call in initialize.mock_calls]
 
 
@@ -34,7 +34,7 @@ def test_only_a_process_that_is_told_to_looks_for_a_cluster(monkeypatch, variabl
 def test_half_of_the_coordinators_settings_is_an_error(monkeypatch):
     monkeypatch.setenv("JAXPT_COORDINATOR", "127.0.0.1:1234")
     with pytest.raises(UserError, match="Set all of JAXPT_COORDINATOR"):
-        cluster.join()
+        hosts.join()
 
 
 def test_the_heartbeat_and_the_time_to_join_are_settings(monkeypatch):
@@ -53,7 +53,7 @@ def test_auto_with_no_cluster_to_detect_names_the_other_way(monkeypatch):
         mock.patch.object(jax.distributed, "initialize", side_effect=missing),
         pytest.raises(UserError, match="Set JAXPT_COORDINATOR"),
     ):
-        cluster.join()
+        hosts.join()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jaxpt.devices import runtime
+from jaxpt.devices import machine
 from tests import commands
 
 OPEN = """
@@ -86,6 +86,6 @@ def test_jax_takes_only_what_is_free_of_a_24_gib_card(
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
 
-    runtime.prepare_runtime()
+    machine.prepare_runtime()
 
     assert least_gib < 24 * float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) < most_gib

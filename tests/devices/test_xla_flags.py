@@ -4,11 +4,10 @@ import jax
 import pytest
 
 from jaxpt import UserError, load_config
-from jaxpt.config.compute import ComputeConfig
+from jaxpt.config.training import ComputeConfig
 from jaxpt.devices.chips import CHIPS, CPU
-from jaxpt.devices.machine import Machine
+from jaxpt.devices.machine import Machine, require_known, xla_flags
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.devices.xla_flags import require_known, xla_flags
 
 H100 = Machine(CHIPS["H100"], 1)
 
@@ -45,7 +44,7 @@ def test_a_tpu_gets_true_and_false_as_libtpu_spells_them():
 def test_one_of_our_flags_that_the_compiler_refuses_is_dropped_with_a_message(messages):
     """The CPU's compiler stands in for a libtpu that knows none of the flags."""
     device, mesh = mock.Mock(platform="tpu"), make_mesh(MeshShape(), jax.devices()[:1])
-    with mock.patch("jaxpt.devices.xla_flags.make_mesh", return_value=mesh):
+    with mock.patch("jaxpt.devices.machine.make_mesh", return_value=mesh):
         flags = xla_flags(Machine(CHIPS["TPU v6 lite"], 1, devices=[device]), ComputeConfig())
 
     assert flags == {}

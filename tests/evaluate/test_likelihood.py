@@ -8,7 +8,7 @@ import pytest
 
 import jaxpt
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.evaluate.likelihood import Request, encode, likelihoods
+from jaxpt.evaluate.tasks import Request, encode, likelihoods
 from jaxpt.kernels.kernel import Kernel
 from jaxpt.model.compute import Compute
 from tests import toy

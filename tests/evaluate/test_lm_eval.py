@@ -13,8 +13,7 @@ import pytest
 
 import jaxpt
 from jaxpt.convert.export import export
-from jaxpt.evaluate.likelihood import Request, encode, likelihoods
-from jaxpt.evaluate.tasks import open_tasks
+from jaxpt.evaluate.tasks import Request, encode, likelihoods, open_tasks
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests import commands, toy

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.rows import read_rows
+from jaxpt.data.sequences import read_rows
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy

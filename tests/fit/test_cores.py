@@ -11,8 +11,7 @@ import pytest
 
 from jaxpt import load_config
 from jaxpt.devices.chips import CPU
-from jaxpt.devices.machine import Machine
-from jaxpt.devices.runtime import usable_cores
+from jaxpt.devices.machine import Machine, usable_cores
 from jaxpt.job.plan import plan
 from tests import commands, toy
 

@@ -12,8 +12,8 @@ from jaxpt.evaluate import scoring
 from jaxpt.fit import layouts, search
 from jaxpt.infer.model import Model
 from jaxpt.job import wiring
-from jaxpt.job.describe import describe
 from jaxpt.job.plan import plan
+from jaxpt.job.summary import describe
 from jaxpt.training.step import TrainStep
 
 OUT_OF_MEMORY = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")

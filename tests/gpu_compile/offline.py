@@ -23,9 +23,9 @@ import jax
 import jaxpt
 from jaxpt.devices.chips import GIB
 from jaxpt.devices.machine import Machine
-from jaxpt.fit.long_rows import all_layouts
+from jaxpt.fit.layouts import Workload
 from jaxpt.fit.memory import estimate, usable_memory
-from jaxpt.fit.workload import Workload
+from jaxpt.fit.search import all_layouts
 from jaxpt.model.network import Network
 from tests import commands
 from tests.gpu_compile.hlo import Program

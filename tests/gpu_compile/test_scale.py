@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxpt.fit.candidates import keys_of
+from jaxpt.fit.layouts import keys_of
 from tests.gpu_compile import offline
 from tests.gpu_compile.test_step import ADAMW, FOR_A_CLUSTER, assert_the_estimate_is_near, attention
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 from jax.sharding import SingleDeviceSharding
 
-from jaxpt.config.recipes import recipes
+from jaxpt.config.layers import recipes
 from jaxpt.runs.checkpoints import checksums
 from tests.gpu_compile import offline
 

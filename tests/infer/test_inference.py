@@ -11,15 +11,14 @@ from scipy.special import log_softmax
 
 import jaxpt
 from jaxpt.data.objectives import NextToken
-from jaxpt.data.rows import Row
-from jaxpt.evaluate.scoring import score_rows
-from jaxpt.evaluate.texts import score_files
+from jaxpt.data.sequences import Row
+from jaxpt.evaluate.scoring import score_files, score_rows
 from jaxpt.infer.model import Model, pick
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.training.display import display
+from jaxpt.training.metrics import display
 from tests import commands, toy
 from tests.convert.models import random_model
 

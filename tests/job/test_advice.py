@@ -11,8 +11,7 @@ import jaxpt
 from jaxpt import UserError
 from jaxpt.config.resume import rewrites
 from jaxpt.errors import RunError
-from jaxpt.job.origin import origin_of
-from jaxpt.job.stored_step import last_step_before
+from jaxpt.job.origin import last_step_before, origin_of
 from jaxpt.job.wiring import scheduled_rate
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import train_tokenizer

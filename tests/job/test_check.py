@@ -7,11 +7,11 @@ import jax
 import pytest
 
 from jaxpt import UserError, load_config
-from jaxpt.config.recipes import recipes
+from jaxpt.config.layers import recipes
 from jaxpt.devices.chips import CHIPS
 from jaxpt.devices.machine import Machine
 from jaxpt.fit.layouts import layouts
-from jaxpt.job import plan, storage
+from jaxpt.job import plan
 from jaxpt.job.wiring import workload
 from tests import commands, toy
 
@@ -146,7 +146,7 @@ def test_a_layout_that_cannot_be_is_explained(target, override, expected):
 
 def test_checkpoints_too_large_for_the_disk_are_refused(config):
     with pytest.raises(Exception, match=r"has .* free, and the checkpoints will need"):
-        storage.check_room(load_config(config), checkpoint_bytes=2**50)
+        plan.check_room(load_config(config), checkpoint_bytes=2**50)
 
 
 def test_show_gives_a_steps_text_and_lines_without_opening_a_device(config, tmp_path):

@@ -5,10 +5,10 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.devices.machine import Machine
-from jaxpt.job import start as starting
+from jaxpt.job import train as starting
 from jaxpt.job.plan import plan
-from jaxpt.runs.lock import locked
-from jaxpt.runs.log import RunLog
+from jaxpt.runs.folder import locked
+from jaxpt.runs.metrics import RunLog
 from tests import toy
 
 

@@ -14,8 +14,7 @@ import pytest
 import jaxpt
 from jaxpt import UserError
 from jaxpt.config import plugins
-from jaxpt.job.callbacks import as_observer
-from jaxpt.job.plugins import try_out
+from jaxpt.job.plugins import as_observer, try_out
 from tests import commands, toy
 from tests.toy import train
 

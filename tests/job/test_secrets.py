@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from jaxpt import cli
-from jaxpt.config.grid import folder_name
+from jaxpt.config.layers import folder_name
 from jaxpt.errors import UserError
 from tests.commands import invoke
 from tests.toy import losses, train

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from jaxpt import UserError
-from jaxpt.config.grid import folder_name, grid
-from jaxpt.fit import workload
+from jaxpt.config.layers import folder_name, grid
+from jaxpt.fit import layouts
 from jaxpt.training.step import TrainStep
 from tests import commands, toy
 
@@ -46,7 +46,7 @@ def test_a_mistake_in_any_run_stops_the_sweep_before_the_first(config, tmp_path,
 
 def test_a_sweep_compiles_once_outlives_divergence_continues_and_ranks(config, finished, tmp_path):
     keys, run = [config, "spikes.max_in_a_row=2"], tmp_path / "run"
-    workload._shared.cache_clear()
+    layouts._shared.cache_clear()
     with mock.patch.object(
         TrainStep, "traced", autospec=True, side_effect=TrainStep.traced
     ) as seen:

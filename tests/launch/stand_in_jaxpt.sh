@@ -8,7 +8,7 @@ if [ "$1" = check ]; then
 import json, sys
 from jaxpt.config.load import load
 from jaxpt.errors import UserError
-from jaxpt.system.redaction import without_secrets
+from jaxpt.system.console import without_secrets
 try:
     config = load(sys.argv[1], [word for word in sys.argv[2:] if "=" in word])
 except UserError as error:

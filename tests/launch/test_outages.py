@@ -15,7 +15,7 @@ HOLDER = """
 import sys, time
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir
-from jaxpt.runs.lock import locked
+from jaxpt.runs.folder import locked
 from jaxpt.system.files import locate
 try:
     with locked(RunDir(locate("gs://bucket/run"))):

@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 
-from jaxpt.devices import cluster, hosts
+from jaxpt.devices import hosts
 
-cluster.join()
+hosts.join()
 
 from tests.model.test_meshes import EIGHT_DEVICES, outcome  # noqa: E402  It opens the devices.
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.objectives import NextToken, stack
-from jaxpt.data.rows import Row
+from jaxpt.data.sequences import Row
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.model.compute import Compute
 from jaxpt.model.network import Network

@@ -7,9 +7,7 @@ import pytest
 
 from jaxpt.config.load import load
 from jaxpt.errors import UserError
-from jaxpt.report.charts import Curve, brief, chart, condense
-from jaxpt.report.history import read_history
-from jaxpt.report.page import render
+from jaxpt.report import Curve, brief, chart, condense, read_history, render
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 from tests.commands import invoke, jaxpt

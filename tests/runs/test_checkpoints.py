@@ -10,8 +10,7 @@ import pytest
 
 from jaxpt.config.training import CheckpointConfig
 from jaxpt.errors import RunError
-from jaxpt.runs.checkpoints import Checkpoints, DamagedCheckpoint
-from jaxpt.runs.saver import Saver
+from jaxpt.runs.checkpoints import Checkpoints, DamagedCheckpoint, Saver
 from jaxpt.system.files import locate, move_folder
 from tests.commands import ROOT
 

@@ -10,11 +10,10 @@ import pytest
 
 import jaxpt
 from jaxpt.errors import Diverged, Interrupted
-from jaxpt.job.evaluation import open_evaluations
 from jaxpt.job.inputs import open_inputs
-from jaxpt.runs.folder import RunDir
-from jaxpt.runs.lock import locked
-from jaxpt.runs.ranking import Entry, ranking, verdict
+from jaxpt.job.wiring import open_evaluations
+from jaxpt.runs.folder import RunDir, locked
+from jaxpt.runs.status import Entry, ranking, verdict
 from jaxpt.system.files import locate
 from tests import commands, toy
 from tests.toy import metrics, steps_in, train
@@ -30,7 +29,7 @@ def with_held_out_losses(*losses):
         each if isinstance(each, Exception) else {"eval_loss": each, "eval_bits_per_byte": each}
         for each in losses
     ]
-    return mock.patch("jaxpt.job.evaluation.held_out_loss", side_effect=results)
+    return mock.patch("jaxpt.job.wiring.held_out_loss", side_effect=results)
 
 
 def test_the_best_step_is_saved_and_outlasts_pruning_and_a_resume(config, tmp_path, messages):
@@ -100,7 +99,7 @@ def test_a_run_is_not_finished_until_its_last_step_is_evaluated(config, tmp_path
             signal.raise_signal(signal.SIGTERM)
         return {"eval_loss": 1.0, "eval_bits_per_byte": 1.0}
 
-    with mock.patch("jaxpt.job.evaluation.held_out_loss", signalled), pytest.raises(Interrupted):
+    with mock.patch("jaxpt.job.wiring.held_out_loss", signalled), pytest.raises(Interrupted):
         train(config)
     found = status(tmp_path / "run")
     assert (found["state"], found["checkpoint_step"], found["eval_step"]) == ("stopped", 12, 6)

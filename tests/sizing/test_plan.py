@@ -9,7 +9,7 @@ import jaxpt
 from jaxpt import UserError, load_config
 from jaxpt.config.data import SourceConfig
 from jaxpt.job import bench
-from jaxpt.sizing.text import Text
+from jaxpt.sizing.design import Text
 from tests import commands, toy
 
 

@@ -1,10 +1,8 @@
 import pytest
 
 from jaxpt.errors import UserError
-from jaxpt.system.console import log
+from jaxpt.system.console import for_sharing, gist, log, without_secrets
 from jaxpt.system.files import locate
-from jaxpt.system.library_errors import gist
-from jaxpt.system.redaction import for_sharing, without_secrets
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from jaxpt.config.data import SourceConfig
 from jaxpt.corpus.sources import open_source
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.additions import with_tokens
+from jaxpt.tokenizer.tokenizer import with_tokens
 from tests import toy
 from tests.commands import invoke
 from tests.tokenizer import samples

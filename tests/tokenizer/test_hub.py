@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxpt.convert.huggingface import read_model
+from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import TransientError, UserError
 from jaxpt.tokenizer import load_tokenizer
-from jaxpt.tokenizer.hub import commits_of, pin
+from jaxpt.tokenizer.huggingface import commits_of, pin
 from tests import toy
 from tests.commands import cluster_environments
 from tests.convert import folders
@@ -61,7 +61,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.commits, server.refs, server.status = {FIRST: {}}, {"main": FIRST}, 200
-    monkeypatch.setattr("jaxpt.tokenizer.hub._commits", {})
+    monkeypatch.setattr("jaxpt.tokenizer.huggingface._commits", {})
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -106,7 +106,7 @@ def test_a_revision_is_a_tag_a_branch_or_a_commit_and_serves_offline(
     name = f"some/model@{revision}"
     assert [version_of(read_model(each)) for each in (name, "some/model")] == [2, 1]
 
-    monkeypatch.setattr("jaxpt.tokenizer.hub._commits", {})
+    monkeypatch.setattr("jaxpt.tokenizer.huggingface._commits", {})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert version_of(read_model(name)) == 2
     assert commits_of([name, "a/folder", None]) == {name: SECOND}

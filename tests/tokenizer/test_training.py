@@ -20,7 +20,7 @@ def test_any_text_comes_back_exactly_and_spells_no_special_token():
 
 
 def test_a_space_comes_back_though_the_text_that_was_learned_had_none(monkeypatch):
-    monkeypatch.setattr("jaxpt.tokenizer.sentencepiece_vocabulary.COMPILES", False)
+    monkeypatch.setattr("jaxpt.tokenizer.sentencepiece.COMPILES", False)
     tokenizer = train_tokenizer(["acgtgtcaacgt" * 50], 280)
 
     assert tokenizer.decode(tokenizer.encode("a c▁g")) == "a c▁g"

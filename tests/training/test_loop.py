@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxpt.data.pipeline import StepBatch
-from jaxpt.training.loop import Observer, train
+from jaxpt.training.loop import Observer, train_loop
 from jaxpt.training.metrics import Every, MetricsLogger
 
 
@@ -20,7 +20,7 @@ def run(train_step, lines, steps=12, every=5, observers=()):
         sinks=[lines.append],
     )
     batches = (StepBatch(step, None, None) for step in range(1, steps + 1))
-    return train(0, batches, train_step, logger, observers)
+    return train_loop(0, batches, train_step, logger, observers)
 
 
 def applied(**metrics):

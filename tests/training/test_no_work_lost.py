@@ -10,11 +10,10 @@ import pytest
 
 import jaxpt
 from jaxpt import UserError
-from jaxpt.corpus import prepared
-from jaxpt.data.batches import Batches
+from jaxpt.corpus import shards
+from jaxpt.data.pipeline import Batches
 from jaxpt.errors import Interrupted, RunError, TransientError
-from jaxpt.runs.checkpoints import Checkpoints
-from jaxpt.runs.saver import Saver
+from jaxpt.runs.checkpoints import Checkpoints, Saver
 from tests import toy
 from tests.toy import assert_identical, losses, metrics, steps_in, train
 
@@ -155,7 +154,7 @@ def test_a_signal_during_the_last_save_waits_for_it(config, tmp_path, monkeypatc
 def test_tokens_that_go_under_a_run_cost_no_step(config, tmp_path):
     def delete(step, metrics, model):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-        prepared._checked.cache_clear()  # So small a corpus is all in memory.
+        shards._checked.cache_clear()  # So small a corpus is all in memory.
 
     keys = [f"data.cache_dir={tmp_path}/cache", "checkpoint.every=999", "train.steps=999"]
     keys += ["eval.holdout=0"]

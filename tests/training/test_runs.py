@@ -12,9 +12,9 @@ import pytest
 import jaxpt
 from jaxpt import UserError
 from jaxpt.errors import RunError
-from jaxpt.fit import workload
+from jaxpt.fit import layouts
 from jaxpt.system.console import log
-from jaxpt.training import trackers
+from jaxpt.training import metrics as trackers
 from jaxpt.training.step import TrainStep
 from tests import toy
 from tests.toy import arrays, assert_identical, losses, metrics, steps_in, train
@@ -206,7 +206,7 @@ def test_a_run_that_dies_between_a_save_and_its_evaluation_is_evaluated_when_res
 ):
     outcomes = [{}] * (step // 6 - 1) + [KeyboardInterrupt]
     with (
-        mock.patch("jaxpt.job.evaluation.samples", side_effect=outcomes),
+        mock.patch("jaxpt.job.wiring.samples", side_effect=outcomes),
         pytest.raises(KeyboardInterrupt),
     ):
         train(config, "checkpoint.every=6")
@@ -268,7 +268,7 @@ def test_each_wait_is_announced_and_no_step_is_compiled_after_the_first(config, 
         kinds = r"Making the initial|Loading the weights of step \d+|Compiling|Evaluating step \d+"
         return re.findall(rf"^({kinds}|step \d+/)", "\n".join(lines), re.MULTILINE)
 
-    workload._shared.cache_clear()
+    layouts._shared.cache_clear()
     traced = TrainStep.traced
     with mock.patch.object(TrainStep, "traced", lambda *args: log.info("Traced.") or traced(*args)):
         first = said("train.steps=4")

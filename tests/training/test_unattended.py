@@ -11,7 +11,7 @@ import jax
 import psutil
 import pytest
 
-from jaxpt.data.batches import Batches
+from jaxpt.data.pipeline import Batches
 from jaxpt.errors import RunError, TransientError, UserError
 from jaxpt.system import watchdog as watching
 from tests import commands, toy
@@ -116,9 +116,9 @@ def test_a_run_folder_that_orbax_cannot_write_is_refused_at_once(config, url):
 HANGING = """
 import sys, time
 from jaxpt import cli
-from jaxpt.data.batches import Batches
+from jaxpt.data.pipeline import Batches
 from jaxpt.job import evaluation
-from jaxpt.runs.saver import Saver
+from jaxpt.runs.checkpoints import Saver
 from jaxpt.training.step import TrainStep
 
 def slowly(function):

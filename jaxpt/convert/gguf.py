@@ -1,0 +1,417 @@
+"""Writing a causal model, with its tokenizer, as the GGUF file that llama.cpp runs."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from pathlib import Path
+
+import gguf
+import numpy as np
+from upath import UPath
+
+from jaxpt.config.model import SCALING_KEYS, LayerSpec, ModelConfig, RopeScaling, is_nth
+from jaxpt.convert.hf_tokenizer import is_own_tokenizer, token_roles
+from jaxpt.convert.hf_weights import MARK, Pretrained, Tensor, cast, tensors_of
+from jaxpt.families import FAMILIES
+from jaxpt.model.geometry import rotary_gain, rotary_scales
+from jaxpt.model.network import Network
+from jaxpt.system.console import log
+from jaxpt.tokenizer import Tokenizer
+from jaxpt.tokenizer.gguf import PRE_TOKENIZERS, pre_tokenizer_of
+from jaxpt.tokenizer.json import BYTE_PIECE, JsonVocabulary
+from jaxpt.tokenizer.sentencepiece import SPACE, Kind, SentencePieceVocabulary, first_difference
+
+# MERGED convert.llama_cpp_settings
+# A model's settings in a GGUF file, and those that llama.cpp would not honour.
+
+GGUF = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
+
+
+def config_obstacles(config: ModelConfig) -> Iterator[str]:
+    """What llama.cpp cannot do with a model that transformers can run."""
+    name, specs = config.family, config.all_layer_specs
+    family, preset = GGUF[name], FAMILIES[name].preset
+    if config.activation != (activation := preset.get("activation", "silu")):
+        yield f"model.activation is {config.activation}, but llama.cpp uses {activation}"
+    if config.bias != preset.get("bias", False) and not family.biases:
+        yield f"llama.cpp does not apply model.bias to {name}"
+    if family.heads_fill_width and config.heads * config.head_size != config.width:
+        yield f"llama.cpp needs a model.head_size of width / heads for {name}"
+    if config.experts and not config.experts.renormalize:
+        yield "model.experts.renormalize is false, but llama.cpp always renormalises"
+    if config.experts and not all(spec.experts for spec in specs):
+        yield "model.pattern has dense layers among the experts, which llama.cpp does not read"
+    every, period = family.no_rope_every, _period(config)
+    if every and any(bool(s.rope_theta) == is_nth(n, every) for n, s in enumerate(specs)):
+        yield f"model.pattern differs from llama.cpp's, where one layer in {every} has no rotation"
+    if family.windows and any(bool(s.window) == is_nth(n, period) for n, s in enumerate(specs)):
+        yield "model.pattern must have its layers with no window at even intervals for llama.cpp"
+    window = min((spec.window for spec in specs if spec.window), default=None)
+    if window and not family.windows and window < (config.max_positions or 0):
+        yield (
+            f"llama.cpp has no sliding window for {name}, so it needs a model.max_positions of at "
+            f"most model.window ({window})"
+        )
+    if scaling := usual_layer(config).rope_scaling:
+        yield from _scaling_obstacles(config, scaling)
+
+
+def _scaling_obstacles(config: ModelConfig, scaling: RopeScaling) -> Iterator[str]:
+    family = GGUF[config.family]
+    if scaling.type == "llama3" and not family.rope_scaling:
+        yield f"llama.cpp does not apply model.rope_scaling of type llama3 to {config.family}"
+    for key in ("beta_slow", "beta_fast") if scaling.type == "yarn" else ():
+        if getattr(scaling, key) != (fixed := SCALING_KEYS["yarn"][key]):
+            yield f"llama.cpp takes model.rope_scaling.{key} to be {fixed:g}"
+    if scaling.type == "yarn" and scaling.factor < 1:
+        yield "llama.cpp needs a model.rope_scaling.factor of at least 1 for yarn"
+    if scaling.attention_factor and family.windows:
+        yield "llama.cpp would apply model.rope_scaling.attention_factor to unscaled layers too"
+
+
+def usual_layer(config: ModelConfig) -> LayerSpec:
+    """The layer whose rotary settings are the file's."""
+    return min(config.layer_specs, key=lambda spec: (not spec.rope_theta, bool(spec.window)))
+
+
+def _period(config: ModelConfig) -> int:
+    """Up to and with the first layer that has no window."""
+    return [*(spec.window for spec in config.all_layer_specs), None].index(None) + 1
+
+
+def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    writer.add_block_count(config.layers)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.expert_width or config.mlp_width)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    if config.norm == "layer":
+        writer.add_layer_norm_eps(config.norm_eps)
+    else:
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+    if config.logit_cap:
+        writer.add_final_logit_softcapping(config.logit_cap)
+    if config.experts:
+        writer.add_expert_count(config.experts.count)
+        writer.add_expert_used_count(config.experts.active)
+        writer.add_expert_feed_forward_length(config.expert_width)
+    _add_context(writer, config)
+    if (usual := usual_layer(config)).rope_theta:
+        writer.add_rope_freq_base(usual.rope_theta)
+        writer.add_rope_dimension_count(config.head_size)
+    if usual.rope_scaling and usual.rope_scaling.type != "llama3":  # That one is a tensor.
+        _add_scaling(writer, usual.rope_scaling)
+
+
+def _add_context(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    local = next((spec for spec in config.layer_specs if spec.window), None)
+    if local and local.window and GGUF[config.family].windows:
+        writer.add_sliding_window(local.window)
+        writer.add_sliding_window_pattern(_period(config))
+        writer.add_rope_freq_base_swa(local.rope_theta or 0)
+    writer.add_context_length(config.max_positions or 0)
+
+
+def _add_scaling(writer: gguf.GGUFWriter, scaling: RopeScaling) -> None:
+    writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.type))
+    writer.add_rope_scaling_factor(scaling.factor)
+    if scaling.original_max_positions:
+        writer.add_rope_scaling_orig_ctx_len(scaling.original_max_positions)
+    if scaling.attention_factor:  # llama.cpp multiplies this by YaRN's usual one.
+        usual = rotary_gain(scaling.model_copy(update={"attention_factor": None}))
+        writer.add_rope_scaling_attn_factors(scaling.attention_factor / usual)
+
+
+# MERGED convert.llama_cpp_tokenizer
+# A tokenizer as the GGUF fields from which llama.cpp gives our ids.
+
+# The keys of generation_config.json that llama.cpp takes its defaults from.
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """llama.cpp's form of a vocabulary that merges characters, and falls back to bytes."""
+
+    pieces: list[str]
+    scores: list[float]
+    kinds: list[int]
+    adds_space: bool
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """What llama.cpp makes of it: user-defined tokens first, then the best merge each time."""
+        ids = {piece: token for token, piece in enumerate(self.pieces)}
+        whole = {p for p, token in ids.items() if self.kinds[token] == Kind.USER_DEFINED}
+        longest_first = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        split = re.compile(f"({longest_first or '(?!)'})").split
+
+        def encode(stretch: str) -> list[int]:
+            if stretch in whole:
+                return [ids[stretch]]
+            parts = list(SPACE * self.adds_space + stretch.replace(" ", SPACE))
+            while known := [
+                (n, ids[a + b]) for n, (a, b) in enumerate(pairwise(parts)) if a + b in ids
+            ]:
+                n, token = max(known, key=lambda merge: self.scores[merge[1]])
+                parts[n : n + 2] = [self.pieces[token]]
+            spelt = ([p] if p in ids else [f"<0x{b:02X}>" for b in p.encode()] for p in parts)
+            return [ids.get(piece, -1) for piece in chain(*spelt)]
+
+        return [list(chain(*map(encode, filter(None, split(text))))) for text in texts]
+
+
+def _scored(tokenizer: Tokenizer) -> _Scored | None:
+    vocabulary = tokenizer.vocabulary
+    pieces, kinds = _pieces_and_kinds(tokenizer)
+    if isinstance(vocabulary, SentencePieceVocabulary):
+        # llama.cpp looks for the user-defined ones before it has escaped the spaces.
+        for token in vocabulary.added:
+            pieces[token] = pieces[token].replace(SPACE, " ")
+        return _Scored(pieces, vocabulary.scores, vocabulary.kinds, vocabulary.adds_space)
+    if vocabulary.byte_level or not vocabulary.spec["model"].get("byte_fallback"):
+        return None
+    ranks: dict[str, int] = {}
+    for merge in vocabulary.merges:
+        ranks.setdefault("".join(merge), len(ranks))
+    scores = [-float(ranks.get(piece, len(ranks))) for piece in pieces]
+    for token, piece in enumerate(pieces):
+        if token == vocabulary.unknown:
+            kinds[token] = Kind.UNKNOWN
+        elif BYTE_PIECE.fullmatch(piece):
+            kinds[token] = Kind.BYTE
+        elif kinds[token] == Kind.NORMAL or (SPACE in piece and piece in ranks):
+            # Gemma's runs of spaces are added tokens too, but only merges ever make them.
+            pieces[token], kinds[token] = piece.replace(" ", SPACE), Kind.NORMAL
+    adds_space = pieces[tokenizer.encode("a")[0]].startswith(SPACE)
+    return _Scored(pieces, scores, kinds, adds_space)
+
+
+def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
+    vocabulary = tokenizer.vocabulary
+    if isinstance(vocabulary, JsonVocabulary):
+        for token in vocabulary.added.values():
+            rules = [key for key in ("lstrip", "rstrip", "single_word") if token.get(key)]
+            if rules and not token["special"]:
+                return [
+                    f"llama.cpp does not apply {rules[0]} to the token {token['content']!r:.80}"
+                ]
+        if pre_tokenizer_of(vocabulary):
+            return []
+    if not (scored := _scored(tokenizer)):
+        return [
+            "llama.cpp cannot reproduce its tokenizer.json, which is neither a BPE with byte "
+            f"fallback nor a byte-level one that splits text as {', '.join(PRE_TOKENIZERS)} do"
+        ]
+    text = first_difference(vocabulary, scored.encode_batch)
+    return (
+        [f"llama.cpp would give other ids than its tokenizer, as for {text!r:.80}"] if text else []
+    )
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelConfig) -> None:
+    roles = token_roles(tokenizer, config)
+    pieces, kinds = _pieces_and_kinds(tokenizer)
+    if scored := _scored(tokenizer):
+        pieces, kinds, roles["unk"] = scored.pieces, scored.kinds, tokenizer.vocabulary.unknown
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores(scored.scores)
+        writer.add_add_space_prefix(scored.adds_space)
+    elif isinstance(vocabulary := tokenizer.vocabulary, JsonVocabulary):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(pre_tokenizer_of(vocabulary) or "")
+        writer.add_token_merges([" ".join(merge) for merge in vocabulary.merges])
+    writer.add_token_list(pieces)
+    writer.add_token_types(kinds)
+    for role in ("bos", "eos", "pad", "unk", "sep", "mask"):
+        if (token := roles.get(role)) is not None:
+            getattr(writer, f"add_{role}_token_id")(token)
+    writer.add_add_bos_token(tokenizer.begin is not None)
+    writer.add_add_eos_token(False)
+    if template := tokenizer.source.settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def add_generation(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+    """Where the model stops, beyond its end token, and how it is sampled by default."""
+    source = tokenizer.source
+    stops = [t for t in source.stop_ids if t != tokenizer.end and 0 <= t < tokenizer.vocab_size]
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+        add(token)
+    if stops[2:]:
+        log.warning("GGUF holds three stop tokens, so these are left out: %s.", stops[2:])
+    sampling = _SAMPLING if source.generation.get("do_sample") else {}
+    for theirs, key in (sampling | {"repetition_penalty": "penalty_repeat"}).items():
+        if isinstance(value := source.generation.get(theirs), int | float):
+            getattr(writer, f"add_sampling_{key}")(value)
+
+
+def _pieces_and_kinds(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
+    pieces = [piece or f"[PAD{token}]" for token, piece in enumerate(tokenizer.vocabulary.pieces)]
+    return pieces, [_kind(tokenizer, token) for token in range(len(pieces))]
+
+
+def _kind(tokenizer: Tokenizer, token: int) -> int:
+    """GGUF numbers the kinds of token as sentencepiece does."""
+    vocabulary = tokenizer.vocabulary
+    if token in vocabulary.special_ids:
+        return Kind.CONTROL
+    if token in vocabulary.added:
+        return Kind.USER_DEFINED
+    return Kind.NORMAL if vocabulary.pieces[token] else Kind.UNUSED
+
+
+# MERGED convert.llama_cpp
+
+# llama.cpp's name for each of our modules.
+_NAMES = {
+    "embed": "token_embd",
+    "position": "position_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "blocks.attention_norm": "attn_norm",
+    "blocks.attention.query": "attn_q",
+    "blocks.attention.key": "attn_k",
+    "blocks.attention.value": "attn_v",
+    "blocks.attention.query_norm": "attn_q_norm",
+    "blocks.attention.key_norm": "attn_k_norm",
+    "blocks.attention.output": "attn_output",
+    "blocks.attention_output_norm": "post_attention_norm",
+    "blocks.mlp_norm": "ffn_norm",
+    "blocks.mlp.gate": "ffn_gate",
+    "blocks.mlp.up": "ffn_up",
+    "blocks.mlp.down": "ffn_down",
+    "blocks.mlp_output_norm": "post_ffw_norm",
+    "blocks.experts.router": "ffn_gate_inp",
+    "blocks.experts.routed.gate": "ffn_gate_exps",
+    "blocks.experts.routed.up": "ffn_up_exps",
+    "blocks.experts.routed.down": "ffn_down_exps",
+}
+
+
+def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
+    """What llama.cpp cannot do with a model that transformers can run."""
+    return [*config_obstacles(config), *tokenizer_obstacles(tokenizer)]
+
+
+def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
+    """Write a model that has no obstacles, holding one weight at a time."""
+    config, slowed = model.config, _slowed_rates(model.config)
+    tensors = list(tensors_of(Network(config, model.tokenizer.vocab_size), conv1d=False))
+    halves = sum(len(_names(t, config)) for t in tensors if _precision(t, dtype) == "f16" != dtype)
+    if halves:
+        log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
+    with closing(gguf.GGUFWriter(path, GGUF[config.family].architecture)) as writer:
+        writer.add_uint32(MARK, 0)  # Filled in last.
+        _add_description(writer, model, dtype)
+        add_settings(writer, config)
+        add_tokenizer(writer, model.tokenizer, config)
+        if is_own_tokenizer(model.tokenizer, config):
+            add_generation(writer, model.tokenizer)
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType[_precision(tensor, dtype).upper()]
+            shape = gguf.quant_shape_to_byte_shape(_shape(tensor, config), kind)
+            for name in _names(tensor, config):
+                writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        for array in slowed:
+            writer.add_tensor_info("rope_freqs.weight", array.shape, array.dtype, array.nbytes)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    _append(path, chain(*(_arrays(tensor, model, dtype) for tensor in tensors), slowed))
+
+
+def _names(tensor: Tensor, config: ModelConfig) -> list[str]:
+    module, _, kind = tensor.parts[0].replace(".scale", ".weight").rpartition(".")
+    name = f"{'attn_qkv' if len(tensor.parts) > 1 else _NAMES[module]}.{kind}"
+    return [f"blk.{n}.{name}" for n in range(config.layers)] if "blocks." in module else [name]
+
+
+def _shape(tensor: Tensor, config: ModelConfig) -> tuple[int, ...]:
+    """A layer's experts are one tensor."""
+    is_routed = config.experts and ".routed." in tensor.parts[0]
+    return (len(tensor.names) // config.layers, *tensor.shape) if is_routed else tensor.shape
+
+
+def _arrays(tensor: Tensor, model: Pretrained, dtype: str) -> Iterator[np.ndarray]:
+    config, names = model.config, _names(tensor, model.config)
+    arrays = (array for _, array in tensor.arrays(model))
+    for name in names:
+        own = list(islice(arrays, len(tensor.names) // len(names)))
+        array = _as_applied(name, np.stack(own) if own[1:] else own[0], config)
+        if (precision := _precision(tensor, dtype)) == "q8_0":
+            yield gguf.quantize(cast(name, array, "f32"), gguf.GGMLQuantizationType.Q8_0)
+        else:
+            yield cast(name, array, precision).view(np.uint8)
+    arrays.close()  # It holds the whole stack.
+
+
+def _slowed_rates(config: ModelConfig) -> list[np.ndarray]:
+    """What divides each rotary rate, for the scaling that llama.cpp takes as a tensor."""
+    _, theta, scaling, _ = usual_layer(config)
+    if not (theta and scaling and scaling.type == "llama3"):
+        return []
+    return [(1 / rotary_scales(theta, config.head_size, scaling)).astype(np.float32)]
+
+
+def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    """The tensors, after the header. The library's way of writing them hides why a write failed."""
+    with path.open("r+b") as file:
+        mark = _mark_at(file.read(256))
+        file.seek(0, os.SEEK_END)
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        for array in arrays:
+            file.write(array.data)
+            file.write(bytes(-array.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+        size = file.tell()
+        file.seek(mark)
+        file.write((size % 2**32).to_bytes(4, "little"))
+
+
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. llama-quantize keeps the mark, so it holds the file's size."""
+    with path.open("rb") as file:
+        head = file.read(256)
+    if not head.startswith(b"GGUF") or MARK.encode() not in head:
+        return False
+    # An older export has 1 there.
+    return int.from_bytes(head[_mark_at(head) :][:4], "little") in (1, path.stat().st_size % 2**32)
+
+
+def _mark_at(head: bytes) -> int:
+    return head.index(MARK.encode()) + len(MARK) + 4  # After the key comes the value's type.
+
+
+def _precision(tensor: Tensor, dtype: str) -> str:
+    """llama.cpp needs whatever is added or scaled by, and the router, in f32."""
+    if len(tensor.shape) == 1 or tensor.parts[0].endswith(("position.weight", "router.weight")):
+        return "f32"
+    return "f16" if dtype == "q8_0" and tensor.shape[-1] % 32 else dtype
+
+
+def _as_applied(name: str, array: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """A weight, changed to give our result under llama.cpp's own conventions."""
+    if GGUF[config.family].interleaved_rope and (".attn_q." in name or ".attn_k." in name):
+        halves = array.reshape(-1, 2, config.head_size // 2, *array.shape[1:])
+        array = halves.swapaxes(1, 2).reshape(array.shape)
+    if config.norm == "rms_plus_one" and "norm." in name:
+        array = array + 1
+    if ".attn_q_norm." in name:  # llama.cpp reads no query scale, so this norm carries it.
+        # It takes any gemma3 of 62 layers for the published one, whose scale is another.
+        is_27b = (GGUF[config.family].architecture, config.layers) == ("gemma3", 62)
+        theirs = config.width // config.heads if is_27b else config.head_size
+        array = array * (theirs / (config.query_scalar or config.head_size)) ** 0.5
+    return array
+
+
+def _add_description(writer: gguf.GGUFWriter, model: Pretrained, dtype: str) -> None:
+    writer.add_name(Path(model.name).name)
+    file_type = "ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(model.tokenizer.vocab_size)

@@ -1,0 +1,376 @@
+"""Reading and writing a model as transformers stores it."""
+
+import glob
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain, product
+from typing import Any
+
+import fsspec
+import ml_dtypes
+import numpy as np
+import orjson
+import safetensors
+from upath import UPath
+
+from jaxpt.config.model import ModelConfig
+from jaxpt.convert.hf_config import read_config, spelt_as_before
+from jaxpt.convert.hf_tokenizer import exported_config, write_tokenizer
+from jaxpt.errors import UserError
+from jaxpt.families import FAMILIES
+from jaxpt.families.family import HuggingFace
+from jaxpt.model.geometry import layers_with
+from jaxpt.model.network import Network
+from jaxpt.system import files
+from jaxpt.system.console import count, log
+from jaxpt.tokenizer import Tokenizer, load_tokenizer
+from jaxpt.tokenizer.huggingface import CONFIG, fetch
+
+# MERGED convert.pretrained
+# A trained model in the form that every reader gives and every writer takes.
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    config: ModelConfig
+    """Its `max_positions` is always set."""
+    tokenizer: Tokenizer
+    weight: Callable[[str], np.ndarray]
+    """Reads one weight by name when called, so that no second copy of the model is ever held.
+    It is float32, with the layers stacked and one row per token."""
+    step: int | None = None
+    """Of a run's checkpoint."""
+    verify: Callable[[], object] = lambda: None
+    """Refuses files whose weights are not this model's, as the first `weight` otherwise would."""
+    spare: Callable[[], dict[str, np.ndarray]] = dict
+    """Reads the trained tensors that came with it and are not used here, by transformers' names."""
+
+
+def resized(table: np.ndarray, rows: int) -> np.ndarray:
+    """Cut to `rows`, or grown. A new token starts as the mean, which barely moves the loss."""
+    if rows <= len(table):
+        return table[:rows]
+    return np.concatenate([table, table.mean(0, keepdims=True).repeat(rows - len(table), 0)])
+
+
+# MERGED convert.tensors
+# Our weights as transformers' tensors, and back, from a family's table of module names.
+
+DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+MARK = "jaxpt.export"  # In the header of every file of weights that is written here.
+
+_SUFFIXES = {"weight": "weight", "scale": "weight", "bias": "bias"}  # Theirs for each of ours.
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One of their tensors, or one for each layer, and the weights of ours that it holds."""
+
+    names: list[str]
+    """A name for each layer, or for each expert of each layer, or the only name."""
+    parts: list[str]
+    flat_shape: tuple[int, ...]
+    """A part's shape in one layer, with the heads merged. Parts are joined along its last axis."""
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        joined = (*self.flat_shape[:-1], self.flat_shape[-1] * len(self.parts))
+        return joined[::-1] if self.transposed else joined
+
+    def arrays(self, model: Pretrained) -> Iterator[tuple[str, np.ndarray]]:
+        """Their name and array for each layer."""
+        stacks = [model.weight(part).reshape(-1, *self.flat_shape) for part in self.parts]
+        for name, *parts in zip(self.names, *stacks, strict=True):
+            joined = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+            yield name, joined.T if self.transposed else joined
+
+    def part_of(self, array: np.ndarray, name: str) -> np.ndarray:
+        """One layer of our weight `name`, out of their array."""
+        parts = np.split(array.T if self.transposed else array, len(self.parts), axis=-1)
+        return parts[self.parts.index(name)]
+
+
+def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
+    """The tensors that hold this network's weights. Matrices are transposed unless `conv1d`."""
+    modules = FAMILIES[network.config.family].huggingface.modules
+    for (theirs, ours), suffix in product(modules.items(), _SUFFIXES):
+        parts = [f"{module}.{suffix}" for module in ([ours] if isinstance(ours, str) else ours)]
+        if not (weight := network.weights.get(parts[0])):
+            continue
+        stack = len(weight.stack)
+        layers = layers_with(network.config, parts[0]) if stack else [0]
+        places = product(layers, *map(range, weight.shape[1:stack]))
+        names = [f"{theirs.format(*place)}.{_SUFFIXES[suffix]}" for place in places]
+        shape = network.real_shape(parts[0])[stack:]
+        if weight.kind == "matrices":
+            inputs = weight.own.index("->")
+            shape = math.prod(shape[:inputs]), math.prod(shape[inputs:])
+        elif weight.kind == "vectors":
+            shape = (math.prod(shape),)
+        yield Tensor(names, parts, shape, weight.kind == "matrices" and not conv1d)
+
+
+def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """The array in a format's precision, laid out in rows, with every value still finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = np.ascontiguousarray(array, DTYPES[dtype])
+    if np.isfinite(stored).all():
+        return stored
+    if np.isfinite(array).all():
+        raise UserError(f"{name} holds values too large for {dtype}. Use --dtype f32 or bf16.")
+    raise UserError(f"{name} holds values that are not finite. Export an earlier --step.")
+
+
+# MERGED convert.safetensors_files
+# A model's safetensors files, read and written one tensor at a time.
+
+WEIGHTS_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    part: tuple[int | slice, ...] = ()
+    """Where in the named tensor this one lies, if it is not all of it."""
+
+    def read(self) -> np.ndarray:
+        # Opened anew each time, so that the pages it maps do not add up to a copy of the model.
+        with safetensors.safe_open(self.file, "numpy") as file:
+            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
+
+
+def list_tensors(name: str) -> list[Stored]:
+    """What a folder or Hub model holds, in one file or in shards."""
+    folder = fetch(name, [WEIGHTS_FILE, _INDEX_FILE])
+    if (folder / WEIGHTS_FILE).exists():
+        return _tensors_in(folder / WEIGHTS_FILE)
+    if not (folder / _INDEX_FILE).exists():
+        raise UserError(
+            f"{name}: has no {WEIGHTS_FILE}. Pickled weights (.bin) are never read: "
+            "load the model in transformers and save it again."
+        )
+    index = files.read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(index, dict):
+        raise UserError(f"{folder / _INDEX_FILE}: has no weight_map.")
+    shards = sorted(set(map(str, index.values())))
+    if outside := [shard for shard in shards if shard.startswith("/") or ".." in shard.split("/")]:
+        raise UserError(f"{folder / _INDEX_FILE}: names {outside[0]}, outside the model's folder.")
+    folder = fetch(name, list(map(glob.escape, shards)))
+    return [tensor for shard in shards for tensor in _tensors_in(folder / shard)]
+
+
+def _tensors_in(path: UPath) -> list[Stored]:
+    try:
+        # The library maps the file, so one in a bucket is copied here first.
+        local = str(path) if files.is_local(path) else _local_copy(path)
+        file: Any = safetensors.safe_open(local, "numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path}: is missing or damaged ({error}). Copy it again.") from None
+    with file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return [Stored(local, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
+
+
+def _local_copy(path: UPath) -> str:
+    with fsspec.filesystem("simplecache", fs=path.fs).open(path.path) as file:
+        return file.name
+
+
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. transformers does not keep the mark when it saves."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(256)
+
+
+def write_tensors(
+    path: UPath,
+    shapes: dict[str, tuple[int, ...]],
+    arrays: Iterable[tuple[str, np.ndarray]],
+    dtype: str,
+) -> None:
+    """Write arrays as they come, in the order of `shapes`. The library would need all at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", MARK: "1"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
+        header[name] = {"dtype": dtype.upper(), "shape": shape, "data_offsets": [start, end]}
+    text = orjson.dumps(header)
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, array in arrays:
+            file.write(cast(name, array, dtype).view(np.uint8).data)
+
+
+# MERGED convert.huggingface
+
+_FUSED = (
+    r"(model\.)?layers\.(?P<layer>\d+)\.mlp\.(gate\.weight|experts\.(?P<parts>gate_up|down)_proj)"
+)
+
+
+def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
+    """Write a model that has no obstacles. Without its config, which comes last, nothing loads."""
+    model = _in_family_for_its_tokenizer(model)
+    config, tokenizer, spare = model.config, model.tokenizer, model.spare()
+    family = FAMILIES[config.family].huggingface
+    tensors = list(tensors_of(Network(config, tokenizer.vocab_size), conv1d=family.conv1d))
+
+    def names(name: str) -> list[str]:
+        return [name, family.aliases[name]] if name in family.aliases else [name]
+
+    shapes = {each: t.shape for t in tensors for name in t.names for each in names(name)}
+    arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
+    shapes |= {name: array.shape for name, array in spare.items()}
+    out.mkdir(parents=True, exist_ok=True)
+    write_tensors(out / WEIGHTS_FILE, shapes, chain(arrays, spare.items()), dtype)
+    generation = write_tokenizer(tokenizer, config, out)
+    precision = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype]
+    stored = {"vocab_size": tokenizer.vocab_size, "dtype": precision, "torch_dtype": precision}
+    settings = spelt_as_before(config, tokenizer.source.config)
+    files.write_json(out / CONFIG, settings | generation | stored)
+
+
+def _in_family_for_its_tokenizer(model: Pretrained) -> Pretrained:
+    if (config := exported_config(model.config, model.tokenizer)) is model.config:
+        return model
+    log.info(
+        "It is written as the %s that computes the same, since transformers gives any %s its own "
+        "kind of tokenizer.",
+        *(config.family, model.config.family),
+    )
+    old, new = (Network(each, model.tokenizer.vocab_size) for each in (model.config, config))
+
+    def weight(name: str) -> np.ndarray:
+        if name in old.weights:
+            return model.weight(name)
+        return np.zeros(new.real_shape(name), np.float32)
+
+    return replace(model, config=config, weight=weight)
+
+
+def read_model(name: str) -> Pretrained:
+    """A folder or a Hub name. Its weights are fetched and checked when the first is asked for."""
+    config, settings = read_config(name)
+    family, tokenizer = FAMILIES[config.family].huggingface, load_tokenizer(name)
+    rows, size = settings.get("vocab_size", tokenizer.vocab_size), tokenizer.vocab_size
+    # Gemma 3's text models have no row for the image token that their tokenizer adds.
+    if not isinstance(rows, int) or rows < 1 or set(range(rows, size)) - tokenizer.special_ids:
+        raise UserError(f"{name}: vocab_size is {rows}, but its tokenizer has {size} tokens.")
+    network = Network(config, rows)
+    tensors = list(tensors_of(network, conv1d=family.conv1d))
+
+    @cache
+    def stored() -> dict[str, Stored]:
+        if rows > size:
+            log.info("%s: left out %d embedding rows that have no token.", name, rows - size)
+        if rows < size:
+            log.info("%s: %d special tokens have no row, and get the mean.", name, size - rows)
+        if rate := settings.get(family.attention_dropout):
+            log.info("%s: its dropout of %s on attention weights is not applied here.", name, rate)
+        return _match(name, family, tensors, config.tie_embeddings)
+
+    @cache
+    def begin_reading() -> None:
+        stored()
+        log.info("Reading the %s weights of %s.", count(network.parameters), name)
+
+    def weight(ours: str) -> np.ndarray:
+        begin_reading()
+        tensor = next(tensor for tensor in tensors if ours in tensor.parts)
+        layers = [stored()[theirs] for theirs in tensor.names]
+        stack = np.empty((len(layers), *tensor.flat_shape), np.float32)
+        for index, layer in enumerate(layers):
+            stack[index] = tensor.part_of(layer.read(), ours)
+        whole = stack.reshape(network.real_shape(ours))
+        return resized(whole, size) if network.weights[ours].axes.startswith("V") else whole
+
+    def spare() -> dict[str, np.ndarray]:
+        return {theirs: stored()[theirs].read() for theirs in _spare(family) if theirs in stored()}
+
+    return Pretrained(name, config, tokenizer, weight, verify=stored, spare=spare)
+
+
+def _spare(family: HuggingFace) -> dict[str, str]:
+    kinds = product(family.spare.items(), ("weight", "bias"))
+    return {f"{module}.{suffix}": what for (module, what), suffix in kinds}
+
+
+def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
+    """Find each of the tensors in the files, and account for everything else in them."""
+    table = {ours: f"{theirs}.weight" for theirs, ours in family.modules.items()}
+    prefix = table["embed"].split(".")[0] + "."  # A file saved from the base model lacks it.
+
+    def plain(theirs: str) -> str:
+        theirs = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", theirs))
+        return theirs.removeprefix(prefix)
+
+    listed = (each for tensor in list_tensors(name) for each in _unfused(tensor, table))
+    unused = {plain(theirs): tensor for theirs, tensor in listed}
+    aliases = family.aliases | ({table["embed"]: table["head"]} if tied else {})
+    found = {}
+    for theirs in (theirs for tensor in tensors for theirs in tensor.names):
+        copy = unused.pop(plain(aliases[theirs]), None) if theirs in aliases else None
+        if stored := unused.pop(plain(theirs), copy):
+            found[theirs] = stored
+        if tied and stored and copy and not np.array_equal(stored.read(), copy.read()):
+            raise UserError(
+                f"{name}: tie_word_embeddings is true, but {stored.name} and {copy.name} differ. "
+                f"Set it to false in {CONFIG}."
+            )
+    spare = {theirs: what for theirs, what in _spare(family).items() if plain(theirs) in unused}
+    found |= {theirs: unused.pop(plain(theirs)) for theirs in spare}
+    ignored = family.ignored
+    kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
+    extra = [key for key in unused if key not in kinds]
+    mistakes = list(_mismatches(tensors, found))
+    mistakes += [f"{unused[key].name} has no place in this model" for key in extra]
+    if mistakes:
+        more = [f"and {len(mistakes) - 5} more"] * (len(mistakes) > 5)
+        some = "; ".join(mistakes[:5] + more)
+        raise UserError(f"{name}: its weights are not those of a {family.architecture}: {some}.")
+    if kinds:
+        log.info("%s: left out %s.", name, " and ".join(sorted(set(kinds.values()))))
+    if spare:
+        parts = " and ".join(sorted(set(spare.values())))
+        log.info("%s: its own export keeps %s, but a run from it does not.", name, parts)
+    return found
+
+
+def _unfused(stored: Stored, table: dict[Any, str]) -> Iterator[tuple[str, Stored]]:
+    """Under its usual names. transformers 5 can also save a layer's experts as two tensors."""
+    found = re.fullmatch(_FUSED, stored.name)
+    if not found or "blocks.experts.router" not in table:
+        yield stored.name, stored
+    elif not found["parts"]:
+        yield table["blocks.experts.router"].format(found["layer"]), stored
+    elif len(stored.shape) == 3:  # Or else it is reported as missing.
+        (experts, rows, inputs), parts = stored.shape, found["parts"].split("_")
+        outputs = rows // len(parts)
+        for expert, (n, part) in product(range(experts), enumerate(parts)):
+            name = table[f"blocks.experts.routed.{part}"].format(found["layer"], expert)
+            place = (expert, slice(n * outputs, (n + 1) * outputs))
+            yield name, replace(stored, shape=(outputs, inputs), part=place)
+
+
+def _mismatches(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str]:
+    for tensor in tensors:
+        for name in tensor.names:
+            if not (stored := found.get(name)):
+                yield f"{name} is missing"
+            elif stored.shape != tensor.shape:
+                yield f"{name} has shape {stored.shape}, but {CONFIG} gives {tensor.shape}"
+            elif stored.dtype not in ("F64", "F32", "F16", "BF16"):
+                yield f"{name} is quantised ({stored.dtype})"

@@ -1,1 +1,0 @@
-"""Converts nanotron's configs."""

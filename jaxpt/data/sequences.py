@@ -1,0 +1,261 @@
+"""One source as an endless sequence of rows."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from jaxpt.corpus.store import TokenStore, prefetched
+
+# MERGED data.order
+# Seeded choices that never change. Stored runs rely on them, so no library's shuffle is used.
+
+_ROUNDS = 6
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit seed that is unrelated to that of any other parts."""
+    return xxhash.xxh64_intdigest("/".join(map(str, parts)).encode())
+
+
+def shuffled(index: int, count: int, seed: int) -> int:
+    """Item `index` of a permutation of range(count), in constant time and memory."""
+    bits = _half_width(count)
+    mask = (1 << bits) - 1
+    while True:  # A Feistel network permutes range(4**bits); walk on until back inside the range.
+        left, right = index >> bits, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (_noise(right, turn, seed) & mask)
+        index = left << bits | right
+        if index < count:
+            return index
+
+
+def _half_width(count: int) -> int:
+    return max(2, ((count - 1).bit_length() + 1) // 2)
+
+
+def _noise(half: int, turn: int, seed: int) -> int:
+    return xxhash.xxh64_intdigest((half << 3 | turn).to_bytes(8, "little"), seed)
+
+
+def uniform(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Numbers in [0, 1). NumPy keeps a bit generator's stream fixed, but not its distributions."""
+    return (np.random.PCG64(seed).random_raw(shape) >> 11) / 2**53
+
+
+# MERGED data.rows
+
+
+Span = tuple[int, int]
+
+_NEAR = 2048  # Tokens. Reading so many for nothing costs less than a second read.
+
+
+class Text:
+    """Some parts of a store, end to end."""
+
+    def __init__(self, spans: Iterable[Span]):
+        """They are in order, and do not overlap."""
+        self._spans: list[Span] = []
+        for start, stop in spans:
+            if self._spans and self._spans[-1][1] == start:
+                start = self._spans.pop()[0]
+            if start < stop:
+                self._spans.append((start, stop))
+        self._offsets = [0, *accumulate(stop - start for start, stop in self._spans)]
+        self.tokens = self._offsets[-1]
+
+    def rest_of(self, tokens: int) -> "Text":
+        """The other parts of a store of so many tokens."""
+        edges = [0, *(edge for span in self._spans for edge in span), tokens]
+        return Text(zip(edges[::2], edges[1::2], strict=True))
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Where this text's tokens [start, stop) are in the store."""
+        found, number = [], bisect_right(self._offsets, start) - 1
+        while start < stop:
+            shift = self._spans[number][0] - self._offsets[number]
+            end = min(stop, self._offsets[number + 1])
+            found.append((start + shift, end + shift))
+            start, number = end, number + 1
+        return found
+
+
+class Division(NamedTuple):
+    """A source's tokens by their use. Copies of held-out text have none."""
+
+    training: Text
+    held_out: Text
+    settings: dict[str, Any]
+    """What a run records, to divide the source in the same way again."""
+
+
+class Row(NamedTuple):
+    tokens: np.ndarray
+    starts: np.ndarray
+    """Where in `tokens` a document, or a part of one, begins, not counting 0."""
+    seed: int
+    """For any random choice about this row; a new one each time the row comes round."""
+    jumps: Sequence[int] = ()
+    """Those starts at which the row jumps in the store. What precedes one may be cut."""
+    midway: Sequence[int] = ()
+    """Those jumps that land within a document."""
+
+
+class RowAddress(NamedTuple):
+    """A row that has not been read yet."""
+
+    store: TokenStore
+    spans: list[Span]
+    seed: int
+
+
+class Cut(NamedTuple):
+    """How rows are cut from a text."""
+
+    window: int
+    stride: int
+    jump_tokens: int = 0
+    """What the objective adds to a row at each jump."""
+
+    def rows_in(self, tokens: int) -> int:
+        return max(0, (tokens - self.window) // self.stride + 1)
+
+
+class Position(NamedTuple):
+    """A row in the order that a seed gives."""
+
+    seed: int
+    epoch: int = 0
+    turn: int = 0
+
+
+class _Phase(NamedTuple):
+    """Rows of one length."""
+
+    first_row: int
+    cut: Cut
+    epoch: int
+    turn: int
+    """Of its first row. Below 0, so many rows come before the epoch, from the end of the last."""
+    unread: tuple[int, int] = (0, 0)
+    """The tokens that those rows stand for: in all, and each."""
+
+
+class Rows:
+    """Each epoch cuts a source's training text into sequences at a different starting point, and
+    shuffles them. So the few tokens that fill no sequence differ each time.
+
+    When a branch changes their length, a new epoch begins.
+    """
+
+    def __init__(
+        self,
+        store: TokenStore,
+        division: Division,
+        start: Position,
+        cuts: Mapping[int, Cut],
+        fills_epoch_at: Collection[int] = (),
+    ):
+        """`cuts` is by the number of the first row that has each. At those of `fills_epoch_at`,
+        the new epoch waits for as many rows as the unread text of the last one would fill."""
+        self.store, self.division, self.start = store, division, start
+        self.tokens, self.held_out = division.training.tokens, division.held_out.tokens
+        self.held_out_mark = f"{derive(division.held_out.spans(0, self.held_out)):x}"
+        """Tells apart the parts of one store that may be held out."""
+        self._phases = [_Phase(0, cuts[0], start.epoch, start.turn)]
+        for row in sorted(cuts)[1:]:
+            self._phases.append(self._next_phase(row, cuts[row], fills=row in fills_epoch_at))
+        self.window, self.stride, _ = cut = self._phases[-1].cut
+        self.per_epoch = cut.rows_in(self.tokens)
+
+    def _next_phase(self, first_row: int, cut: Cut, *, fills: bool) -> _Phase:
+        last, (_, epoch, turn) = self._phases[-1], self.position(first_row)
+        if not (turn and fills):
+            return _Phase(first_row, cut, epoch + bool(turn), 0)
+        tokens, stride = self.tokens, last.cut.stride
+        if self.is_filling(first_row):
+            (tokens, stride), turn = last.unread, first_row - last.first_row
+        unread = tokens - turn * stride
+        room = min(cut.jump_tokens * (cut.window // stride + 1), cut.stride - 1)
+        rows = Cut(cut.window - room, cut.stride - room).rows_in(unread)
+        return _Phase(first_row, cut, epoch + 1, -rows, (unread, cut.stride - room))
+
+    def _phase(self, index: int) -> _Phase:
+        return next(each for each in reversed(self._phases) if each.first_row <= index)
+
+    def is_filling(self, index: int) -> bool:
+        """Whether a row is one of those for which a new epoch waits."""
+        phase = self._phase(index)
+        return phase.turn + index - phase.first_row < 0
+
+    def position(self, index: int) -> Position:
+        phase = self._phase(index)
+        epochs, turn = divmod(phase.turn + index - phase.first_row, phase.cut.rows_in(self.tokens))
+        return Position(self.start.seed, phase.epoch + epochs, turn)
+
+    def epochs(self, rows: int) -> float:
+        """How many times the text so many rows come to."""
+        ends = [*(phase.first_row for phase in self._phases[1:]), rows]
+        return sum(
+            max(0, min(end, rows) - phase.first_row) / phase.cut.rows_in(self.tokens)
+            for phase, end in zip(self._phases, ends, strict=True)
+        )
+
+    def spans(self, index: int) -> list[Span]:
+        """The parts of the store that row `index` reads. Nearly always there is one."""
+        (seed, epoch, turn), cut = self.position(index), self._phase(index).cut
+        seed, text = derive(seed, epoch), self.division.training
+        start = (seed + shuffled(turn, cut.rows_in(text.tokens), seed) * cut.stride) % text.tokens
+        if (stop := start + cut.window) <= text.tokens:
+            return text.spans(start, stop)
+        return text.spans(start, text.tokens) + text.spans(0, stop - text.tokens)
+
+    def __getitem__(self, index: int) -> Row:
+        return read_rows([self.locate(index)])[0]
+
+    def locate(self, index: int) -> RowAddress:
+        return RowAddress(self.store, self.spans(index), derive(self.start.seed, "row", index))
+
+
+def read_rows(addresses: Sequence[RowAddress]) -> list[Row]:
+    """Those in a bucket are fetched side by side."""
+    ranges = (
+        each
+        for store, spans, _ in addresses
+        for start, stop, _ in _reads(spans)
+        for each in store.ranges(start, stop)
+    )
+    with prefetched(ranges):
+        return [_read(*address) for address in addresses]
+
+
+def _reads(spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
+    """Spans that lie close together are read at once. After a jump, so is the token before."""
+    first = 0
+    for end in range(1, len(spans) + 1):
+        if end == len(spans) or not 0 <= spans[end][0] - spans[end - 1][1] <= _NEAR:
+            start = spans[first][0]
+            yield start - bool(first and start), spans[end - 1][1], spans[first:end]
+            first = end
+
+
+def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
+    tokens, starts, length, jumps, midway = [], [], 0, [], []
+    for low, high, near in _reads(spans):
+        ids, firsts = store.read(low, high), store.starts(low + 1, high)
+        for start, stop in near:
+            first, last = firsts.searchsorted((start + 1, stop)).tolist()
+            if length:
+                jumps.append(length)
+                if start and not (first and firsts[first - 1] == start):
+                    midway.append(length)
+            tokens.append(ids[start - low : stop - low])
+            starts += [[length], firsts[first:last] + (length - start)]
+            length += stop - start
+    ids = np.concatenate(tokens, dtype=np.int32)
+    return Row(ids, np.concatenate(starts)[1:], seed, jumps, midway)
