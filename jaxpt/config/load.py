@@ -33,6 +33,7 @@ def load(
     name: str | os.PathLike[str],
     overrides: Iterable[str] = (),
     sections_of: Callable[[str], Sections] | None = None,
+    given_in: Callable[[Any], dict[str, Any]] | None = None,
 ) -> Config:
     """Load a config, or raise one UserError that lists all of its mistakes.
 
@@ -53,7 +54,11 @@ def load(
     return _finish(draft, mistakes, sections_of)
 
 
-def from_keys(keys: dict[str, Any], sections_of: Callable[[str], Sections] | None = None) -> Config:
+def from_keys(
+    keys: dict[str, Any],
+    sections_of: Callable[[str], Sections] | None = None,
+    given_in: Callable[[Any], dict[str, Any]] | None = None,
+) -> Config:
     """A dictionary, read as a YAML file's keys are."""
     draft, keys = Draft("config"), _as_keys(keys)
     if parent := keys.pop("extends", None):

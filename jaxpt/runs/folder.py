@@ -176,6 +176,11 @@ class RunDir:
         return folder
 
 
+def given_in(folder: UPath) -> dict[str, Any]:
+    """The keys that were chosen for a run, as against those that its config.yaml spells out."""
+    return RunDir(folder).record().get("given", {})
+
+
 def split_step(name: str) -> tuple[str, int | None]:
     """`RUN/checkpoints/STEP` as the run and the step. Any other name has no step."""
     found = re.fullmatch(r"(?:(.*)/)?checkpoints/(\d+)/?", name)

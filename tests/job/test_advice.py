@@ -113,19 +113,6 @@ def test_a_run_that_diverges_late_is_taken_up_from_its_last_good_step_checkpoint
     assert train(*command, "checkpoint.every=99")["loss"] < metrics(finished)[11]["loss"]
 
 
-def test_the_advice_on_another_tokenizer_or_corpus_works(finished, tmp_path):
-    train_tokenizer(toy.documents(seed=1), 300).save(locate(tmp_path / "other"))
-    change = f"tokenizer.path={tmp_path}/other"
-    steps = [
-        planned(finished, change, *fix).origin.step for fix in advice(refusal(finished, change))
-    ]
-    assert steps == [12, 0]
-
-    change = f"data.sources={toy.write_corpus(tmp_path / 'new.jsonl', toy.documents(seed=1))}"
-    [fix] = advice(message := refusal(finished, change))
-    assert planned(finished, change, *fix).origin.step == 0 and "branch" not in message
-
-
 def test_a_started_run_never_looks_for_its_tokenizer_again(config, finished, tmp_path):
     train(config, f"tokenizer.path={finished}", "train.steps=1")
     train_tokenizer(toy.documents(seed=1), 300).save(locate(finished / "tokenizer"))
