@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-import inspect
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +15,8 @@ from jaxpt.errors import UserError
 from jaxpt.system.files import retrying
 
 _CONNECTIONS = 512  # At 40 ms each, that allows 12,800 requests a second.
-_TENSORSTORE_URL = "TENSORSTORE_GCS_HTTP_URL"
+
+logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error that it then raises.
 
 
 @functools.cache
@@ -29,12 +30,6 @@ def _key_value_store(bucket: str) -> Any:
     return tensorstore.KvStore.open({"driver": "gcs", "bucket": bucket, "context": limits}).result()
 
 
-@retrying("Cloud Storage", lambda error: is_retriable(error) or isinstance(error, TimeoutError))
-async def _send(*arguments: Any, **options: Any) -> Any:
-    """One request, without gcsfs's own retries, which end after half a minute."""
-    return await inspect.unwrap(GCSFileSystem._request)(*arguments, **options)
-
-
 class CloudStorage(GCSFileSystem):
     """An outage raises TransientError. That is no OSError, so none takes it for a missing file.
 
@@ -42,11 +37,13 @@ class CloudStorage(GCSFileSystem):
     It needs a role only for objects, and never makes a bucket.
     """
 
-    async def _request(self, *arguments: Any, **options: Any) -> Any:
+    @retrying("Cloud Storage", lambda error: is_retriable(error) or isinstance(error, TimeoutError))
+    async def _call(self, *arguments: Any, **options: Any) -> Any:
+        """Every request is a call. gcsfs's own retries, within it, end after half a minute."""
         try:
-            return await _send(self, *arguments, **options)
+            return await super()._call(*arguments, **options)
         except HttpError as error:
-            if error.code != 401:
+            if error.code != 401 or is_retriable(error):
                 raise
             raise PermissionError(
                 f"Cloud Storage: {error}. Run `gcloud auth application-default login`."
@@ -118,9 +115,8 @@ class CloudStorage(GCSFileSystem):
 
         Whatever it fails to read is left to gcsfs, with its retries and its own credentials.
         """
-        is_same_service = ("STORAGE_EMULATOR_HOST" in os.environ) == (
-            _TENSORSTORE_URL in os.environ
-        )
+        is_emulated = "STORAGE_EMULATOR_HOST" in os.environ
+        is_same_service = is_emulated == ("TENSORSTORE_GCS_HTTP_URL" in os.environ)
         if not is_same_service or self.storage_options.get("endpoint_url"):
             return self.cat_ranges(paths, starts, stops)
         reads = []

@@ -114,14 +114,14 @@ from jaxpt import cli
 from jaxpt.training import loop
 from jaxpt.system.gcs import CloudStorage
 
-async def noted(self, method, path, *arguments, request=CloudStorage._request, **options):
+async def noted(self, method, path, *arguments, call=CloudStorage._call, **options):
     print(path, *arguments, options.get("prefix"), flush=True)
-    return await request(self, method, path, *arguments, **options)
+    return await call(self, method, path, *arguments, **options)
 
 def failing_at_the_end(state, line, *rest, observe=loop.observe):
     observe(state, line, *rest) if line["step"] < 80 else 1 / 0
 
-CloudStorage._request, loop.observe = noted, failing_at_the_end
+CloudStorage._call, loop.observe = noted, failing_at_the_end
 cli.main()
 """
     keys = ["train", run, "eval.every=20", "eval.holdout=0.1"]
