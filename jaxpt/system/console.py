@@ -1,4 +1,9 @@
-"""Messages and progress bars. They go to stderr, hold no secret, and users' text stays text."""
+"""What jaxpt tells others: messages and progress bars, with libraries' errors put plainly.
+
+Messages go to stderr, and users' text stays text in them. Whatever is stored or shown goes through
+`without_secrets`. What is made to be handed on, such as a report or a manifest, goes through
+`for_sharing`. A run's own config keeps its paths, to resume by.
+"""
 
 import errno
 import logging
@@ -16,14 +21,6 @@ from rich.progress import Progress, ProgressColumn
 
 from jaxpt.errors import TransientError
 
-# MERGED system.redaction
-# What is kept out of anything that others may see: secrets in URLs, and this machine's paths.
-#
-# Whatever is stored or shown goes through `without_secrets`. What is made to be handed on, such as
-# a
-# report or a manifest, goes through `for_sharing`. A run's own config keeps its paths, to resume
-# by.
-
 T = TypeVar("T")
 
 REDACTED = "REDACTED"
@@ -39,6 +36,122 @@ _QUERY = re.compile(r"""(?i)(https?://(?:(?!://)[^\n?])*\?)(\S*[^\s.,:;'")\]}])"
 # Every service has its own name for a signature, so it is the harmless keys that are listed.
 _HARMLESS_KEYS = {"alt", "dl", "download", "format", "raw", "ref", "revision", "version"}
 _LOCAL = re.compile(r"/|~[^/]*/|\.\./|(file|local)://")
+_FAILING_DISK = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOTCONN)
+
+
+# Messages
+
+
+class _Unfailing:
+    """A stream whose reader may go away, as `tee` does at Ctrl-C, or a terminal with its ssh."""
+
+    def __init__(self, name: str):
+        self._name = name
+
+    @property
+    def _stream(self) -> IO[str]:
+        stream = getattr(sys, self._name)  # A progress bar puts a proxy in its place.
+        return getattr(stream, "rich_proxied_file", stream)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BlockingIOError:
+            pass
+        except OSError:  # What is still buffered would fail again at exit, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        stderr.print(prefix + printable(record.getMessage()))
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    """On the logger, so that it holds for every handler."""
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+log = logging.getLogger("jaxpt")
+log.addFilter(_redact)
+log.addHandler(_Handler())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+_stderr: Any = _Unfailing("stderr")
+stderr = Console(file=_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    """A line on stdout, from a command whose work counts whether or not anyone reads it."""
+    _Unfailing("stdout").write(f"{printable(text)}\n")
+
+
+def progress_bar(*columns: str | ProgressColumn) -> Progress:
+    """A bar that shows only on a terminal, below the messages, and leaves nothing behind."""
+    hidden = not (stderr.is_terminal and log.isEnabledFor(logging.INFO))
+    return Progress(*columns, console=stderr, transient=True, disable=hidden, refresh_per_second=2)
+
+
+@contextmanager
+def optional(name: str) -> Iterator[None]:
+    """For work that a run can do without. Its failure is a warning."""
+    try:
+        yield
+    except Exception as error:  # Whatever another program's client may raise.
+        log.warning("%s failed, so training goes on without it: %r", name, error)
+
+
+def adopt_warnings(library: str) -> None:
+    """Show a library's warnings in our log, a line each, and on every host."""
+
+    def forward(record: logging.LogRecord) -> bool:
+        # A failed write is also raised, and gets its one message then.
+        if not disk_fault(logging.Formatter().format(record)):
+            message = (library, gist(record.getMessage()))
+            log.handle(log.makeRecord(log.name, logging.WARNING, "", 0, "%s: %s", message, None))
+        return False
+
+    logging.getLogger(library).addFilter(forward)
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters that a terminal would obey. Tabs and newlines stay."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def count(number: float) -> str:
+    """To three digits, as in 1.25M."""
+    rounded = float(f"{number:.3g}")
+    for unit, length in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if rounded >= length:
+            return f"{rounded / length:g}{unit}"
+    return f"{number:.0f}"
+
+
+def size(count: float) -> str:
+    """A number of bytes."""
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+# Secrets in URLs, and this machine's paths
 
 
 def without_secrets(value: T) -> T:
@@ -82,26 +195,16 @@ def _short_names(paths: set[str]) -> dict[str, str]:
 
 
 def _with_each_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """Prompts are the user's prose, whatever they look like."""
     if isinstance(value, dict):
-        return {
-            key: each if _are_prompts(key, each) else _with_each_text(each, change)
-            for key, each in value.items()
-        }
+        # Prompts are the user's prose, whatever they look like.
+        kept = {"prompts"} if isinstance(value.get("prompts"), list | tuple) else set()
+        return {k: v if k in kept else _with_each_text(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_with_each_text(each, change) for each in value]
     return change(value) if isinstance(value, str) else value
 
 
-def _are_prompts(key: str, value: Any) -> bool:
-    return key == "prompts" and isinstance(value, list | tuple)
-
-
-# MERGED system.library_errors
-# Libraries' errors that have no class of their own, and so are recognised by their text.
-
-
-_FAILING_DISK = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOTCONN)
+# Libraries' errors that have no class of their own, and so are recognised by their text
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -147,12 +250,6 @@ def is_unreachable(error: BaseException | None) -> bool:
     )
 
 
-def least_vocabulary(error: BaseException) -> int | None:
-    """The size that SentencePiece asks for, if a text has more characters than it had room for."""
-    found = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
-    return int(found[1]) if found else None
-
-
 def disk_fault(error: BaseException | str) -> str | None:
     """The operating system's own words, if the disk is full or may not be written."""
     found = re.search(r"No space left on device|Disk quota exceeded|Permission denied", str(error))
@@ -165,118 +262,3 @@ def gist(error: BaseException | str) -> str:
     first = re.split(r" \[|\n", message)[0] or type(error).__name__
     # The kind of fault comes first, and the cause last.
     return disk_fault(error) or (first if len(first) <= 200 else f"{first[:60]}...{first[-137:]}")
-
-
-# MERGED system.console
-
-
-log = logging.getLogger("jaxpt")
-
-
-class _Unfailing:
-    """A stream whose reader may go away, as `tee` does at Ctrl-C, or a terminal with its ssh."""
-
-    def __init__(self, name: str):
-        self._name = name
-
-    @property
-    def _stream(self) -> IO[str]:
-        stream = getattr(sys, self._name)  # A progress bar puts a proxy in its place.
-        return getattr(stream, "rich_proxied_file", stream)
-
-    def write(self, text: str) -> None:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except BlockingIOError:
-            pass
-        except OSError:  # What is still buffered would fail again at exit, and change the status.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-
-    def flush(self) -> None:
-        """Each write has done so."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-_stderr: Any = _Unfailing("stderr")
-stderr = Console(file=_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def say(text: str) -> None:
-    """A line on stdout, from a command whose work counts whether or not anyone reads it."""
-    _Unfailing("stdout").write(f"{printable(text)}\n")
-
-
-@contextmanager
-def optional(name: str) -> Iterator[None]:
-    """For work that a run can do without. Its failure is a warning."""
-    try:
-        yield
-    except Exception as error:  # Whatever another program's client may raise.
-        log.warning("%s failed, so training goes on without it: %r", name, error)
-
-
-def printable(text: str) -> str:
-    """Spell out the control characters that a terminal would obey. Tabs and newlines stay."""
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-def count(number: float) -> str:
-    """To three digits, as in 1.25M."""
-    rounded = float(f"{number:.3g}")
-    for unit, length in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if rounded >= length:
-            return f"{rounded / length:g}{unit}"
-    return f"{number:.0f}"
-
-
-def size(count: float) -> str:
-    """A number of bytes."""
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def progress_bar(*columns: str | ProgressColumn) -> Progress:
-    """A bar that shows only on a terminal, below the messages, and leaves nothing behind."""
-    hidden = not (stderr.is_terminal and log.isEnabledFor(logging.INFO))
-    return Progress(*columns, console=stderr, transient=True, disable=hidden, refresh_per_second=2)
-
-
-def adopt_warnings(library: str) -> None:
-    """Show a library's warnings in our log, a line each, and on every host."""
-
-    def forward(record: logging.LogRecord) -> bool:
-        # A failed write is also raised, and gets its one message then.
-        if not disk_fault(logging.Formatter().format(record)):
-            message = (library, gist(record.getMessage()))
-            log.handle(log.makeRecord(log.name, logging.WARNING, "", 0, "%s: %s", message, None))
-        return False
-
-    logging.getLogger(library).addFilter(forward)
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno == logging.WARNING else ""
-        stderr.print(prefix + printable(record.getMessage()))
-
-
-def _redact(record: logging.LogRecord) -> bool:
-    """On the logger, so that it holds for every handler."""
-    record.msg, record.args = without_secrets(record.getMessage()), None
-    return True
-
-
-log.addFilter(_redact)
-log.addHandler(_Handler())
-log.setLevel(logging.INFO)
-log.propagate = False

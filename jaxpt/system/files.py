@@ -1,4 +1,4 @@
-"""Paths that may be local or in a bucket, and writes that a crash cannot leave half done."""
+"""Files that may be local or in a bucket: finding them, writing them whole, and retrying."""
 
 import glob
 import os
@@ -20,51 +20,7 @@ from upath.implementations.cloud import S3Path
 from jaxpt.errors import TransientError, UserError
 from jaxpt.system.console import duration, gist, is_redacted, is_transient, log
 
-# MERGED system.retries
-# How long a bucket or the Hub may go on failing before jaxpt gives up on it.
-
 _QUIET_SECONDS = 10  # A single failed request is routine.
-
-
-def seconds_from(variable: str, default: float) -> float:
-    """A length of time that the environment may set."""
-    given = os.environ.get(variable) or str(default)
-    if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]*)?|\.[0-9]+", given):
-        raise UserError(f"{variable} is {given!r}. Set it to a number of seconds, or unset it.")
-    return float(given)
-
-
-def retrying(service: str, is_transient: Callable[[BaseException], bool]) -> Any:
-    """A decorator, for plain and async functions. When time is up it raises TransientError."""
-    import tenacity
-
-    seconds, warned_at = seconds_from("JAXPT_RETRY_SECONDS", 300), float("-inf")
-
-    def cause(state: Any) -> str:
-        return f"{service} has failed for {duration(state.seconds_since_start)}: " + gist(
-            state.outcome.exception()
-        )
-
-    def warn(state: Any) -> None:
-        nonlocal warned_at  # Hundreds of requests fail at once, and one line says it all.
-        now = state.outcome_timestamp
-        if state.seconds_since_start > _QUIET_SECONDS and now > warned_at + 60:
-            warned_at = now
-            log.warning("%s. Trying again.", cause(state))
-
-    def give_up(state: Any) -> None:
-        raise TransientError(f"{cause(state)}. Run the same command again.")
-
-    return tenacity.retry(
-        retry=tenacity.retry_if_exception(is_transient),
-        wait=tenacity.wait_random_exponential(multiplier=0.5, max=10),
-        stop=tenacity.stop_after_delay(seconds),
-        before_sleep=warn,
-        retry_error_callback=give_up,
-    )
-
-
-# MERGED system.files
 
 
 class _S3Path(S3Path):
@@ -92,6 +48,11 @@ def locate(name: str | os.PathLike[str] | UPath) -> UPath:
         raise UserError(f"{name}: {error}") from None
 
 
+def without_query(name: str) -> str:
+    """A web address up to its query, so that it ends in the file's extension. Any other is kept."""
+    return name.partition("?")[0] if name[:8].lower().startswith(("http://", "https://")) else name
+
+
 def is_local(path: UPath) -> bool:
     return isinstance(path, Path)
 
@@ -105,6 +66,41 @@ def user_cache() -> UPath:
     return locate(os.environ.get("JAXPT_CACHE") or platformdirs.user_cache_dir("jaxpt"))
 
 
+def read_text(path: UPath) -> str:
+    """A small UTF-8 file, without its byte-order mark and with plain newlines."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except OSError as error:
+        if is_transient(error):
+            raise
+        raise UserError(f"{path}: cannot be read: {error.strerror or 'no such file'}.") from None
+
+
+def read_json(path: UPath) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    try:
+        value = orjson.loads(read_text(path))
+    except orjson.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: invalid JSON at column {error.colno}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object, found a {type(value).__name__}.")
+    return value
+
+
+def require_format(path: UPath, found: object, newest: int) -> None:
+    """Refuse stored data that a later release wrote."""
+    if not isinstance(found, int):
+        raise UserError(f"{path}: has no format version, so it was not written by jaxpt.")
+    if found > newest:
+        raise UserError(
+            f"{path}: has format version {found}, but this jaxpt reads up to {newest}. "
+            "Upgrade jaxpt."
+        )
+
+
 def write_whole(path: UPath, content: bytes) -> None:
     """Replace a file so that a reader, even after a crash, finds the old content or the new."""
     if not isinstance(path, Path):
@@ -116,6 +112,10 @@ def write_whole(path: UPath, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_json(path: UPath, value: Any) -> None:
+    write_whole(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
 def append(path: UPath, content: bytes) -> None:
@@ -154,40 +154,38 @@ def move_folder(folder: UPath, to: UPath) -> None:
     remove_folder(folder)
 
 
-def write_json(path: UPath, value: Any) -> None:
-    write_whole(path, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+def retrying(service: str, may_pass: Callable[[BaseException], bool]) -> Any:
+    """A decorator, for plain and async functions. When time is up it raises TransientError."""
+    import tenacity
+
+    seconds, warned_at = seconds_from("JAXPT_RETRY_SECONDS", 300), float("-inf")
+
+    def cause(state: Any) -> str:
+        error = gist(state.outcome.exception())
+        return f"{service} has failed for {duration(state.seconds_since_start)}: {error}"
+
+    def warn(state: Any) -> None:
+        nonlocal warned_at  # Hundreds of requests fail at once, and one line says it all.
+        now = state.outcome_timestamp
+        if state.seconds_since_start > _QUIET_SECONDS and now > warned_at + 60:
+            warned_at = now
+            log.warning("%s. Trying again.", cause(state))
+
+    def give_up(state: Any) -> None:
+        raise TransientError(f"{cause(state)}. Run the same command again.")
+
+    return tenacity.retry(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=tenacity.wait_random_exponential(multiplier=0.5, max=10),
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=warn,
+        retry_error_callback=give_up,
+    )
 
 
-def read_text(path: UPath) -> str:
-    """A small UTF-8 file, without its byte-order mark and with plain newlines."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
-    except OSError as error:
-        if is_transient(error):
-            raise
-        raise UserError(f"{path}: cannot be read: {error.strerror or 'no such file'}.") from None
-
-
-def read_json(path: UPath) -> dict[str, Any]:
-    """A file that holds one JSON object."""
-    try:
-        value = orjson.loads(read_text(path))
-    except orjson.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: invalid JSON at column {error.colno}.") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path}: expected a JSON object, found a {type(value).__name__}.")
-    return value
-
-
-def require_format(path: UPath, found: object, newest: int) -> None:
-    """Refuse stored data that a later release wrote."""
-    if not isinstance(found, int):
-        raise UserError(f"{path}: has no format version, so it was not written by jaxpt.")
-    if found > newest:
-        raise UserError(
-            f"{path}: has format version {found}, but this jaxpt reads up to {newest}. "
-            "Upgrade jaxpt."
-        )
+def seconds_from(variable: str, default: float) -> float:
+    """A length of time that the environment may set."""
+    given = os.environ.get(variable) or str(default)
+    if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]*)?|\.[0-9]+", given):
+        raise UserError(f"{variable} is {given!r}. Set it to a number of seconds, or unset it.")
+    return float(given)

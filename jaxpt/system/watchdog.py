@@ -1,6 +1,7 @@
-"""Turns a hang into every thread's stack in the log, and status 75.
+"""Ending a process whose main thread is stuck, or must not go on.
 
-A process has one watchdog. Its work says what it is about to do, which also shows that it is alive.
+The watchdog turns a hang into every thread's stack in the log, and status 75. A process has one.
+Its work says what it is about to do, which also shows that it is alive.
 """
 
 import math
@@ -16,47 +17,11 @@ from typing import NoReturn
 from jaxpt.errors import Stop, TransientError
 from jaxpt.system.console import duration, log
 
-# MERGED system.exits
-# Ending the process from another thread, when the main one is stuck or must not go on.
-
+_FIRST_STEPS = 8  # Steps are queued ahead, so it takes a few to see how long one is.
+_SLOWER = 10  # However slow the steps are, one may take this many times the slowest so far.
 _LAST_WORDS_SECONDS = 15
 
 _callbacks: list[Callable[[], None]] = []
-
-
-@contextmanager
-def before_abort(callback: Callable[[], None]) -> Iterator[None]:
-    _callbacks.append(callback)
-    try:
-        yield
-    finally:
-        _callbacks.remove(callback)
-
-
-def abort(reason: Stop) -> NoReturn:
-    """Log the reason and exit with its status. The callbacks get a few seconds, side by side."""
-    timer = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [reason.status])
-    timer.start()
-    log.error("%s", reason, extra={"status": reason.status})
-    threads = [threading.Thread(target=callback, daemon=True) for callback in _callbacks]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    os._exit(reason.status)
-
-
-def is_restarted_on_failure() -> bool:
-    """Whether this process is part of a cluster's job, whose launcher obeys status 75."""
-    marks = ("JAXPT_CLUSTER", "JAXPT_COORDINATOR", "SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST")
-    return any(map(os.environ.get, marks))
-
-
-# MERGED system.watchdog
-
-
-_FIRST_STEPS = 8  # Steps are queued ahead, so it takes a few to see how long one is.
-_SLOWER = 10  # However slow the steps are, one may take this many times the slowest so far.
 
 
 class Watchdog:
@@ -120,6 +85,9 @@ class Watchdog:
                 abort(TransientError(f"{hang}\n{_stacks()}"))
 
 
+watchdog = Watchdog()
+
+
 def _stacks() -> str:
     """Threads that stand at the same place, as a pool's do, are shown once."""
     frames, names = sys._current_frames(), dict[str, list[str]]()
@@ -130,4 +98,29 @@ def _stacks() -> str:
     return "".join(f"Thread {', '.join(each)}:\n{stack}" for stack, each in names.items()).rstrip()
 
 
-watchdog = Watchdog()
+def abort(reason: Stop) -> NoReturn:
+    """Log the reason and exit with its status. The callbacks get a few seconds, side by side."""
+    timer = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [reason.status])
+    timer.start()
+    log.error("%s", reason, extra={"status": reason.status})
+    threads = [threading.Thread(target=callback, daemon=True) for callback in _callbacks]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    os._exit(reason.status)
+
+
+@contextmanager
+def before_abort(callback: Callable[[], None]) -> Iterator[None]:
+    _callbacks.append(callback)
+    try:
+        yield
+    finally:
+        _callbacks.remove(callback)
+
+
+def is_restarted_on_failure() -> bool:
+    """Whether this process is part of a cluster's job, whose launcher obeys status 75."""
+    marks = ("JAXPT_CLUSTER", "JAXPT_COORDINATOR", "SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST")
+    return any(map(os.environ.get, marks))

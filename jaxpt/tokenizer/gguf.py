@@ -25,14 +25,14 @@ _NUMBERS = dict(enumerate("BbHhIif?")) | dict(enumerate("Qqd", start=10))
 _MAX_LENGTH = 2**25
 
 
-def _split_with(digits: str) -> Spec:
+def _split_with(digits: str, **spelling: Any) -> Spec:
     pattern = (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
     return {
         "type": "Sequence",
-        "pretokenizers": [splitter(pattern), BYTE_LEVEL | {"use_regex": False}],
+        "pretokenizers": [splitter(pattern) | spelling, BYTE_LEVEL | {"use_regex": False}],
     }
 
 
@@ -43,6 +43,7 @@ PRE_TOKENIZERS = {
     "gpt-2": BYTE_LEVEL,
     "smollm": {"type": "Sequence", "pretokenizers": [_EACH_DIGIT, BYTE_LEVEL]},
     "llama-bpe": _split_with(r"\p{N}{1,3}"),
+    "dbrx": _split_with(r"\p{N}{1,3}", behavior="Removed", invert=True),  # OLMo's too.
     "qwen2": _split_with(r"\p{N}"),
 }
 

@@ -1,4 +1,7 @@
-"""A `tokenizer.json`, run by the tokenizers library before or after its version 1.0."""
+"""A `tokenizer.json`, run by the tokenizers library before or after its version 1.0.
+
+The bare vocabularies of GPT-2 and BERT become one too, given the rules that their files leave out.
+"""
 
 import re
 import unicodedata
@@ -15,14 +18,14 @@ from jaxpt.errors import UserError
 from jaxpt.system import files
 from jaxpt.system.console import log
 
-# MERGED tokenizer.json_vocabulary
-
 Spec = dict[str, Any]
 
 # A key that holds one of these values means the same as no key.
 _DEFAULTS = {"use_regex": True, "fuse_unk": False, "byte_fallback": False, "ignore_merges": False}
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+_BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 class JsonVocabulary:
@@ -30,9 +33,7 @@ class JsonVocabulary:
 
     def __init__(self, spec: Spec):
         # These settings would cut or pad documents, or give other ids on each call.
-        model = (
-            {**spec["model"], "dropout": None} if spec["model"].get("dropout") else spec["model"]
-        )
+        model = spec["model"] | ({"dropout": None} if spec["model"].get("dropout") else {})
         self.spec = {**spec, "model": model, "truncation": None, "padding": None}
         self.content = orjson.dumps(self.spec)
         vocab: Any = model["vocab"]
@@ -138,11 +139,7 @@ class JsonVocabulary:
             {**entry, "content": vocab[token][0]} if token < len(vocab) else entry
             for token, entry in sorted(self.added.items())
         ]
-        changes = {
-            "model": {**model, "vocab": vocab},
-            "added_tokens": added,
-            "post_processor": None,
-        }
+        changes = {"model": model | {"vocab": vocab}, "added_tokens": added, "post_processor": None}
         return _open(orjson.dumps(self.spec | changes))
 
 
@@ -175,23 +172,7 @@ def piece_length(piece: str) -> int:
     return 1 if BYTE_PIECE.fullmatch(piece) else len(piece.replace("▁", " ").encode())
 
 
-def special_token(token: int, piece: str, special: bool = True) -> Spec:
-    """An entry of `added_tokens`."""
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token, "content": piece, "special": special, **matching}
-
-
-def splitter(pattern: str) -> Spec:
-    """The pre-tokenizer that makes a word of each match."""
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-# MERGED tokenizer.vocab_files
-# The bare vocabularies of GPT-2 and BERT, completed with the rules that their files leave out.
-
-
-BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-_BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+# From bare vocabularies
 
 
 def read_byte_pairs(vocab_file: UPath, merges_file: UPath, settings: Spec) -> JsonVocabulary:
@@ -267,6 +248,20 @@ def _casing(name: str, pieces: list[str], settings: Spec) -> Spec:
         "kept" if cased or accented else "stripped",
     )
     return {"lowercase": not cased, "strip_accents": False if accented and not cased else None}
+
+
+# Parts of a tokenizer.json
+
+
+def special_token(token: int, piece: str, special: bool = True) -> Spec:
+    """An entry of `added_tokens`."""
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token, "content": piece, "special": special, **matching}
+
+
+def splitter(pattern: str) -> Spec:
+    """The pre-tokenizer that makes a word of each match."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def mask_alias(piece: str) -> Spec:

@@ -1,4 +1,7 @@
-"""A vocabulary, together with the tokens that frame a document."""
+"""A tokenizer: a vocabulary, together with the tokens that frame a document.
+
+One may be given more special tokens, or trained as a sentencepiece model that loses no text.
+"""
 
 import hashlib
 import io
@@ -18,18 +21,39 @@ from upath import UPath
 
 from jaxpt.errors import UserError
 from jaxpt.system import files
-from jaxpt.system.console import least_vocabulary, log
+from jaxpt.system.console import log
 from jaxpt.tokenizer.huggingface import SETTINGS, TransformersFiles
 from jaxpt.tokenizer.json import JsonVocabulary, Spec, special_token
 from jaxpt.tokenizer.sentencepiece import Kind, ModelProto, SentencePieceVocabulary
-
-# MERGED tokenizer.tokenizer
 
 Vocabulary = JsonVocabulary | SentencePieceVocabulary
 
 ROLES_FILE = "jaxpt_tokenizer.json"
 SOURCE_FOLDER = "transformers"
 FORMAT_VERSION = 1
+
+MIN_SIZE = 256 + 5  # The bytes, then <unk>, <s>, </s>, <pad> and <mask>.
+_MAX_SIZE = 1_000_000
+CHARACTER_COVERAGE = 0.9999  # The rarer characters get no token, and are stored as bytes.
+
+# The trainer skips a long input, and aborts on a word of over 65,535 characters.
+_PASSAGE = re.compile(r".{1,8192}(?= |\Z)|.{1,8192}", re.DOTALL)
+
+_TRAINER_OPTIONS: dict[str, Any] = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "add_dummy_prefix": False,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+    "character_coverage": CHARACTER_COVERAGE,
+    "max_sentence_length": 1 << 20,
+    "hard_vocab_limit": False,
+    "pad_id": 3,
+    "control_symbols": ["<mask>"],
+    "minloglevel": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -142,10 +166,6 @@ class Tokenizer:
         files.write_json(folder / ROLES_FILE, saved)
 
 
-# MERGED tokenizer.additions
-# New special tokens for an existing tokenizer.
-
-
 def with_tokens(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
     """They get the next ids, so no text's ids change. One that was added before stays as it is."""
     old = tokenizer.vocabulary
@@ -157,10 +177,11 @@ def with_tokens(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
                 f"text. Spell the new one differently, as in <|{piece}|>."
             )
     new = [piece for piece in dict.fromkeys(pieces) if piece not in ids]
-    if not (entries := [special_token(len(old.pieces) + n, each) for n, each in enumerate(new)]):
+    if not new:
         return tokenizer
-    source = _told(tokenizer.source, old, entries)
-    return replace(tokenizer, vocabulary=_grown(old, entries), source=source)
+    entries = [special_token(token, piece) for token, piece in enumerate(new, len(old.pieces))]
+    source = _files_with(tokenizer.source, old, entries)
+    return replace(tokenizer, vocabulary=_vocabulary_with(old, entries), source=source)
 
 
 def extends(tokenizer: Tokenizer, base: Tokenizer) -> bool:
@@ -173,7 +194,7 @@ def extends(tokenizer: Tokenizer, base: Tokenizer) -> bool:
     return with_tokens(base, added).fingerprint == tokenizer.fingerprint
 
 
-def _grown(vocabulary: Vocabulary, entries: list[Spec]) -> Vocabulary:
+def _vocabulary_with(vocabulary: Vocabulary, entries: list[Spec]) -> Vocabulary:
     if isinstance(vocabulary, JsonVocabulary):
         added = [*vocabulary.spec.get("added_tokens", []), *entries]
         return JsonVocabulary(vocabulary.spec | {"added_tokens": added})
@@ -183,7 +204,9 @@ def _grown(vocabulary: Vocabulary, entries: list[Spec]) -> Vocabulary:
     return SentencePieceVocabulary(model.SerializeToString())
 
 
-def _told(source: TransformersFiles, old: Vocabulary, entries: list[Spec]) -> TransformersFiles:
+def _files_with(
+    source: TransformersFiles, old: Vocabulary, entries: list[Spec]
+) -> TransformersFiles:
     """The files that an export gives back to transformers must have the tokens too."""
     if not source.contents:
         return source
@@ -196,43 +219,16 @@ def _told(source: TransformersFiles, old: Vocabulary, entries: list[Spec]) -> Tr
     return source.edited(SETTINGS, added_tokens_decoder=(listed or {}) | flags)
 
 
-# MERGED tokenizer.training
-# Training a sentencepiece model that gives back any text exactly.
-
-
-MIN_SIZE = 256 + 5  # The bytes, then <unk>, <s>, </s>, <pad> and <mask>.
-MAX_SIZE = 1_000_000
-CHARACTER_COVERAGE = 0.9999  # The rarer characters get no token, and are stored as bytes.
-
-# The trainer skips a long input, and aborts on a word of over 65,535 characters.
-_PASSAGE = re.compile(r".{1,8192}(?= |\Z)|.{1,8192}", re.DOTALL)
-
-_OPTIONS: dict[str, Any] = {
-    "model_type": "bpe",
-    "byte_fallback": True,
-    "normalization_rule_name": "identity",
-    "remove_extra_whitespaces": False,
-    "add_dummy_prefix": False,
-    "allow_whitespace_only_pieces": True,
-    "split_digits": True,
-    "character_coverage": CHARACTER_COVERAGE,
-    "max_sentence_length": 1 << 20,
-    "hard_vocab_limit": False,
-    "pad_id": 3,
-    "control_symbols": ["<mask>"],
-    "minloglevel": 2,
-}
-
-
 def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
     """Learn at most `vocab_size` tokens. The same documents give the same tokenizer."""
-    if not MIN_SIZE < vocab_size <= MAX_SIZE:
+    if not MIN_SIZE < vocab_size <= _MAX_SIZE:
         raise UserError(
             f"A vocabulary of {vocab_size:,} cannot be trained: the 256 bytes and 5 special tokens "
-            f"take {MIN_SIZE}. Choose a size above that, up to {MAX_SIZE:,}."
+            f"take {MIN_SIZE}. Choose a size above that, up to {_MAX_SIZE:,}."
         )
     # Read first: the trainer would turn a reader's error, or Ctrl-C, into one of its own.
-    passages = list(_passages(documents))
+    # It keeps U+2585 for itself, and would skip a passage that holds one.
+    passages = [each for text in documents for each in _PASSAGE.findall(text.replace("▅", " "))]
     if not any(passage.strip() for passage in passages):
         raise UserError("There is no text to train a tokenizer on.")
     try:
@@ -249,14 +245,14 @@ def _train(passages: list[str], vocab_size: int) -> SentencePieceVocabulary:
     def learn(texts: Iterator[str]) -> SentencePieceVocabulary:
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=texts, model_writer=model, vocab_size=vocab_size, **_OPTIONS
+            sentence_iterator=texts, model_writer=model, vocab_size=vocab_size, **_TRAINER_OPTIONS
         )
         return SentencePieceVocabulary(model.getvalue())
 
     try:
         return learn(iter(passages))
     except (RuntimeError, ValueError) as error:
-        if not least_vocabulary(error):
+        if "required_chars" not in str(error):
             raise
     # The characters alone would overfill it, so the commonest get half and merges get the rest.
     # The trainer takes no character_coverage under 0.98, so it is not shown the others.
@@ -264,9 +260,3 @@ def _train(passages: list[str], vocab_size: int) -> SentencePieceVocabulary:
     common = [character for character, _ in Counter(chain(*passages)).most_common(room)]
     stretch = re.compile(f"[{re.escape(''.join(common))}]+")
     return learn(chain.from_iterable(map(stretch.findall, passages)))
-
-
-def _passages(documents: Iterable[str]) -> Iterator[str]:
-    for document in documents:
-        # The trainer keeps U+2585 for itself, and would skip a passage that holds one.
-        yield from _PASSAGE.findall(document.replace("▅", " "))
