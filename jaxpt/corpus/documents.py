@@ -1,41 +1,27 @@
-"""Documents from plain text, JSON Lines and tables, each with its file and line."""
+"""A corpus's documents, each with its file and line: all of them, or an even sample."""
 
-import codecs
 import heapq
-import io
-import json
 import re
-import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-import orjson
 import xxhash
 
 from jaxpt.config.data import ReadOptions
+from jaxpt.corpus import readers
 from jaxpt.corpus.files import Block, decompressed, open_stored, read_blocks
 from jaxpt.corpus.index import Corpus, Span, survey
 from jaxpt.corpus.listing import list_files
-from jaxpt.corpus.readers import (
-    Document,
-    Record,
-    bad_record,
-    column_records,
-    csv_records,
-    encoding_fault,
-    no_such_key,
-    open_arrow,
-    open_parquet,
-)
+from jaxpt.corpus.readers import Document, Record
 from jaxpt.corpus.workers import Advance, unwatched
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
 
-# MERGED corpus.documents
-
-_PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILINE)
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")  # Corpora spell these for any tokenizer.
+_EXCERPT_CHARACTERS = 4096
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractions of its multiples are as evenly spread as can be.
+_MOST_READ_BYTES = 4 << 30
 
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
@@ -75,47 +61,26 @@ def read_records(
     span: Span, options: ReadOptions, advance: Advance = unwatched, end_token: str | None = None
 ) -> Iterator[Record]:
     """All that a span holds. In plain text, a line that only spells an end token is no text."""
+    file, number, key = span.file, span.number, options.text_key
     separators = [*_SEPARATORS, *filter(None, [end_token])]
-    if options.special_tokens == "parse" or span.file.rules.separators_as_text:
+    if options.special_tokens == "parse" or file.rules.separators_as_text:
         separators = []
-    with open_stored(span.file) as stored:
+    with open_stored(file) as stored:
         if span.format in ("parquet", "arrow"):
-            yield from _rows(span, stored, options.text_key)
+            yield from _column(span, stored, key)
             advance(span.size)
-            return
-        if span.format in ("csv", "tsv"):
-            lines = _lines(_blocks(span, stored, "line", advance))
-            yield from csv_records(span.file, span.number, span.format, options.text_key, lines)
-            return
-        split = options.split if span.format == "text" else "line"
-        first = span.start == 0
-        for content, line, last in _blocks(span, stored, split, advance):
-            content = _with_plain_newlines(content, first)
-            if span.format == "jsonl":
-                records = _objects(span, line, content, options.text_key)
-            elif split == "file":
-                records = _text(span.number, line, content, first, last and not span.stop)
-            else:
-                records = _parts(span.number, line, content, split)
-            if span.format == "text" and any(each.encode() in content for each in separators):
-                records = _divided(records, line, separators)
-            yield from records
-            first = False
-
-
-def _divided(records: Iterable[Record], block_line: int, separators: list[str]) -> Iterator[Record]:
-    """A document ends at each line that is a separator."""
-    pattern = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, separators))})[ \t]*$\n?", re.M)
-    for record in records:
-        if not isinstance(record, Document) or len(texts := pattern.split(record.text)) == 1:
-            yield record
-            continue
-        line = record.line if record.first else block_line
-        for number, text in enumerate(texts, 1):
-            first, last = record.first or number > 1, record.last or number < len(texts)
-            if text.strip() or not (first and last):
-                yield Document(record.file, line if first else record.line, text, first, last)
-            line += text.count("\n") + 1
+        elif span.format in ("csv", "tsv"):
+            blocks = _blocks(span, stored, "line", advance)
+            yield from readers.csv_records(file, number, blocks, key, span.format)
+        elif span.format == "jsonl":
+            for block in _blocks(span, stored, "line", advance):
+                yield from readers.json_records(file, number, block, key)
+        else:
+            for n, block in enumerate(_blocks(span, stored, options.split, advance)):
+                first, last = n == 0 and span.start == 0, block.last and not span.stop
+                yield from readers.text_records(
+                    number, block, options.split, separators, first=first, last=last
+                )
 
 
 def _blocks(span: Span, stored: IO[bytes], split: str, advance: Advance) -> Iterator[Block]:
@@ -131,6 +96,18 @@ def _blocks(span: Span, stored: IO[bytes], split: str, advance: Advance) -> Iter
         raise UserError(f"{file.name}: changed while it was being read. Run the command again.")
 
 
+def _column(span: Span, stored: IO[bytes], key: str) -> Iterator[Record]:
+    records = partial(readers.column_records, span.file, span.number, span.line, key)
+    if span.format == "arrow":
+        with readers.open_arrow(span.file, stored, key) as (schema, values):
+            yield from records(schema, values)
+        return
+    with readers.open_parquet(span.file, stored) as parquet:
+        groups = range(span.start, span.stop or parquet.num_row_groups)
+        batches = parquet.iter_batches(64, groups, [key], use_threads=False)
+        yield from records(parquet.schema_arrow, readers.column_values(batches, key))
+
+
 def fragments(text: str, limit: int) -> Iterator[str]:
     """Cut a text into parts of at most `limit` characters, if possible where tokenizers cut."""
     start = 0
@@ -141,103 +118,6 @@ def fragments(text: str, limit: int) -> Iterator[str]:
         yield window[:size]
         start += size
     yield text[start:]
-
-
-def _with_plain_newlines(content: bytes, first: bool) -> bytes:
-    if b"\r" in content:
-        content = content.replace(b"\r\n" if b"\n" in content else b"\r", b"\n")
-    return content.removeprefix(codecs.BOM_UTF8) if first else content
-
-
-def _text(file: int, line: int, content: bytes, first: bool, last: bool) -> Iterator[Record]:
-    """One document or fragment. A line that is not UTF-8 is taken out, and the rest is kept."""
-    try:
-        text = content.decode()
-    except UnicodeDecodeError:
-        good = []
-        for number, record in enumerate(re.findall(rb".*\n|.+", content), line):
-            if cause := encoding_fault(record):
-                yield bad_record(file, number, cause, record)
-            else:
-                good.append(record)
-        if not good and first and last:
-            return
-        text = b"".join(good).decode()
-    blank = first and last and text.isspace()
-    yield Document(file, line if first else 1, "" if blank else text, first, last)
-
-
-def _parts(file: int, line: int, content: bytes, split: str) -> Iterator[Record]:
-    if split == "line":
-        for number, record in enumerate(content.split(b"\n"), line):
-            if record.strip():
-                yield from _text(file, number, record, True, True)
-        return
-    counted = 0
-    for paragraph in _PARAGRAPH.finditer(content):
-        line += content.count(b"\n", counted, paragraph.start())
-        counted = paragraph.start()
-        yield from _text(file, line, paragraph[0], True, True)
-
-
-def _objects(span: Span, first_line: int, content: bytes, key: str) -> Iterator[Record]:
-    file = span.number
-    for line, record in enumerate(io.BytesIO(content), first_line):
-        # Joining files with `cat` leaves their byte-order marks at the start of lines.
-        if not (record := record.removeprefix(codecs.BOM_UTF8).rstrip()):
-            continue
-        try:
-            value = orjson.loads(record)
-        except orjson.JSONDecodeError as error:
-            if span.file.rules.strict_json or not (value := _as_python_reads(record, key)):
-                fault = f"invalid JSON at column {error.colno}: {error.msg}"
-                yield bad_record(file, line, encoding_fault(record) or fault, record)
-                continue
-        if not isinstance(value, dict):
-            yield bad_record(file, line, "this is not a JSON object", record)
-        elif key not in value:
-            yield bad_record(file, line, no_such_key(key, list(value)), record)
-        elif not isinstance(value[key], str):
-            found = "null" if value[key] is None else reprlib.repr(value[key])
-            yield bad_record(file, line, f'"{key}" is {found}, not a string', record)
-        else:
-            yield Document(file, line, value[key])
-
-
-def _as_python_reads(record: bytes, key: str) -> Any:
-    """The object, if its text is sound. Python writes NaN and lone surrogates; JSON has neither."""
-    try:
-        value = json.loads(record.decode())
-        value[key].encode()
-    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
-        return None
-    return value
-
-
-def _lines(blocks: Iterable[Block]) -> Iterator[str]:
-    for block in blocks:
-        for line in io.StringIO(block.content.decode(errors="surrogateescape"), newline=None):
-            yield line.removeprefix("\ufeff")
-
-
-def _rows(span: Span, stored: IO[bytes], key: str) -> Iterator[Record]:
-    records = partial(column_records, span.file, span.number, span.line, key)
-    if span.format == "arrow":
-        with open_arrow(span.file, stored, key) as (schema, batches):
-            yield from records(schema, batches)
-        return
-    with open_parquet(span.file, stored) as parquet:
-        groups = range(span.start, span.stop or parquet.num_row_groups)
-        batches = parquet.iter_batches(64, groups, [key], use_threads=False)
-        yield from records(parquet.schema_arrow, batches)
-
-
-# MERGED corpus.sampling
-# An even sample of a corpus of any size, to train a tokenizer on or to size a run by.
-
-_EXCERPT_CHARACTERS = 4096
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractions of its multiples are as evenly spread as can be.
-_MOST_READ_BYTES = 4 << 30
 
 
 class Sample(NamedTuple):

@@ -1,14 +1,16 @@
-"""The files of a corpus, and what their names say that they hold."""
+"""A corpus's files: what their names say that they hold, and their bytes in blocks of records."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from posixpath import splitext
 from typing import IO, Any, NamedTuple
 
@@ -18,14 +20,17 @@ from upath import UPath
 from jaxpt.config.data import TextFormat
 from jaxpt.errors import UserError
 from jaxpt.system.console import is_transient
+from jaxpt.system.files import without_query
 
-# MERGED corpus.inputs
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 UNFINISHED = "unfinished.jaxpt"
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
 FORMATS: dict[str, TextFormat] = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".tex", ".raw"], "text"),
     **dict.fromkeys([".jsonl", ".json", ".ndjson"], "jsonl"),
@@ -41,29 +46,56 @@ TABLES: dict[str, TextFormat] = {
 TOKEN_SUFFIXES = (".bin", ".ds")
 # Notes and books: a chapter may be called testing.md.
 PROSE_SUFFIXES = (".md", ".rst", ".tex")
-_OTHER = """
+_DOCUMENTS = """
     py pyi pyx ipynb c h cc cpp cxx hpp cu cs java kt scala go rs rb php pl lua swift m r jl hs js
-    mjs jsx ts tsx vue css scss sh bash zsh bat cmd ps1 sql mk cmake gradle proto patch diff
-    html htm xhtml xml svg rtf ps eps bib sty cls aux toc srt vtt
+    mjs jsx ts tsx vue css scss sh bash zsh bat cmd ps1 sql html htm xhtml xml rtf srt vtt
+    pdf doc docx odt epub mobi azw3 djvu
+"""
+_OTHERS = """
+    mk cmake gradle proto patch diff svg ps eps bib sty cls aux toc ppt pptx xls xlsx ods
     yaml yml toml ini cfg conf env properties plist lock dvc url lnk desktop pem key crt
     log out err bak old orig rej swp tmp temp part partial incomplete crdownload aria2 torrent
     md5 sha1 sha256 sha512 sum crc sig asc metadata index idx map vocab model tiktoken
-    pdf doc docx odt ppt pptx xls xlsx ods epub mobi azw3 djvu
     zip tar tgz 7z rar lz4 jar whl iso db sqlite sqlite3 orc avro tfrecord mds h5 hdf5
     bin ds dat npy npz pkl pickle pt pth ckpt safetensors onnx pyc so o a dll exe class
     jpg jpeg png gif bmp tif tiff webp ico mp3 wav flac ogg mp4 mov avi mkv ttf otf woff woff2
 """
-OTHER_SUFFIXES = frozenset(f".{name}" for name in _OTHER.split())
+DOCUMENT_SUFFIXES = frozenset(f".{name}" for name in _DOCUMENTS.split())
+"""Of code, markup and books that are not plain text."""
+OTHER_SUFFIXES = DOCUMENT_SUFFIXES | {f".{name}" for name in _OTHERS.split()}
 """Of files that a folder holds for another purpose. They are read only if a path names them."""
+
+# fsspec's own opener for zstd refuses the long windows of `zstd --long`.
+_WINDOW = zstd.DecompressionParameter.window_log_max
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+    ".zst": partial(zstd.open, options={_WINDOW: _WINDOW.bounds()[1]}),
+}
+_DECOMPRESSORS[".zstd"] = _DECOMPRESSORS[".zst"]
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+BLOCK_BYTES = 1 << 20
+MAX_RECORD_BYTES = 64 << 20
+
+# Each pattern matches up to the last place where a block may end; the first that matches counts.
+# A whole file is one document, cut before a lone space, where tokenizers cut too. Failing that,
+# it is cut at the end of a line or between any two characters.
+_CUTS = {
+    "line": [rb".*\n"],
+    "blank_line": [rb".*\n[ \t\r]*\n"],
+    "file": [rb".*\S(?= \S)", rb".*\S(?=\r?\n)", rb".+(?=[^\x80-\xbf\n])", rb".+(?=.)"],
+}
 
 
 class Rules(NamedTuple):
-    """How a source is read. A stored run may have some of these set, to keep its batches."""
+    """How an earlier release read a source. That finds what a stored run saw and held out."""
 
     lists_every_file: bool = False
     """Every split of a dataset, a file once for each link, and a glob's finds in hidden folders."""
     lists_by_name: bool = False
-    """No unknown extension, every split that a glob matches, and shards that are left over."""
+    """No unknown extension, a URL's query as part of it, a glob's every split, and stale shards."""
     tables_as_text: bool = False
     any_content_as_text: bool = False
     """Also a Git LFS pointer, for example."""
@@ -98,103 +130,38 @@ class Input(NamedTuple):
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSIONS.get(splitext(self.name)[1].lower())
+        """The last extension in lower case, if it is a compression's."""
+        extension = splitext(self._bare_name)[1].lower()
+        return extension if extension in _DECOMPRESSORS else None
 
     @property
     def stem(self) -> str:
         """The name without the extensions of its format and its compression."""
-        return splitext(splitext(self.name)[0] if self.compression else self.name)[0]
+        return self._split_name()[0]
 
     @property
     def suffix(self) -> str:
         """The extension before that of the compression, in lower case."""
-        stem, suffix = splitext(self.name.lower())
-        return splitext(stem)[1] if suffix in COMPRESSIONS else suffix
+        return self._split_name()[1].lower()
 
     @property
     def named_format(self) -> TextFormat | None:
         table = None if self.rules.tables_as_text else TABLES.get(self.suffix)
         return FORMATS.get(self.suffix, table)
 
+    @property
+    def _bare_name(self) -> str:
+        return self.name if self.rules.lists_by_name else without_query(self.name)
+
+    def _split_name(self) -> tuple[str, str]:
+        stem, extension = splitext(self._bare_name)
+        return splitext(stem) if extension.lower() in _DECOMPRESSORS else (stem, extension)
+
 
 class Listing(NamedTuple):
     name: str
     files: list[Input]
     skipped: list[str]
-
-
-# MERGED corpus.signatures
-# Files that are not what their names say, known by their first bytes.
-
-_COMPRESSED = {
-    rb"\x1f\x8b\x08": ("gzip", ".gz"),
-    rb"\x28\xb5\x2f\xfd": ("zstd", ".zst"),
-    rb"\xfd7zXZ\0": ("xz", ".xz"),
-    rb"BZh\d1AY&SY": ("bzip2", ".bz2"),
-}
-_OTHER_SIGNATURES = {
-    rb"version https://git-lfs\.github\.com/spec/": (
-        "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`"
-    ),
-    rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|docProps/|xl/|word/|mimetype)|\xd0\xcf\x11\xe0": (
-        "an office document or an e-book. Save it as plain text, or as CSV, in UTF-8"
-    ),
-    rb"PK\x03\x04": "a zip archive. Unpack it with `unzip`, and give the folder",
-    rb".{257}ustar(\0|  \0)": "a tar archive. Unpack it with `tar -xf`, and give the folder",
-    rb"7z\xbc\xaf|Rar!\x1a\x07|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 file. Unpack it first",
-    rb"%PDF-\d": "a PDF. Extract its text, for example with `pdftotext`",
-    rb"SQLite format 3\0": "an SQLite database. Export its text as CSV or JSON Lines",
-    rb"\x93NUMPY": "a NumPy array. If it holds ids, write them to a train.bin with `tofile`",
-}
-
-
-def refuse_other_content(file: Input, head: bytes) -> None:
-    """Stop at a file whose content, which starts with `head`, no reader here is meant for."""
-    if file.rules.any_content_as_text:
-        return
-    for signature, cause in _OTHER_SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            raise UserError(f"{file.name}: is {cause}.")
-    for signature, (compression, suffix) in _COMPRESSED.items():
-        if re.match(signature, head):
-            fix = "Decompress it once" if file.compression else f"Add {suffix} to its name"
-            raise UserError(f"{file.name}: holds {compression} data. {fix}.")
-
-
-def refuse_misnamed(file: Input, head: bytes) -> None:
-    """Stop at a file that failed to decompress because it is not compressed as its name says."""
-    for signature, (compression, suffix) in _COMPRESSED.items():
-        if re.match(signature, head):
-            if compression == file.compression:
-                return
-            raise UserError(f"{file.name}: holds {compression} data. End its name in {suffix}.")
-    refuse_other_content(file, head)
-    if head.startswith(b"PAR1") or re.fullmatch(rb"[^\x00-\x08\x0e-\x1f]+", head):
-        raise UserError(
-            f"{file.name}: is not compressed; a browser may have unpacked it. "
-            "Take the last extension off its name."
-        )
-
-
-# MERGED corpus.blocks
-# A file's bytes, decompressed and cut into blocks that hold whole records.
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-BLOCK_BYTES = 1 << 20
-MAX_RECORD_BYTES = 64 << 20
-
-# Each pattern matches up to the last place where a block may end; the first that matches counts.
-# A whole file is one document, cut before a lone space, where tokenizers cut too. Failing that,
-# it is cut at the end of a line or between any two characters.
-_CUTS = {
-    "line": [rb".*\n"],
-    "blank_line": [rb".*\n[ \t\r]*\n"],
-    "file": [rb".*\S(?= \S)", rb".*\S(?=\r?\n)", rb".+(?=[^\x80-\xbf\n])", rb".+(?=.)"],
-}
 
 
 class Block(NamedTuple):
@@ -219,28 +186,37 @@ def open_stored(file: Input) -> Iterator[IO[bytes]]:
 @contextmanager
 def decompressed(file: Input, stored: IO[bytes]) -> Iterator[Any]:
     """The file's content. Damage to a compressed file is an error wherever it is met."""
-    if not file.compression:
+    if not (extension := file.compression):
         yield stored
         return
-    openers: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open, "zstd": _zstd}
     try:
         if not file.size:
             raise EOFError("it is empty")
-        yield openers[file.compression](stored)
+        yield _DECOMPRESSORS[extension](stored)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if is_transient(error):
             raise
-        stored.seek(0)
-        refuse_misnamed(file, stored.read(512))
         raise UserError(
-            f"{file.name}: this {file.compression} file is damaged or cut short ({error}). "
-            "Copy or download it again."
+            f"{file.name}: cannot be decompressed ({error}). If it is damaged or cut short, copy "
+            f"it again. If it is no {extension} file, as when a browser has unpacked it, rename it."
         ) from None
 
 
-def _zstd(stored: IO[bytes]) -> Any:
-    window = zstd.DecompressionParameter.window_log_max  # `zstd --long` needs the largest.
-    return zstd.open(stored, options={window: window.bounds()[1]})
+def read_head(file: Input, size: int) -> bytes:
+    """The start of the file's content, without a byte-order mark."""
+    with open_stored(file) as stored:
+        refuse_lfs_pointer(file, stored.read(len(_LFS_POINTER)))
+        stored.seek(0)
+        with decompressed(file, stored) as stream:
+            return stream.read(size).removeprefix(codecs.BOM_UTF8)
+
+
+def refuse_lfs_pointer(file: Input, head: bytes) -> None:
+    """A pointer is sound text, so no reader would fail on it."""
+    if head.startswith(_LFS_POINTER) and not file.rules.any_content_as_text:
+        raise UserError(
+            f"{file.name}: is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+        )
 
 
 def read_blocks(name: str, stream: Any, split: str, line: int, size: int | None) -> Iterator[Block]:

@@ -1,9 +1,12 @@
-"""One quick pass over a corpus: what each file holds, its hash, and where it can be divided.
+"""A corpus's index, from one quick pass: each file's format, its hash, and where it can be divided.
 
 The division depends on the corpus alone, so any number of workers writes the same bytes.
 """
 
+import codecs
+import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import nullcontext, suppress
@@ -18,15 +21,37 @@ import xxhash
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions, TextFormat
-from jaxpt.corpus.files import BLOCK_BYTES, Input, Listing, Rules, open_stored, read_blocks
-from jaxpt.corpus.readers import format_of, open_parquet, text_files
+from jaxpt.corpus.files import (
+    BLOCK_BYTES,
+    DOCUMENT_SUFFIXES,
+    OTHER_SUFFIXES,
+    TABLES,
+    Input,
+    Listing,
+    Rules,
+    open_stored,
+    read_blocks,
+    read_head,
+)
+from jaxpt.corpus.listing import report_skipped
+from jaxpt.corpus.readers import ARROW_FILE, ARROW_STREAM, has_column, open_parquet
 from jaxpt.corpus.workers import Advance, in_order, threads
 from jaxpt.errors import UserError
+from jaxpt.system.console import log
 from jaxpt.system.files import is_local, write_whole
 
-# MERGED corpus.survey
-
 T = TypeVar("T")
+
+# A file that changed so lately might change again with no new time to show for it.
+_SETTLED_SECONDS = 2
+# Binary, compressed or UTF-16. Some of its lines may pass for UTF-8, so decoding is not enough.
+_NOT_TEXT = re.compile(rb"[^\0]{0,127}\0|%PDF-\d|\x1f\x8b|\(\xb5/\xfd|BZh\d1AY|\xff\xfe|\xfe\xff")
+_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*,')
+_NOT_JSON_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
+_OTHER_FILES = (
+    "To read such files, name them with a glob or set the format. An archive must be unpacked, "
+    "and a PDF or a Word file converted to text."
+)
 
 
 class Span(NamedTuple):
@@ -93,23 +118,43 @@ def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = No
     name = listing.name
     if options.format not in ("auto", *get_args(TextFormat)):
         raise UserError(f"{name}: {options.format} files hold tokens, and text is needed here.")
-    return survey_files(name, text_files(listing, options), options, cluster)
+    return _index_files(name, _text_files(listing, options), options, cluster)
 
 
-def survey_files(
-    name: str, files: list[Input], options: ReadOptions, cluster: Executor | None = None
-) -> Corpus:
-    total = sum(file.size for file in files)
-    # Both the size and the number of pieces grow as the root of the corpus's size. As a power of
-    # two, the size outlasts small repairs to the files, and so does the work that was done.
-    piece_bytes = min(max(1 << (total.bit_length() + 18) // 2, BLOCK_BYTES), 128 << 20)
-    groups = list(grouped(enumerate(files), lambda item: item[1].size + 4096, piece_bytes))
-    sizes = [sum(file.size for _, file in group) for group in groups]
-    task = partial(_spans_of, options, piece_bytes)
-    with nullcontext(cluster) if cluster else threads(8) as pool:
-        spans = list(chain.from_iterable(in_order("Reading", task, groups, sizes, pool)))
-    _require_use(name, options, {span.format for span in spans})
-    return Corpus(name, files, spans, options, piece_bytes)
+def remembered_survey(listing: Listing, options: ReadOptions, cache: UPath) -> Corpus:
+    """The index is kept in `cache`, so that text that has not changed is not hashed again."""
+    files = _text_files(listing, options)
+    versions = [_version(file) for file in files]
+    if None in versions:
+        return _index_files(listing.name, files, options)
+    digest = partial(digest_of, (), options)
+    paths = [ascii(str(file.path.absolute())) for file in files]
+    settings = (options.format, list(files[0].rules), Span._fields)
+    entry = cache / "surveys" / digest(settings, ascii(listing.name), paths[0])
+    state = digest(paths, versions, [file.size for file in files])
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        content, _, checksum = entry.read_bytes().decode().rpartition("\n")
+        if checksum == digest(state, content):
+            piece_bytes, stored = orjson.loads(content)
+            spans = [Span(number, files[number], *rest) for number, *rest in stored]
+            return Corpus(listing.name, files, spans, options, piece_bytes)
+    corpus = _index_files(listing.name, files, options)
+    stored = [(span.number, *span[2:]) for span in corpus.spans]
+    content = orjson.dumps([corpus.piece_bytes, stored]).decode()
+    with suppress(OSError):  # A cache that is only read still serves.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(entry, f"{content}\n{digest(state, content)}".encode())
+    return corpus
+
+
+def _version(file: Input) -> str | None:
+    """It changes whenever the content does. None if there is no such thing."""
+    if not is_local(file.path):
+        return file.version
+    found = Path(file.path.path).stat()
+    # Unlike the time of modification, the time of change cannot be set back.
+    is_settled = time.time() - found.st_ctime > _SETTLED_SECONDS
+    return f"{found.st_mtime_ns} {found.st_ctime_ns}" if is_settled else None
 
 
 def grouped(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -123,6 +168,129 @@ def grouped(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
             group, total = [], 0
     if group:
         yield group
+
+
+# Which files hold text, and in what format
+
+
+def _text_files(listing: Listing, options: ReadOptions) -> list[Input]:
+    """The files to read as text. Those that a folder holds for another purpose are named."""
+    files = listing.files
+    if options.format == "auto":
+        files = _without_side_tables(list(filter(_may_be_text, files)), options.text_key)
+    names = {file.name for file in files}
+    others = [file for file in listing.files if file.name not in names]
+    report_skipped(*listing.skipped, *(file.name for file in others))
+    if not files:
+        only = f", only {_kinds(others)} files. {_OTHER_FILES}" if others else ". Name its files."
+        raise UserError(f"{listing.name}: holds no text, JSON Lines or table{only}")
+    # A few notes among code or PDFs are hardly the corpus. One PDF beside each text is its source.
+    documents = [file for file in others if file.suffix in DOCUMENT_SUFFIXES]
+    is_outweighed = len(documents) > len(files) and _size(documents) > _size(files)
+    if is_outweighed and not files[0].rules.lists_by_name:
+        raise UserError(
+            f"{listing.name}: is mostly {_kinds(documents)} files, which would be skipped. "
+            f"{_OTHER_FILES} To read only the text, such as {files[0].name}, name that with a glob."
+        )
+    if _size(others) > _size(files):
+        log.warning(
+            "most of %s is skipped: its %s files. %s", listing.name, _kinds(others), _OTHER_FILES
+        )
+    return files
+
+
+def _size(files: Iterable[Input]) -> int:
+    return sum(file.size for file in files)
+
+
+def _kinds(files: list[Input]) -> str:
+    """The extensions that take the most bytes."""
+    sizes = Counter[str]()
+    for file in files:
+        sizes[file.suffix] += file.size
+    return ", ".join(suffix for suffix, _ in sizes.most_common(3))
+
+
+def _may_be_text(file: Input) -> bool:
+    """A title such as `Mrs. Dalloway` has no extension, though it seems to."""
+    if file.chosen or file.named_format or not file.suffix:
+        return True
+    if file.suffix in OTHER_SUFFIXES or file.rules.lists_by_name:
+        return False
+    head = read_head(file, 1 << 12)
+    # Text in another encoding is refused later, with its cause.
+    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return is_wide or not re.search(rb"[\x00-\x08\x0e-\x19]", head)
+
+
+def _without_side_tables(files: list[Input], key: str) -> list[Input]:
+    """Among other text, a table counts only if it has the column and is not another file's twin."""
+    stems = {file.stem for file in files if file.suffix not in TABLES}
+
+    def counts(file: Input) -> bool:
+        if file.chosen or file.suffix not in TABLES:
+            return True
+        return file.stem not in stems and has_column(file, key)
+
+    return list(filter(counts, files)) or files  # With nothing else, the reader lists the columns.
+
+
+def _format_of(file: Input, options: ReadOptions) -> str:
+    """What a file holds, going by the options, its name and its first bytes."""
+    head = read_head(file, 1 << 16)
+    named = file.named_format if options.format == "auto" else options.format
+    if head.startswith(b"PAR1\x15"):
+        named = "parquet"
+    elif head.startswith(ARROW_FILE) or (head.startswith(ARROW_STREAM) and b"\0" in head[:8]):
+        named = "arrow"
+    if named in ("parquet", "arrow"):
+        if file.compression:
+            raise UserError(f"{file.name}: this format is read only as it is. Decompress the file.")
+        return named
+    if _NOT_TEXT.match(head) and not file.rules.any_content_as_text:
+        raise UserError(
+            f"{file.name}: is not UTF-8 text: it starts {head[:16]!r}. If it is compressed, end "
+            "its name in .gz, .zst, .xz or .bz2. Unpack an archive, and save a PDF, an office "
+            "document or UTF-16 as plain text in UTF-8."
+        )
+    if options.format == "auto" and _is_json(head):
+        if named == "text":
+            raise UserError(
+                f"{file.name}: is named as plain text but holds JSON. "
+                "Set the format to jsonl, or to text if the JSON itself is to be learned."
+            )
+        named = "jsonl"
+    if named == "jsonl" and (found := _NOT_JSON_LINES.match(head)):
+        strings = re.match(rb'\s*\[\s*"', head)
+        program = "." if found[1] != b"[" else ".[] | {text: .}" if strings else ".[]"
+        raise UserError(
+            f"{file.name}: is not JSON Lines, which has one whole object on each line. Convert it "
+            f"with `jq -c '{program}'`, or leave it out by naming the other files with a glob."
+        )
+    return named or "text"
+
+
+def _is_json(head: bytes) -> bool:
+    """Whether a file starts as JSON does or, if its start is broken, half of its lines do."""
+    return bool(_JSON.match(head)) or 0 < head.count(b"\n") <= 2 * head.count(b'\n{"')
+
+
+# Hashing and dividing them
+
+
+def _index_files(
+    name: str, files: list[Input], options: ReadOptions, cluster: Executor | None = None
+) -> Corpus:
+    # Both the size and the number of pieces grow as the root of the corpus's size. As a power of
+    # two, the size outlasts small repairs to the files, and so does the work that was done.
+    piece_bytes = min(max(1 << (_size(files).bit_length() + 18) // 2, BLOCK_BYTES), 128 << 20)
+    groups = list(grouped(enumerate(files), lambda item: item[1].size + 4096, piece_bytes))
+    sizes = [sum(file.size for _, file in group) for group in groups]
+    task = partial(_spans_of, options, piece_bytes)
+    with nullcontext(cluster) if cluster else threads(8) as pool:
+        spans = list(chain.from_iterable(in_order("Reading", task, groups, sizes, pool)))
+    _require_use(name, options, {span.format for span in spans})
+    return Corpus(name, files, spans, options, piece_bytes)
 
 
 def _require_use(name: str, options: ReadOptions, formats: set[str]) -> None:
@@ -141,7 +309,7 @@ def _spans_of(
     spans: list[Span] = []
     for number, file in files:
         with open_stored(file) as stored:
-            whole = Span(number, file, format_of(file, options), 0, None, 1, file.size, "")
+            whole = Span(number, file, _format_of(file, options), 0, None, 1, file.size, "")
             if whole.format == "parquet":
                 spans += _row_groups(whole._replace(digest=_hash(stored, advance)), stored, limit)
             elif file.compression or file.size <= limit or whole.format not in ("text", "jsonl"):
@@ -184,44 +352,3 @@ def _row_groups(whole: Span, stored: IO[bytes], limit: int) -> Iterator[Span]:
         size = whole.size * len(run) // len(groups)
         yield whole._replace(start=run[0], stop=run[-1] + 1, line=row, size=size)
         row += sum(groups[n].num_rows for n in run)
-
-
-# MERGED corpus.remembered
-# A survey is kept, so that text that has not changed since is not read again to hash it.
-
-# A file that changed so lately might change again with no new time to show for it.
-_SETTLED_SECONDS = 2
-
-
-def remembered_survey(listing: Listing, options: ReadOptions, cache: UPath) -> Corpus:
-    files = text_files(listing, options)
-    versions = [_version(file) for file in files]
-    if None in versions:
-        return survey_files(listing.name, files, options)
-    places = [ascii(str(file.path.absolute())) for file in files]
-    settings = (options.format, list(files[0].rules), Span._fields)
-    path = cache / "surveys" / f"{digest_of((), options, settings, ascii(listing.name), places[0])}"
-    state = digest_of((), options, places, versions, [file.size for file in files])
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError, LookupError):
-        content, _, checksum = path.read_bytes().rpartition(b"\n")
-        if checksum.decode() == digest_of((), options, state, content.decode()):
-            piece_bytes, rows = orjson.loads(content)
-            spans = [Span(number, files[number], *rest) for number, *rest in rows]
-            return Corpus(listing.name, files, spans, options, piece_bytes)
-    corpus = survey_files(listing.name, files, options)
-    rows = [(span.number, *span[2:]) for span in corpus.spans]
-    content = orjson.dumps([corpus.piece_bytes, rows])
-    with suppress(OSError):  # A cache that is only read still serves.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content + f"\n{digest_of((), options, state, content.decode())}".encode())
-    return corpus
-
-
-def _version(file: Input) -> str | None:
-    """It changes whenever the content does. None if there is no such thing."""
-    if not is_local(file.path):
-        return file.version
-    found = Path(file.path.path).stat()
-    # Unlike the time of modification, the time of change cannot be set back.
-    is_settled = time.time() - found.st_ctime > _SETTLED_SECONDS
-    return f"{found.st_mtime_ns} {found.st_ctime_ns}" if is_settled else None

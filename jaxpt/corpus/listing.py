@@ -1,4 +1,7 @@
-"""Which files a user's paths stand for: folders are walked, and globs matched as in a shell."""
+"""Which files a user's paths stand for: folders are walked, and globs matched as in a shell.
+
+What travels with a corpus is left out: notes, metadata, jaxpt's own output and held-out splits.
+"""
 
 import fnmatch
 import os
@@ -30,11 +33,8 @@ from jaxpt.system.console import is_transient, log, without_secrets
 from jaxpt.system.files import is_local, locate, read_json, read_text
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
 
-# MERGED corpus.clutter
-# What lies in a folder beside a corpus, and is not part of it.
-
 # Where a name could also be a document's (license_to_kill.txt), only capitals count.
-_NAMES = re.compile(
+_NOT_CORPUS = re.compile(
     r"""
     \..*                                                        # Hidden, as macOS's ._a.txt is.
     # Notes on the corpus.
@@ -61,48 +61,9 @@ _NAMES = re.compile(
 _COMPILED = re.compile(r".*-[0-9a-f]{64}-(cache|atime)")
 _RUN = {"run.json", "config.yaml", "metrics.jsonl", "checkpoints", "tokenizer"}
 _OPTIONAL = {"log.txt", "tensorboard", "wandb", "profile"}
-
-
-def among(folder: UPath, names: Collection[str]) -> set[str]:
-    """The entries of a folder that are not to be read."""
-    found = set(filter(_NAMES.fullmatch, names)) | own_files(names)
-    if "dataset_info.json" in names:
-        found.add("state.json")
-    # The Hub's cache has each file among `blobs`, and again in a snapshot of each revision.
-    if "snapshots" in names and ("blobs" in names or "refs" in names):
-        found |= set(names) - {"snapshots"}
-    if folder.name == "snapshots" and (main := folder.parent / "refs" / "main").is_file():
-        found |= set(names) - {read_text(main).strip()}
-    return found
-
-
-def own_files(names: Collection[str]) -> set[str]:
-    """The files of a run that was started in its corpus's own folder."""
-    return _RUN | _OPTIONAL if _is_run(names) else set()
-
-
-def is_tokens(names: Collection[str]) -> bool:
-    return UNFINISHED in names or (MANIFEST in names and REJECTED in names)
-
-
-def is_output(names: Collection[str]) -> bool:
-    """Whether these are the entries of a run, a model, a tokenizer, tokens or programs."""
-    model = "config.json" in names and any(name.endswith(".safetensors") for name in names)
-    compiled = any(map(_COMPILED.fullmatch, names))
-    return is_tokens(names) or model or compiled or ROLES_FILE in names or _is_run(names)
-
-
-def is_other_folder(names: Collection[str]) -> bool:
-    """Whether they are those of an output, a Python environment or some program's cache."""
-    return is_output(names) or not {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}.isdisjoint(names)
-
-
-def _is_run(names: Collection[str]) -> bool:
-    return "run.json" in names and len(_RUN.intersection(names)) > 1
-
-
-# MERGED corpus.splits
-# Which files are a dataset's validation and test splits, going by their names.
+_ENVIRONMENT_OR_CACHE = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/.]*([^/]*)")
 
 _SPLIT = re.compile(
     r"(?<![^-_./= ])"
@@ -118,57 +79,10 @@ _AFTER_A_NAME = re.compile(rf"(.+)[-_.]{_WORD}")
 _FOLDER = re.compile(r"(?:^|/)(?:split=)?(?:val(?:id|idation)?|test|holdout|held-?out)/")
 _NO_DATA = OTHER_SUFFIXES - {".idx", *TOKEN_SUFFIXES}  # A train.py and a test.py are no splits.
 
-
-def held_out(files: Sequence[Input]) -> set[str]:
-    """The names of the files that are held out from the others. None is, if it has no others."""
-    data = [file for file in files if file.suffix not in _NO_DATA]
-    prose = [file.name for file in data if file.suffix in PROSE_SUFFIXES]
-    plain = [file for file in data if file.suffix not in PROSE_SUFFIXES]
-    # Of prose, only the folder can name a split.
-    found = beside_training([*(file.name for file in plain), *(f"{dirname(n)}/" for n in prose)])
-    held = {name for name in prose if f"{dirname(name)}/" in found}
-    held |= {file.name for file in plain if file.name in found}
-    stems = {file.stem.lower() for file in plain}
-    root = commonprefix([file.name for file in data]).rfind("/") + 1  # noqa: RUF071
-    held |= {file.name for file in plain if _says_so(file.stem.lower(), root, stems)}
-    return held if len(held) < len({file.name for file in data}) else set()
-
-
-def _says_so(stem: str, root: int, stems: set[str]) -> bool:
-    """As `test`, `test/a`, and `corpus_test` beside `corpus` do. Folders count from `root` on."""
-    twin = _AFTER_A_NAME.fullmatch(stem)
-    is_alone = _ALONE.fullmatch(stem.rpartition("/")[2])
-    return bool(is_alone or _FOLDER.search(stem[root:]) or (twin and twin[1] in stems))
-
-
-def beside_training(names: Sequence[str]) -> set[str]:
-    """The names that are as a training file's is, but for the word for the split.
-
-    So `wiki.test.raw` is held out beside `wiki.train.raw`, and `val.jsonl` beside `train/`, but
-    not `test_pilot.txt` beside `train_robbery.txt`.
-    """
-    marks = [(name, found) for name in names for found in _SPLIT.finditer(name.lower())]
-    training = {next(_places(found)) for _, found in marks if found["train"]}
-    sharded = any(found["train"] and found["shard"] for _, found in marks)
-    return {
-        name
-        for name, found in marks
-        if not found["train"]
-        and ((sharded and found["shard"]) or not training.isdisjoint(_places(found)))
-    }
-
-
-def _places(found: re.Match[str]) -> Iterator[tuple[str, str]]:
-    """What comes before and after the word: as it is, and as `train` is beside `test_hard`."""
-    before = found.string[: found.start()]
-    yield before, found["kind"]
-    yield before, ""
-
-
-# MERGED corpus.listing
-
-_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/.]*([^/]*)")
+_FIRST_NOT_CORPUS = re.compile(
+    r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I
+)
+_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
 
 
 class MissingSource(UserError):
@@ -180,13 +94,29 @@ def list_files(paths: Sequence[str], *, scored: bool = False) -> Listing:
 
     Of a dataset, that is the training split, or the others if the text is to be `scored`.
     """
-    finder = Finder()
+    finder = _Finder()
     by_path = [_as_last_saved(finder.files(path), finder.skipped) for path in paths]
     if scored:
         files = [file for each in by_path for file in _held_out_splits(each)]
     else:
         files = _training_split([file for each in by_path for file in each])
-    return Listing(", ".join(paths), each_once(files, finder.skipped), finder.skipped)
+    return Listing(", ".join(paths), _each_once(files, finder.skipped), finder.skipped)
+
+
+def list_as_before(path: str, rules: Rules) -> Listing:
+    """The files that an earlier release took for a source. Stored runs need this to stay fixed."""
+    finder = _FirstFinder() if rules.lists_every_file else _Finder()
+    files = finder.files(path)
+    if not rules.lists_every_file:
+        data = [file for file in files if file.named_format or file.suffix in _DATA_SUFFIXES]
+        held = _beside_training([file.name for file in data])
+        files = [file for file in files if file.chosen or file.name not in held]
+        files = _each_once(files, finder.skipped)
+    return Listing(path, [file._replace(rules=rules) for file in files], finder.skipped)
+
+
+def report_skipped(*names: str) -> None:
+    report("Skipped %d in folders", *names)
 
 
 @lru_cache(maxsize=4)  # A source is listed for its tokenizer, and again for its tokens.
@@ -197,11 +127,10 @@ def report(message: str, *names: str) -> None:
         log.info("%s: %s%s.", message % len(names), ", ".join(sorted(names)[:20]), more)
 
 
-def report_skipped(*names: str) -> None:
-    report("Skipped %d in folders", *names)
+# Walking folders and matching globs
 
 
-class Finder:
+class _Finder:
     """Finds the files behind paths, and notes what it passes over."""
 
     def __init__(self) -> None:
@@ -229,10 +158,20 @@ class Finder:
         real = str(folder.resolve())
         again = real in self._entered or any(f"{way}/".startswith(f"{real}/") for way in above)
         self._entered.add(real)
-        return bool(above) and (is_other_folder(names) or (again and folder.is_symlink()))
+        is_other = _is_output(names) or not _ENVIRONMENT_OR_CACHE.isdisjoint(names)
+        return bool(above) and (is_other or (again and folder.is_symlink()))
 
-    def clutter(self, folder: UPath, names: Collection[str]) -> set[str]:
-        return among(folder, names)
+    def unwanted(self, folder: UPath, names: Collection[str]) -> set[str]:
+        """The entries of a folder that are not to be read."""
+        found = set(filter(_NOT_CORPUS.fullmatch, names)) | _own_files(names)
+        if "dataset_info.json" in names:
+            found.add("state.json")
+        # The Hub's cache has each file among `blobs`, and again in a snapshot of each revision.
+        if "snapshots" in names and ("blobs" in names or "refs" in names):
+            found |= set(names) - {"snapshots"}
+        if folder.name == "snapshots" and (main := folder.parent / "refs" / "main").is_file():
+            found |= set(names) - {read_text(main).strip()}
+        return found
 
     def _matches(self, given: str) -> Iterator[Input]:
         root = locate(given)
@@ -266,10 +205,10 @@ class Finder:
             entries = _entries(folder)
         except PermissionError:
             raise UserError(f"{shown}: may not be read. Allow that, or move it away.") from None
-        if is_tokens(entries) or self.passes_over(folder, entries, above):
+        if _is_tokens(entries) or self.passes_over(folder, entries, above):
             self.skipped.append(f"{shown}/")
             return
-        unwanted, above = self.clutter(folder, entries), (*above, str(folder.resolve()))
+        unwanted, above = self.unwanted(folder, entries), (*above, str(folder.resolve()))
         for name, entry in sorted(entries.items()):
             path = folder / name
             if name in unwanted:
@@ -282,13 +221,30 @@ class Finder:
                 self.skipped.append(f"{shown}/{name}")
 
 
+class _FirstFinder(_Finder):
+    """It passes over jaxpt's own output too, since no run could start with that in its corpus."""
+
+    def glob(self, pattern: UPath) -> list[str]:
+        found = sorted(pattern.fs.glob(pattern.path))
+        return [name for name in found if not basename(name).startswith(".")]
+
+    def passes_over(self, folder: UPath, names: Collection[str], above: tuple[str, ...]) -> bool:
+        return str(folder.resolve()) in above or (bool(above) and _is_output(names))
+
+    def unwanted(self, folder: UPath, names: Collection[str]) -> set[str]:
+        return set(filter(_FIRST_NOT_CORPUS.fullmatch, names)) | _own_files(names)
+
+
 def _input(name: str, path: UPath, entry: dict[str, Any], *, chosen: bool) -> Input:
     version = next(filter(None, map(entry.get, ("generation", "ETag", "blob_id"))), None)
     return Input(without_secrets(name), path, entry["size"], chosen, version=version)
 
 
 def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:
-    """Wildcards match nothing hidden and none of jaxpt's own folders, and `**` follows no link."""
+    """Wildcards match nothing hidden and none of jaxpt's own folders, and `**` follows no link.
+
+    fsspec's glob does match those, and finds nothing behind a link or in `books [2024]/`.
+    """
     if not parts or parts == ["**"]:
         yield from [path] if path.exists() or path.is_symlink() else []
         return
@@ -306,7 +262,7 @@ def _expand(path: UPath, parts: list[str]) -> Iterator[UPath]:
             yield from [] if rest else [child]
         elif part == "**" and entry.get("islink"):
             continue
-        elif _may_enter(child) and not is_output(_entries(child)):
+        elif _may_enter(child) and not _is_output(_entries(child)):
             yield from _expand(child, parts if part == "**" else rest)
 
 
@@ -324,21 +280,61 @@ def _is_folder(path: UPath, entry: dict[str, Any]) -> bool:
     return entry["type"] == "directory" or bool(entry.get("islink") and path.is_dir())
 
 
-def _training_split(files: list[Input]) -> list[Input]:
-    held = held_out(files)
-    if named := [file.name for file in files if file.named and file.name in held]:
-        raise UserError(
-            f"{named[0]}: is named as a held-out split, and is given beside training text. Leave "
-            "it out. To train on it, rename it or make it a source of its own."
-        )
-    report("Reading the training split only, and not %d", *sorted(held))
-    return [file for file in files if file.name not in held]
+def _standard_library(given: str) -> Iterator[Input]:
+    if given != "builtin:python":
+        raise UserError(f"{given}: the only embedded corpus is builtin:python.")
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = sorted(set(folders) - _NOT_LIBRARY)
+        for name in sorted(names):
+            if name.endswith(".py"):
+                path = UPath(folder, name)
+                yield Input(str(path), path, path.stat().st_size, chosen=True)
 
 
-def _held_out_splits(files: list[Input]) -> list[Input]:
-    held = held_out(files)
-    report("Reading only the %d of the held-out splits", *sorted(held))
-    return [file for file in files if file.name in held] or files
+def _each_once(files: list[Input], skipped: list[str]) -> list[Input]:
+    """Of the names that links give one file, the first that says what it holds."""
+
+    def telling(file: Input) -> bool:
+        return file.chosen or bool(file.named_format) or file.suffix in TOKEN_SUFFIXES
+
+    kept: dict[object, Input] = {}
+    for file in files:
+        first = kept.setdefault(identity := _identity(file.path), file)
+        if telling(file) and not telling(first):
+            kept[identity] = file
+        if file.path != first.path:
+            skipped.append((first if kept[identity] is file else file).name)
+    return list(kept.values())
+
+
+def _identity(path: UPath) -> object:
+    if not is_local(path) or not (found := Path(path.path).stat()).st_ino:
+        return str(path)
+    # Some mounted buckets reuse their inode numbers.
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+# What lies in a folder beside a corpus, and is no part of it
+
+
+def _own_files(names: Collection[str]) -> set[str]:
+    """The files of a run that was started in its corpus's own folder."""
+    return _RUN | _OPTIONAL if _is_run(names) else set()
+
+
+def _is_tokens(names: Collection[str]) -> bool:
+    return UNFINISHED in names or (MANIFEST in names and REJECTED in names)
+
+
+def _is_output(names: Collection[str]) -> bool:
+    """Whether these are the entries of a run, a model, a tokenizer, tokens or programs."""
+    model = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+    compiled = any(map(_COMPILED.fullmatch, names))
+    return _is_tokens(names) or model or compiled or ROLES_FILE in names or _is_run(names)
+
+
+def _is_run(names: Collection[str]) -> bool:
+    return "run.json" in names and len(_RUN.intersection(names)) > 1
 
 
 def _as_last_saved(files: list[Input], skipped: list[str]) -> list[Input]:
@@ -371,73 +367,67 @@ def _own_list(folder: UPath) -> set[str]:
     return names
 
 
-def each_once(files: list[Input], skipped: list[str]) -> list[Input]:
-    """Of the names that links give one file, the first that says what it holds."""
-
-    def telling(file: Input) -> bool:
-        return file.chosen or bool(file.named_format) or file.suffix in TOKEN_SUFFIXES
-
-    kept: dict[object, Input] = {}
-    for file in files:
-        first = kept.setdefault(identity := _identity(file.path), file)
-        if telling(file) and not telling(first):
-            kept[identity] = file
-        if file.path != first.path:
-            skipped.append((first if kept[identity] is file else file).name)
-    return list(kept.values())
+# A dataset's validation and test splits, going by their names
 
 
-def _identity(path: UPath) -> object:
-    if not is_local(path) or not (found := Path(path.path).stat()).st_ino:
-        return str(path)
-    # Some mounted buckets reuse their inode numbers.
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _standard_library(given: str) -> Iterator[Input]:
-    if given != "builtin:python":
-        raise UserError(f"{given}: the only embedded corpus is builtin:python.")
-    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
-        folders[:] = sorted(set(folders) - _NOT_LIBRARY)
-        for name in sorted(names):
-            if name.endswith(".py"):
-                path = UPath(folder, name)
-                yield Input(str(path), path, path.stat().st_size, chosen=True)
-
-
-# MERGED corpus.older_listings
-# Which files a stored run's source stands for. It must keep its batches, so this is fixed.
-
-_NOT_CORPUS = re.compile(r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I)
-_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
-
-
-def list_as_before(path: str, rules: Rules) -> Listing:
-    finder = _Finder() if rules.lists_every_file else Finder()
-    files = finder.files(path)
-    if not rules.lists_every_file:
-        data = [file for file in files if file.named_format or file.suffix in _DATA_SUFFIXES]
-        held = beside_training([file.name for file in data])
-        files = [file for file in files if file.chosen or file.name not in held]
-        files = each_once(files, finder.skipped)
-    if splits := sorted(held_out(files)):
-        log.warning(
-            "this run began with the held-out split %s among its training text, and keeps its "
-            "batches. No score on that split is fair. A new run leaves it out.",
-            splits[0],
+def _training_split(files: list[Input]) -> list[Input]:
+    held = _held_out(files)
+    if named := [file.name for file in files if file.named and file.name in held]:
+        raise UserError(
+            f"{named[0]}: is named as a held-out split, and is given beside training text. Leave "
+            "it out. To train on it, rename it or make it a source of its own."
         )
-    return Listing(path, [file._replace(rules=rules) for file in files], finder.skipped)
+    report("Reading the training split only, and not %d", *sorted(held))
+    return [file for file in files if file.name not in held]
 
 
-class _Finder(Finder):
-    """It passes over jaxpt's own output too, since no run could start with that in its corpus."""
+def _held_out_splits(files: list[Input]) -> list[Input]:
+    held = _held_out(files)
+    report("Reading only the %d of the held-out splits", *sorted(held))
+    return [file for file in files if file.name in held] or files
 
-    def glob(self, pattern: UPath) -> list[str]:
-        found = sorted(pattern.fs.glob(pattern.path))
-        return [name for name in found if not basename(name).startswith(".")]
 
-    def passes_over(self, folder: UPath, names: Collection[str], above: tuple[str, ...]) -> bool:
-        return str(folder.resolve()) in above or (bool(above) and is_output(names))
+def _held_out(files: Sequence[Input]) -> set[str]:
+    """The names of the files that are held out from the others. None is, if it has no others."""
+    data = [file for file in files if file.suffix not in _NO_DATA]
+    prose = [file.name for file in data if file.suffix in PROSE_SUFFIXES]
+    plain = [file for file in data if file.suffix not in PROSE_SUFFIXES]
+    # Of prose, only the folder can name a split.
+    found = _beside_training([*(file.name for file in plain), *(f"{dirname(n)}/" for n in prose)])
+    held = {name for name in prose if f"{dirname(name)}/" in found}
+    held |= {file.name for file in plain if file.name in found}
+    stems = {file.stem.lower() for file in plain}
+    root = commonprefix([file.name for file in data]).rfind("/") + 1  # noqa: RUF071
+    held |= {file.name for file in plain if _says_so(file.stem.lower(), root, stems)}
+    return held if len(held) < len({file.name for file in data}) else set()
 
-    def clutter(self, folder: UPath, names: Collection[str]) -> set[str]:
-        return set(filter(_NOT_CORPUS.fullmatch, names)) | own_files(names)
+
+def _says_so(stem: str, root: int, stems: set[str]) -> bool:
+    """As `test`, `test/a`, and `corpus_test` beside `corpus` do. Folders count from `root` on."""
+    twin = _AFTER_A_NAME.fullmatch(stem)
+    is_alone = _ALONE.fullmatch(stem.rpartition("/")[2])
+    return bool(is_alone or _FOLDER.search(stem[root:]) or (twin and twin[1] in stems))
+
+
+def _beside_training(names: Sequence[str]) -> set[str]:
+    """The names that are as a training file's is, but for the word for the split.
+
+    So `wiki.test.raw` is held out beside `wiki.train.raw`, and `val.jsonl` beside `train/`, but
+    not `test_pilot.txt` beside `train_robbery.txt`.
+    """
+    marks = [(name, found) for name in names for found in _SPLIT.finditer(name.lower())]
+    training = {next(_contexts(found)) for _, found in marks if found["train"]}
+    sharded = any(found["train"] and found["shard"] for _, found in marks)
+    return {
+        name
+        for name, found in marks
+        if not found["train"]
+        and ((sharded and found["shard"]) or not training.isdisjoint(_contexts(found)))
+    }
+
+
+def _contexts(found: re.Match[str]) -> Iterator[tuple[str, str]]:
+    """What comes before and after the word: as it is, and as `train` is beside `test_hard`."""
+    before = found.string[: found.start()]
+    yield before, found["kind"]
+    yield before, ""

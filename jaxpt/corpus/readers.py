@@ -1,36 +1,47 @@
-"""The text column of a Parquet, Arrow, CSV or TSV file."""
+"""A reader for each format: plain text, JSON Lines, CSV and TSV, Parquet and Arrow.
+
+Each yields a file's documents in order, and a `Bad` for each line or row that holds none.
+"""
 
 import codecs
 import csv
 import io
+import json
 import re
-from collections import Counter
+import reprlib
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from jaxpt.config.data import ReadOptions
+import numpy as np
+import orjson
+
 from jaxpt.corpus.files import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
-    OTHER_SUFFIXES,
-    TABLES,
+    Block,
     Input,
-    Listing,
     decompressed,
     open_stored,
-    refuse_other_content,
 )
-from jaxpt.corpus.listing import report_skipped
 from jaxpt.errors import UserError
-from jaxpt.system.console import is_transient, log
-
-# MERGED corpus.records
-# What a reader finds in a file: documents, and the lines or rows that hold none.
+from jaxpt.system.console import is_transient
 
 _KEPT_BYTES = 4096  # Of a bad record, in rejected.jsonl.
 _NOT_UTF8 = "is not UTF-8. If the file is Windows-1252, convert it with `iconv -f CP1252 -t UTF-8`"
+
+_PARAGRAPH = re.compile(rb"^[ \t\r]*+[^\n].*(\n[ \t\r]*+[^\n].*)*+", re.MULTILINE)
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # A lone column's text may hold any of the others without quotes.
+_PREAMBLE = re.compile(r'[\s,;|]*|"?sep=.?"?\s*')  # Empty rows, and Excel's hint.
+
+ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_END_OF_STREAM = ARROW_STREAM + bytes(4)
+_ROWS_AT_ONCE = 64
+# The type of a column's offsets, by its own type.
+_OFFSETS = {"string": "<i4", "binary": "<i4", "large_string": "<i8", "large_binary": "<i8"}
 
 
 class Document(NamedTuple):
@@ -55,7 +66,7 @@ class Bad(NamedTuple):
 Record = Document | Bad
 
 
-def bad_record(file: int, line: int, cause: str, record: bytes) -> Bad:
+def _bad_record(file: int, line: int, cause: str, record: bytes) -> Bad:
     return Bad(file, line, cause, record[:_KEPT_BYTES].decode(errors="backslashreplace"))
 
 
@@ -67,109 +78,138 @@ def encoding_fault(record: bytes) -> str | None:
     return None
 
 
-def no_such_key(key: str, keys: list[str]) -> str:
+def _no_such_key(key: str, keys: list[str]) -> str:
     names = ", ".join(name[:60] for name in keys[:30]) or "none"
     return f'there is no "{key}" (choose with --text-key, or text_key, among: {names})'
 
 
-# MERGED corpus.tables
-
-ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
-_END_OF_STREAM = ARROW_STREAM + bytes(4)
-_ROWS_AT_ONCE = 64
-
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # A lone column's text may hold any of the others without quotes.
-_PREAMBLE = re.compile(r'[\s,;|]*|"?sep=.?"?\s*')  # Empty rows, and Excel's hint.
+# Plain text
 
 
-@contextmanager
-def open_parquet(file: Input, stored: IO[bytes]) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    with _explained(file, "Parquet"):
-        yield pyarrow.parquet.ParquetFile(
-            stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-
-
-@contextmanager
-def open_arrow(file: Input, stored: IO[bytes], key: str) -> Iterator[tuple[Any, Iterable[Any]]]:
-    """The schema and the batches of a Feather file, or of a stream such as `datasets` saves."""
-    import pyarrow.ipc
-
-    with _explained(file, "Arrow"):
-        is_file = stored.read(len(ARROW_FILE)) == ARROW_FILE
-        stored.seek(0)
-        if is_file:
-            schema = pyarrow.ipc.open_file(stored).schema
-            only = pyarrow.ipc.IpcReadOptions(included_fields=schema.get_all_field_indices(key))
-            reader = pyarrow.ipc.open_file(stored, options=only)
-            yield schema, map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            reader = pyarrow.ipc.open_stream(stored)
-            is_first_only = file.rules.first_arrow_stream_only
-            yield reader.schema, reader if is_first_only else _joined_streams(file, stored, reader)
-
-
-def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any]:
-    """The batches of each stream in a file. Arrow itself takes any end for the first one's."""
-    import pyarrow.ipc
-
-    schema = reader.schema
-    while True:
-        yield from reader
-        stored.seek(stored.tell() - len(_END_OF_STREAM))
-        if stored.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-            raise UserError(f"{file.name}: is damaged: it is cut short. Copy or save it again.")
-        if stored.tell() == file.size:
-            return
-        if (reader := pyarrow.ipc.open_stream(stored)).schema != schema:
-            raise UserError(f"{file.name}: joins tables with other columns. Give each its file.")
-
-
-def column_records(
-    file: Input, number: int, first_row: int, key: str, schema: Any, batches: Iterable[Any]
+def text_records(
+    number: int, block: Block, split: str, separators: list[str], *, first: bool, last: bool
 ) -> Iterator[Record]:
-    """The documents in Arrow's batches, which are read only once the schema has text at `key`."""
-    if key not in schema.names:
-        raise UserError(f"{file.name}: {no_such_key(key, schema.names)}.")
-    if schema.names.count(key) > 1:
-        raise UserError(f'{file.name}: more than one column is called "{key}". Rename the others.')
-    kind = str(schema.field(key).type)
-    if not re.match(r"(dictionary<values=)?(large_)?(string|binary)", kind):
-        raise UserError(f'{file.name}: the column "{key}" holds {kind}, not text. Choose another.')
-    columns = (_values(batch.column(key)) for batch in batches)
-    for row, value in enumerate(chain.from_iterable(columns), first_row):
-        if value is None:
-            yield Bad(number, row, f'"{key}" is null', "")
-        elif len(value) > MAX_RECORD_BYTES:
-            raise UserError(f"{file.name}:{row}: is over {MAX_RECORD_BYTES >> 20} MiB. Divide it.")
+    """The documents in a block, which may be the `first` or the `last` of its file."""
+    content = _with_plain_newlines(block.content, first)
+    if split == "file":
+        records = _decoded(number, block.line, content, first, last)
+    elif split == "line":
+        records = _lines(number, block.line, content)
+    else:
+        records = _paragraphs(number, block.line, content)
+    if any(separator.encode() in content for separator in separators):
+        return _divided(records, block.line, separators)
+    return records
+
+
+def _with_plain_newlines(content: bytes, first: bool) -> bytes:
+    if b"\r" in content:
+        content = content.replace(b"\r\n" if b"\n" in content else b"\r", b"\n")
+    return content.removeprefix(codecs.BOM_UTF8) if first else content
+
+
+def _decoded(file: int, line: int, content: bytes, first: bool, last: bool) -> Iterator[Record]:
+    """One document or fragment. A line that is not UTF-8 is taken out, and the rest is kept."""
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        good = []
+        for number, record in enumerate(re.findall(rb".*\n|.+", content), line):
+            if cause := encoding_fault(record):
+                yield _bad_record(file, number, cause, record)
+            else:
+                good.append(record)
+        if not good and first and last:
+            return
+        text = b"".join(good).decode()
+    blank = first and last and text.isspace()
+    yield Document(file, line if first else 1, "" if blank else text, first, last)
+
+
+def _lines(file: int, first_line: int, content: bytes) -> Iterator[Record]:
+    for line, record in enumerate(content.split(b"\n"), first_line):
+        if record.strip():
+            yield from _decoded(file, line, record, first=True, last=True)
+
+
+def _paragraphs(file: int, line: int, content: bytes) -> Iterator[Record]:
+    counted = 0
+    for paragraph in _PARAGRAPH.finditer(content):
+        line += content.count(b"\n", counted, paragraph.start())
+        counted = paragraph.start()
+        yield from _decoded(file, line, paragraph[0], first=True, last=True)
+
+
+def _divided(records: Iterable[Record], block_line: int, separators: list[str]) -> Iterator[Record]:
+    """A document ends at each line that is a separator."""
+    pattern = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, separators))})[ \t]*$\n?", re.M)
+    for record in records:
+        if not isinstance(record, Document) or len(texts := pattern.split(record.text)) == 1:
+            yield record
+            continue
+        line = record.line if record.first else block_line
+        for number, text in enumerate(texts, 1):
+            first, last = record.first or number > 1, record.last or number < len(texts)
+            if text.strip() or not (first and last):
+                yield Document(record.file, line if first else record.line, text, first, last)
+            line += text.count("\n") + 1
+
+
+# JSON Lines
+
+
+def json_records(file: Input, number: int, block: Block, key: str) -> Iterator[Record]:
+    """The string under `key` on each line of a block."""
+    content = _with_plain_newlines(block.content, first=block.line == 1)
+    for line, record in enumerate(io.BytesIO(content), block.line):
+        # Joining files with `cat` leaves their byte-order marks at the start of lines.
+        if not (record := record.removeprefix(codecs.BOM_UTF8).rstrip()):
+            continue
+        try:
+            value = orjson.loads(record)
+        except orjson.JSONDecodeError as error:
+            if file.rules.strict_json or not (value := _as_python_reads(record, key)):
+                fault = f"invalid JSON at column {error.colno}: {error.msg}"
+                yield _bad_record(number, line, encoding_fault(record) or fault, record)
+                continue
+        if not isinstance(value, dict):
+            yield _bad_record(number, line, "this is not a JSON object", record)
+        elif key not in value:
+            yield _bad_record(number, line, _no_such_key(key, list(value)), record)
+        elif not isinstance(value[key], str):
+            found = "null" if value[key] is None else reprlib.repr(value[key])
+            yield _bad_record(number, line, f'"{key}" is {found}, not a string', record)
         else:
-            try:
-                yield Document(number, row, value.decode())
-            except UnicodeDecodeError:
-                yield bad_record(number, row, f'"{key}" is not UTF-8', value)
+            yield Document(number, line, value[key])
 
 
-def _values(column: Any) -> Iterator[bytes | None]:
-    """A few at a time, since a batch may be large."""
-    words = column.dictionary.cast("large_binary") if hasattr(column, "dictionary") else None
-    for at in range(0, len(column), _ROWS_AT_ONCE):
-        some = column.slice(at, _ROWS_AT_ONCE)
-        some = some.cast("large_binary") if words is None else words.take(some.indices)
-        yield from some.to_pylist()
+def _as_python_reads(record: bytes, key: str) -> Any:
+    """The object, if its text is sound. Python writes NaN and lone surrogates; JSON has neither.
+
+    Python's parser is several times as slow as orjson, so it gets only the lines that need it.
+    """
+    try:
+        value = json.loads(record.decode())
+        value[key].encode()
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        return None
+    return value
+
+
+# CSV and TSV
 
 
 def csv_records(
-    file: Input, number: int, format: str, key: str, lines: Iterator[str]
+    file: Input, number: int, blocks: Iterable[Block], key: str, format: str
 ) -> Iterator[Record]:
     """The documents under the heading `key`, each with the line on which its row starts."""
+    texts = (block.content.decode(errors="surrogateescape") for block in blocks)
+    lines = (line.removeprefix("\ufeff") for t in texts for line in io.StringIO(t, newline=None))
     above, heading = _heading(lines)
     delimiter, names = _columns(heading, key)
-    if (column := _place_of(key, names)) is None:
+    if (column := _index_of(key, names)) is None:
         raise UserError(
-            f"{file.name}:{above + 1}: {no_such_key(key, names)}. If this line does not name the "
+            f"{file.name}:{above + 1}: {_no_such_key(key, names)}. If this line does not name the "
             "columns, start the file with one that does, or set the format to text."
         )
     dialect: dict[str, Any] = {"delimiter": delimiter}
@@ -196,36 +236,17 @@ def csv_records(
         ) from None
 
 
-def has_column(file: Input, key: str) -> bool:
-    if file.named_format == "arrow":
-        with open_stored(file) as stored, open_arrow(file, stored, key) as (schema, _):
-            return key in schema.names
-    with _text_of(file) as lines:
-        return _place_of(key, _columns(_heading(lines)[1], key)[1]) is not None
-
-
-@contextmanager
-def _explained(file: Input, format: str) -> Iterator[None]:
-    import pyarrow
-
-    try:
-        yield
-    except (OSError, pyarrow.ArrowException) as error:
-        if is_transient(error):
-            raise
-        raise UserError(f"{file.name}: is damaged, or is not {format}: {error}") from None
-
-
-@contextmanager
-def _text_of(file: Input) -> Iterator[Iterator[str]]:
-    with open_stored(file) as stored, decompressed(file, stored) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
-        yield iter(lambda: text.readline(MAX_RECORD_BYTES), "")
-
-
-def _reader(lines: Iterable[str], **dialect: Any) -> Any:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    return csv.reader(lines, strict=True, **dialect)
+def _csv_record(
+    number: int, line: int, row: list[str], column: int, columns: int, delimiter: str
+) -> Record:
+    if len(row) < columns or any(row[columns:]):
+        cause = f"this row has {len(row)} fields, and the heading has {columns}"
+        record = delimiter.join(row).encode(errors="surrogateescape")
+        return _bad_record(number, line, cause, record)
+    content = row[column].encode(errors="surrogateescape")
+    if fault := encoding_fault(content):
+        return _bad_record(number, line, fault, content)
+    return Document(number, line, row[column])
 
 
 def _heading(lines: Iterator[str]) -> tuple[int, str]:
@@ -235,15 +256,18 @@ def _heading(lines: Iterator[str]) -> tuple[int, str]:
 
 
 def _columns(heading: str, key: str) -> tuple[str, list[str]]:
-    """The delimiter that finds `key` in the heading, or else the most names; and the names."""
+    """The delimiter that finds `key` in the heading, or else the most names; and the names.
+
+    `csv.Sniffer` would go by the text, and take its apostrophes for quotes.
+    """
     choices = [
         (delimiter, next(csv.reader([heading[: 1 << 16]], delimiter=delimiter), []))
         for delimiter in _NO_DELIMITER + _DELIMITERS
     ]
-    return max(choices, key=lambda each: (_place_of(key, each[1]) is not None, len(each[1])))
+    return max(choices, key=lambda each: (_index_of(key, each[1]) is not None, len(each[1])))
 
 
-def _place_of(key: str, names: list[str]) -> int | None:
+def _index_of(key: str, names: list[str]) -> int | None:
     """The column called `key` or, failing that, called so but for its spaces and letter case."""
     folded = [name.strip(' "').casefold() for name in names]
     for wanted, among in ((key, names), (key.casefold(), folded)):
@@ -282,130 +306,226 @@ def _is_whole_rows(text: str, columns: int) -> bool:
     return '"' not in text and all(line.count("\t") == columns - 1 for line in lines)
 
 
-def _csv_record(
-    number: int, line: int, row: list[str], column: int, columns: int, delimiter: str
-) -> Record:
-    if len(row) < columns or any(row[columns:]):
-        cause = f"this row has {len(row)} fields, and the heading has {columns}"
-        return bad_record(number, line, cause, _as_stored(delimiter.join(row)))
-    if fault := encoding_fault(content := _as_stored(row[column])):
-        return bad_record(number, line, fault, content)
-    return Document(number, line, row[column])
-
-
-def _as_stored(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-# MERGED corpus.formats
-# Which of a listing's files hold text, and in what format; or what they hold instead.
-
-_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*,')
-_NOT_JSON_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
-_OTHER_FILES = (
-    "To read such files, name them with a glob or set the format. An archive must be unpacked, "
-    "and a PDF or a Word file converted to text."
-)
-
-
-def text_files(listing: Listing, options: ReadOptions) -> list[Input]:
-    """The files to read as text. Those that a folder holds for another purpose are named."""
-    files = listing.files
-    if options.format == "auto":
-        files = list(filter(_may_be_text, files))
-        files = _without_side_tables(files, options.text_key)
-    names = {file.name for file in files}
-    others = [file for file in listing.files if file.name not in names]
-    report_skipped(*listing.skipped, *(file.name for file in others))
-    kinds = Counter[str]()
-    for file in others:
-        kinds[file.suffix] += file.size
-    most = ", ".join(suffix for suffix, _ in kinds.most_common(3))
-    if not files:
-        only = f", only {most} files. {_OTHER_FILES}" if others else " to read. Name its files."
-        raise UserError(f"{listing.name}: holds no text, JSON Lines or table{only}")
-    if kinds.total() > sum(file.size for file in files):
-        log.warning("most of %s is skipped: its %s files. %s", listing.name, most, _OTHER_FILES)
-    return files
-
-
-def format_of(file: Input, options: ReadOptions) -> str:
-    """What a file holds, going by the options, its name and its first bytes."""
+@contextmanager
+def _text_of(file: Input) -> Iterator[Iterator[str]]:
     with open_stored(file) as stored, decompressed(file, stored) as stream:
-        head = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8)
-    named = file.named_format if options.format == "auto" else options.format
-    refuse_other_content(file, head)
-    if head.startswith(b"PAR1\x15"):
-        named = "parquet"
-    elif head.startswith(ARROW_FILE) or (head.startswith(ARROW_STREAM) and b"\0" in head[:8]):
-        named = "arrow"
-    if named in ("parquet", "arrow"):
-        if file.compression:
-            raise UserError(f"{file.name}: this format is read only as it is. Decompress the file.")
-        return named
-    _require_utf8(file, head)
-    if options.format == "auto" and _is_json(head):
-        if named == "text":
-            raise UserError(
-                f"{file.name}: is named as plain text but holds JSON. "
-                "Set the format to jsonl, or to text if the JSON itself is to be learned."
-            )
-        named = "jsonl"
-    if named == "jsonl" and (found := _NOT_JSON_LINES.match(head)):
-        strings = re.match(rb'\s*\[\s*"', head)
-        program = "." if found[1] != b"[" else ".[] | {text: .}" if strings else ".[]"
-        raise UserError(
-            f"{file.name}: is not JSON Lines, which has one whole object on each line. Convert it "
-            f"with `jq -c '{program}'`, or leave it out by naming the other files with a glob."
+        text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+        yield iter(lambda: text.readline(MAX_RECORD_BYTES), "")
+
+
+def _reader(lines: Iterable[str], **dialect: Any) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    return csv.reader(lines, strict=True, **dialect)
+
+
+def has_column(file: Input, key: str) -> bool:
+    if file.named_format == "arrow":
+        with open_stored(file) as stored, open_arrow(file, stored, key) as (schema, _):
+            return key in schema.names
+    with _text_of(file) as lines:
+        return _index_of(key, _columns(_heading(lines)[1], key)[1]) is not None
+
+
+# Parquet and Arrow
+
+
+def column_records(
+    file: Input, number: int, first_row: int, key: str, schema: Any, values: Iterable[Any]
+) -> Iterator[Record]:
+    """The documents among a column's values, which are read only if the schema has text there."""
+    if key not in schema.names:
+        raise UserError(f"{file.name}: {_no_such_key(key, schema.names)}.")
+    if schema.names.count(key) > 1:
+        raise UserError(f'{file.name}: more than one column is called "{key}". Rename the others.')
+    kind = str(schema.field(key).type)
+    if not re.match(r"(dictionary<values=)?(large_)?(string|binary)", kind):
+        raise UserError(f'{file.name}: the column "{key}" holds {kind}, not text. Choose another.')
+    for row, value in enumerate(values, first_row):
+        if value is None:
+            yield Bad(number, row, f'"{key}" is null', "")
+        elif len(value) > MAX_RECORD_BYTES:
+            raise UserError(f"{file.name}:{row}: is over {MAX_RECORD_BYTES >> 20} MiB. Divide it.")
+        else:
+            try:
+                yield Document(number, row, value.decode())
+            except UnicodeDecodeError:
+                yield _bad_record(number, row, f'"{key}" is not UTF-8', value)
+
+
+def column_values(batches: Iterable[Any], key: str) -> Iterator[bytes | None]:
+    """They are converted a few at a time, since a batch may be large."""
+    for batch in batches:
+        column = batch.column(key)
+        words = column.dictionary.cast("large_binary") if hasattr(column, "dictionary") else None
+        for at in range(0, len(column), _ROWS_AT_ONCE):
+            some = column.slice(at, _ROWS_AT_ONCE)
+            some = some.cast("large_binary") if words is None else words.take(some.indices)
+            yield from some.to_pylist()
+
+
+@contextmanager
+def open_parquet(file: Input, stored: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with _explained(file, "Parquet"):
+        yield pyarrow.parquet.ParquetFile(
+            stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-    return named or "text"
 
 
-def _may_be_text(file: Input) -> bool:
-    """A title such as `Mrs. Dalloway` has no extension, though it seems to."""
-    if file.chosen or file.named_format or not file.suffix:
-        return True
-    if file.suffix in OTHER_SUFFIXES or file.rules.lists_by_name:
-        return False
-    with open_stored(file) as stored, decompressed(file, stored) as stream:
-        head = stream.read(1 << 12)
-    # Text in another encoding is refused later, with its cause.
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return is_wide or not re.search(rb"[\x00-\x08\x0e-\x19]", head)
+@contextmanager
+def open_arrow(file: Input, stored: IO[bytes], key: str) -> Iterator[tuple[Any, Iterable[Any]]]:
+    """The schema and the values at `key`, of a Feather file or a stream as `datasets` saves."""
+    import pyarrow.ipc
+
+    with _explained(file, "Arrow"):
+        is_feather = stored.read(len(ARROW_FILE)) == ARROW_FILE
+        stored.seek(0)
+        if is_feather:
+            schema = pyarrow.ipc.open_file(stored).schema
+            yield schema, _feather_values(stored, schema, key)
+        else:
+            reader = pyarrow.ipc.open_stream(stored)
+            is_first_only = file.rules.first_arrow_stream_only
+            batches = reader if is_first_only else _joined_streams(file, stored, reader)
+            yield reader.schema, column_values(batches, key)
 
 
-def _without_side_tables(files: list[Input], key: str) -> list[Input]:
-    """Among other text, a table counts only if it has the column and is not another file's twin."""
-    stems = {file.stem for file in files if file.suffix not in TABLES}
+@contextmanager
+def _explained(file: Input, format: str) -> Iterator[None]:
+    import pyarrow
 
-    def counts(file: Input) -> bool:
-        if file.chosen or file.suffix not in TABLES:
-            return True
-        return file.stem not in stems and has_column(file, key)
+    try:
+        yield
+    except (OSError, ValueError, IndexError, struct.error, pyarrow.ArrowException) as error:
+        if is_transient(error):
+            raise
+        raise UserError(f"{file.name}: is damaged, or is not {format}: {error}") from None
 
-    return list(filter(counts, files)) or files  # With nothing else, the reader lists the columns.
+
+def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any]:
+    """The batches of each stream in a file. Arrow itself takes any end for the first one's."""
+    import pyarrow.ipc
+
+    schema = reader.schema
+    while True:
+        yield from reader
+        stored.seek(stored.tell() - len(_END_OF_STREAM))
+        if stored.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise UserError(f"{file.name}: is damaged: it is cut short. Copy or save it again.")
+        if stored.tell() == file.size:
+            return
+        if (reader := pyarrow.ipc.open_stream(stored)).schema != schema:
+            raise UserError(f"{file.name}: joins tables with other columns. Give each its file.")
 
 
-def _require_utf8(file: Input, head: bytes) -> None:
-    start = head[:128]
-    marked = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not marked and b"\0" not in start:
+def _feather_values(stored: IO[bytes], schema: Any, key: str) -> Iterator[bytes | None]:
+    """pyarrow reads only whole batches, of 65,536 rows by default, so plain text is streamed here.
+
+    The numbers of the fields are those of File.fbs and Message.fbs, in Arrow's specification.
+    """
+    import pyarrow.ipc
+
+    column, source = schema.get_field_index(key), pyarrow.PythonFile(stored, "r")
+    footer_end = source.size() - len(b"sizeARROW1")
+    [size] = struct.unpack("<i", source.read_at(4, footer_end))
+    footer = _FlatTable.root(source.read_at(size, footer_end - size))
+    offset_type = _OFFSETS.get(str(schema.field(key).type))
+    if not offset_type or footer.number(0, "h") != pyarrow.MetadataVersion.V5:
+        only = pyarrow.ipc.IpcReadOptions(included_fields=[column])
+        reader = pyarrow.ipc.open_file(source, options=only)
+        yield from column_values(map(reader.get_batch, range(reader.num_record_batches)), key)
         return
-    for encoding in ("UTF-32LE", "UTF-32BE", "UTF-16LE", "UTF-16BE"):
-        text = start.decode(encoding, "replace")
-        mostly_ascii = 2 * len(re.findall(r"[ -~\r\n]", text)) > len(text)
-        if mostly_ascii or text.startswith("\ufeff"):
-            raise UserError(
-                f"{file.name}: is {encoding}. Save it as UTF-8, for example with "
-                f"`iconv -f {encoding} -t UTF-8`, or leave it out."
-            )
-    line = start.count(b"\n", 0, start.index(b"\0")) + 1
-    raise UserError(
-        f"{file.name}:{line}: holds a NUL byte. If the file is UTF-8 text, take those out with "
-        "`tr -d '\\0'`. If it is not text, leave it out."
-    )
+    # An empty batch of the earlier columns shows how many buffers theirs are.
+    arrays = [pyarrow.nulls(0, kind) for kind in schema.types[:column]]
+    empty = pyarrow.record_batch(arrays, schema.names[:column])
+    earlier = _BatchHeader.parse(empty.serialize().to_pybytes())
+    for start, header_size, _ in footer.vector(3, "qi4xq"):
+        batch = _BatchHeader.parse(source.get_stream(start, header_size).read())
+        first = len(earlier.buffers) - sum(earlier.extra_buffers)
+        first += sum(batch.extra_buffers[: len(earlier.extra_buffers)])
+        validity, offsets, text = (
+            _open_buffer(source.get_stream(start + header_size + at, size), batch.codec)
+            for at, size in batch.buffers[first : first + 3]
+        )
+        rows, nulls = batch.arrays[len(earlier.arrays)]
+        if rows != batch.rows:
+            raise ValueError(f"a batch of {batch.rows} rows has {rows} texts.")
+        if rows:
+            bits = validity.read() if nulls else None
+            yield from _strings(bits, np.frombuffer(offsets.read(), offset_type, rows + 1), text)
 
 
-def _is_json(head: bytes) -> bool:
-    """Whether a file starts as JSON does or, if its start is broken, half of its lines do."""
-    return bool(_JSON.match(head)) or 0 < head.count(b"\n") <= 2 * head.count(b'\n{"')
+def _open_buffer(stream: Any, codec: str | None) -> Any:
+    """A compressed buffer starts with its plain size, or with -1 if it was left plain after all."""
+    import pyarrow
+
+    is_plain = not codec or stream.read(8) in (b"", struct.pack("<q", -1))
+    return pyarrow.input_stream(stream, None if is_plain else codec, buffer_size=BLOCK_BYTES)
+
+
+def _strings(validity: bytes | None, offsets: np.ndarray, text: Any) -> Iterator[bytes | None]:
+    """One that is over the limit is cut just past it."""
+    sizes = np.minimum(np.diff(offsets, prepend=0), MAX_RECORD_BYTES + 1)
+    if sizes.min() < 0:
+        raise ValueError("its text's offsets are out of order.")
+    text.read(sizes[0])
+    for row, size in enumerate(sizes[1:].data):
+        if len(value := text.read(size)) < size:
+            raise ValueError("its text is cut short.")
+        is_valid = validity is None or validity[row // 8] >> row % 8 & 1
+        yield value if is_valid else None
+
+
+class _BatchHeader(NamedTuple):
+    rows: int
+    arrays: list[Any]
+    """The rows and the nulls of each column, and of each array within one."""
+    buffers: list[Any]
+    """The start in the batch's body and the size of each."""
+    extra_buffers: list[int]
+    """For each array of string views, how many buffers its text takes."""
+    codec: str | None
+
+    @classmethod
+    def parse(cls, message: bytes) -> "_BatchHeader":
+        if not (batch := _FlatTable.root(message[8:]).table(2)):
+            raise ValueError("a batch has no header.")
+        compression = batch.table(3)
+        codec = ("lz4", "zstd")[compression.number(0, "B")] if compression else None
+        extra_buffers = [count for [count] in batch.vector(4, "q")]
+        arrays, buffers = batch.vector(1, "qq"), batch.vector(2, "qq")
+        return cls(batch.number(0, "q"), arrays, buffers, extra_buffers, codec)
+
+
+class _FlatTable(NamedTuple):
+    """A table in a FlatBuffer. A field that it lacks is 0, None or empty."""
+
+    content: bytes
+    start: int
+
+    @classmethod
+    def root(cls, content: bytes) -> "_FlatTable":
+        return cls(content, struct.unpack_from("<I", content)[0])
+
+    def number(self, field: int, code: str) -> int:
+        return self._read(code, at) if (at := self._find(field)) else 0
+
+    def table(self, field: int) -> "_FlatTable | None":
+        at = self._find(field)
+        return _FlatTable(self.content, at + self._read("I", at)) if at else None
+
+    def vector(self, field: int, codes: str) -> list[Any]:
+        if not (vector := self.table(field)):
+            return []
+        item, count = struct.Struct(f"<{codes}"), self._read("I", vector.start)
+        first = vector.start + 4
+        return [item.unpack_from(self.content, first + n * item.size) for n in range(count)]
+
+    def _find(self, field: int) -> int | None:
+        layout, entry = self.start - self._read("i", self.start), 4 + 2 * field
+        offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
+        return self.start + offset if offset else None
+
+    def _read(self, code: str, at: int) -> int:
+        return struct.unpack_from(f"<{code}", self.content, at)[0]

@@ -21,7 +21,8 @@ from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests.commands import invoke
 from tests.corpus.layouts import POINTER
-from tests.corpus.stores import END, everything, jsonl, read, write, write_byte_tokenizer
+from tests.corpus.stores import END, everything, jsonl, prose, read, write, write_byte_tokenizer
+from tests.corpus.test_documents import COMPRESSORS
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -45,15 +46,9 @@ def zipped(name):
         ("a.parquet", POINTER, "Git LFS pointer"),
         ("a.jsonl.zst", POINTER, "Git LFS pointer"),
         ("train.bin", POINTER, "Git LFS pointer"),
-        ("a.zip", zipped("a.txt"), "zip archive"),
-        ("a.xlsx", zipped("[Content_Types].xml"), "office document"),
-        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a").tobuf()), "tar archive"),
-        ("a.tar", tarfile.TarInfo("a").tobuf(tarfile.GNU_FORMAT), "tar archive"),
-        ("a.pdf", b"%PDF-1.7\n", "a PDF"),
-        ("a.txt.gz", gzip.compress(gzip.compress(b"a")), "Decompress it once"),
-        ("a.txt", b"one\ntw\0o", "a.txt:2: holds a NUL byte"),
+        ("train.bin", b"\x93NUMPY\x01\x00", "a NumPy array"),
     ],
-    ids=range(11),
+    ids=range(5),
 )
 def test_a_file_that_is_not_text_is_refused_as_what_it_is(name, content, cause, bytewise, cache):
     source = SourceConfig(path=write(name, content))
@@ -62,11 +57,29 @@ def test_a_file_that_is_not_text_is_refused_as_what_it_is(name, content, cause, 
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        zipped("a.txt"),
+        tarfile.TarInfo("a").tobuf(),
+        b"%PDF-1.7\n",
+        *(compress(jsonl(prose(100, 50))) for compress in COMPRESSORS.values()),
+        *("café".encode(code) for code in ("utf-16", "utf-16-le", "utf-32")),
+        "玫瑰".encode("utf-16"),
+        b"one\ntw\0o",
+    ],
+    ids=range(12),
+)
+def test_what_is_not_text_is_refused_however_many_bad_lines_are_allowed(content):
+    for name, stored in [("a.txt", content), ("a.jsonl.gz", gzip.compress(content))]:
+        assert f"{name}: is not UTF-8 text" in refusal(read, write(name, stored), max_bad=10**6)
+
+
+@pytest.mark.parametrize(
     ("name", "packed", "advice", "renamed"),
     [
-        ("a.jsonl", True, "Add .gz to its name", "a.jsonl.gz"),
-        ("a.jsonl.zst", True, "End its name in .gz", "a.jsonl.gz"),
-        ("a.jsonl.gz", False, "Take the last extension off", "a.jsonl"),
+        ("a.jsonl", True, "end its name in .gz", "a.jsonl.gz"),
+        ("a.jsonl.zst", True, "If it is no .zst file", "a.jsonl.gz"),
+        ("a.jsonl.gz", False, "If it is no .gz file", "a.jsonl"),
     ],
 )
 def test_a_misnamed_file_is_read_under_the_name_advised(name, packed, advice, renamed):
@@ -80,23 +93,20 @@ def test_parquet_is_compressed_only_within():
     pq.write_table(pa.table({"text": ["a"]}), "a.parquet.gz", compression="gzip")
     write("b.parquet.gz", gzip.compress(locate("a.parquet.gz").read_bytes()))
 
-    assert "Take the last extension off" in refusal(read, "a.parquet.gz")
+    assert "If it is no .gz file" in refusal(read, "a.parquet.gz")
     assert "Decompress the file" in refusal(read, "b.parquet.gz")
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        *(("a.txt", "café".encode(code)) for code in ("utf-16", "utf-32", "cp1252")),
-        ("a.txt", "\ufeffcafé".encode("utf-16-be")),
-        ("a.txt", "café".encode("utf-16-le")),
-        ("a.txt", "caf\0é".encode()),
+        ("a.txt", "café".encode("cp1252")),
         ("a.csv", "id;text\r\n1;café".encode("cp1252")),
         ("a.json", json.dumps([{"text": "café"}]).encode()),
         ("a.json", json.dumps({"text": "café"}, indent=2).encode()),
         ("a.json", json.dumps(["café"]).encode()),
     ],
-    ids=range(10),
+    ids=range(5),
 )
 def test_the_command_in_a_message_makes_the_file_readable(name, content):
     [command] = re.findall("`(.*?)`", refusal(read, write(name, content)))

@@ -1,10 +1,12 @@
 import bz2
 import codecs
 import gzip
+import http.server
 import json
 import lzma
 import os
 import sysconfig
+import threading
 from typing import Literal, get_args
 
 import pyarrow as pa
@@ -74,6 +76,26 @@ def test_a_cut_compressed_file_is_an_error_however_many_bad_lines_are_allowed(su
         read(write(f"a.jsonl.{suffix}", content[kept]), max_bad=1000)
 
 
+@pytest.fixture
+def website(monkeypatch):
+    """The address of a server of the working directory, which ignores queries."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = http.server.SimpleHTTPRequestHandler
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("query", ["?sig=a.txt", "?download=true"])
+def test_a_urls_query_is_no_part_of_its_extension(query, website):
+    write("a.jsonl.gz", gzip.compress(jsonl(TEXTS)))
+    write("a.csv", b"id,text\n1,a\n")
+
+    assert read(f"{website}/a.jsonl.gz{query}") == TEXTS
+    assert read(f"{website}/a.csv{query}") == ["a"]
+
+
 def test_parquet_gives_the_chosen_column_and_names_a_null_by_its_row():
     pq.write_table(pa.table({"id": [1, 2, 3, 4], "body": [*TEXTS, None]}), "a.parquet", 3)
 
@@ -121,13 +143,6 @@ def test_a_stray_byte_costs_only_its_line(split, expected):
     with pytest.raises(UserError, match=r"a.txt:3: byte 0x92 is not UTF-8"):
         read("a.txt", split=split)
     assert read("a.txt", split=split, max_bad=1) == expected
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_a_wide_encoding_is_named_as_the_cause(name, encoding):
-    with pytest.raises(UserError, match=rf"is {encoding[:6].upper()}LE. Save it as UTF-8"):
-        read(write(name, '{"text": "a"}\n'.encode(encoding)), max_bad=10)
 
 
 @pytest.mark.parametrize(

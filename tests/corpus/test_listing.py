@@ -154,13 +154,17 @@ def test_the_hubs_cache_gives_its_main_revision_once(here):
     assert read("d/snapshots/old") == ["blobs/0a"]
 
 
-def test_a_folder_that_is_mostly_skipped_is_a_warning_and_its_advice_works(messages):
-    make("Makefile", "requirements.txt")
+def test_a_folder_of_code_with_a_few_notes_is_refused_and_each_way_out_works(messages):
+    make("requirements.txt")
     write("d/main.py", b"x" * 100)
 
-    assert read("d") == ["Makefile", "requirements.txt"]
+    assert read("d") == ["requirements.txt"]
     assert "most of d is skipped: its .py files" in messages.text
-    assert read("d/**/*.py") == ["x" * 100]
+    make("b.py")
+    with pytest.raises(UserError, match=r"d: is mostly .py files.*such as d/requirements.txt"):
+        read("d")
+    assert read("d/**/*.py") == ["b.py", "x" * 100]
+    assert read("d/*.txt") == ["requirements.txt"]
     assert len(read("d", format="text")) == 3
 
 

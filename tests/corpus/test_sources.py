@@ -350,14 +350,14 @@ def test_text_is_hashed_again_only_once_it_has_changed_even_if_its_date_is_set_b
         return everything(open_source(SourceConfig(path="a.txt"), bytewise, cache))[:3]
 
     monkeypatch.setattr(index, "_SETTLED_SECONDS", 0.02)
-    surveys = mock.Mock(wraps=index.survey_files)
-    monkeypatch.setattr(index, "survey_files", surveys)
+    hashings = mock.Mock(wraps=index._index_files)
+    monkeypatch.setattr(index, "_index_files", hashings)
     for count, text in enumerate([b"abc", b"xyz"], start=1):
         (here / "a.txt").write_bytes(text)
         os.utime("a.txt", (0, 0))
         time.sleep(0.05)
         assert list(ids()) == list(ids()) == list(text)
-        assert surveys.call_count == count
+        assert hashings.call_count == count
 
     (memo,) = (cache / "surveys").iterdir()
     memo.write_bytes(memo.read_bytes().replace(b'"text"', b'"jsonl"'))

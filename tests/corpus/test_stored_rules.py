@@ -66,9 +66,3 @@ def test_a_corpus_that_was_read_rightly_keeps_its_fingerprint(name, opened):
 
     assert everything(opened(layout)) == byte_ids(layout.meant).tolist()
     assert {opened(layout, version).fingerprint for version in (1, 2, 3)} == {RELEASED[name]}
-
-
-def test_a_stored_run_that_trains_on_a_test_split_says_so(opened, messages):
-    (layout := MISREAD_BY_BOTH["splits by a glob"][0]).write()
-    opened(layout, 2)
-    assert "began with the held-out split d/test.jsonl among its training text" in messages.text

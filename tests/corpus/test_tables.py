@@ -6,7 +6,11 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 
+from jaxpt.config.data import ReadOptions
 from jaxpt.corpus import readers
+from jaxpt.corpus.documents import read_documents
+from jaxpt.corpus.index import survey
+from jaxpt.corpus.listing import list_files
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
 from tests.corpus.layouts import arrow_stream
@@ -114,6 +118,39 @@ def test_a_feather_file_is_read_and_a_cut_one_is_refused():
     for whole in (locate("a.feather").read_bytes(), arrow_stream(TEXTS)):
         with pytest.raises(UserError, match=r"cut.arrow: is damaged"):
             read(write("cut.arrow", whole[:-30]))
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd", "uncompressed"])
+@pytest.mark.parametrize("kind", ["string", "large_string", "binary", "string_view"])
+def test_a_feather_file_gives_the_text_that_was_written_behind_columns_of_any_type(
+    kind, compression
+):
+    texts = [None if n % 7 == 3 else f"{n} " + "dīvīsa " * (n % 40) for n in range(300)]
+    texts[100:200] = [""] * 100
+    views = pa.array(["a view that is not inlined " * 100] * 300, pa.string_view())
+    columns = {
+        "nothing": pa.nulls(300),
+        "views": views,
+        "coded": pa.array(["a", "b", None] * 100).dictionary_encode(),
+        "nested": pa.StructArray.from_arrays([pa.array([[1, 2]] * 300), views], ["a", "b"]),
+        "either": pa.UnionArray.from_sparse(pa.array([0] * 300, "int8"), [pa.array(texts)]),
+        "text": pa.array(texts).cast(kind),
+        "later": views,
+    }
+    pyarrow.feather.write_feather(pa.table(columns), "a.feather", compression, chunksize=100)
+
+    assert read("a.feather", max_bad=texts.count(None)) == list(filter(None, texts))
+    with pytest.raises(UserError, match=r'a.feather:4: "text" is null'):
+        read("a.feather")
+
+
+def test_a_feather_files_batch_is_not_held_whole():
+    pyarrow.feather.write_feather(pa.table({"text": ["word " * 2000] * 2000}), "a.feather")
+    options, before = ReadOptions(), pa.total_allocated_bytes()
+    documents = read_documents(survey(list_files(["a.feather"]), options).spans, options)
+    held = [pa.total_allocated_bytes() - before for _ in documents]
+
+    assert len(held) == 2000 and max(held) < 10_000_000  # Half of the text.
 
 
 def test_a_saved_dataset_dict_gives_its_training_split():
