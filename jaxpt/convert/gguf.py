@@ -49,12 +49,6 @@ def config_obstacles(config: ModelConfig) -> Iterator[str]:
         yield f"model.pattern differs from llama.cpp's, where one layer in {every} has no rotation"
     if family.windows and any(bool(s.window) == is_nth(n, period) for n, s in enumerate(specs)):
         yield "model.pattern must have its layers with no window at even intervals for llama.cpp"
-    window = min((spec.window for spec in specs if spec.window), default=None)
-    if window and not family.windows and window < (config.max_positions or 0):
-        yield (
-            f"llama.cpp has no sliding window for {name}, so it needs a model.max_positions of at "
-            f"most model.window ({window})"
-        )
     if scaling := usual_layer(config).rope_scaling:
         yield from _scaling_obstacles(config, scaling)
 
@@ -109,12 +103,22 @@ def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
 
 
 def _add_context(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    context = config.max_positions or 0
     local = next((spec for spec in config.layer_specs if spec.window), None)
     if local and local.window and GGUF[config.family].windows:
         writer.add_sliding_window(local.window)
         writer.add_sliding_window_pattern(_period(config))
         writer.add_rope_freq_base_swa(local.rope_theta or 0)
-    writer.add_context_length(config.max_positions or 0)
+    elif local and local.window and local.window < context:
+        # Up to the window's length every token sees all before it, as it does in llama.cpp.
+        context = local.window
+        log.info(
+            "llama.cpp has no sliding window for %s, so the file's context is the window: "
+            "%d tokens.",
+            config.family,
+            context,
+        )
+    writer.add_context_length(context)
 
 
 def _add_scaling(writer: gguf.GGUFWriter, scaling: RopeScaling) -> None:

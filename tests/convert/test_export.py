@@ -46,7 +46,6 @@ def gguf_tensors(tmp_path, model, dtype="f32"):
         ({"heads": 3, "head_size": 16}, FORMATS, "model.width is 64"),
         ({"family": "qwen3", "bias": True}, FORMATS, "model.bias"),
         ({"family": "qwen3", "rope_scaling": LLAMA3}, ["gguf"], "model.rope_scaling"),
-        ({"family": "mistral", "window": 127}, ["gguf"], "no sliding window for mistral"),
         ({"activation": "gelu"}, ["gguf"], "model.activation"),
         ({"family": "bert", "token_types": 0}, ["hf"], "model.token_types is 0"),
     ],
@@ -133,6 +132,19 @@ def test_gguf_pairs_a_llamas_rotary_dimensions_within_each_head(tmp_path, ours, 
 
     expected_HKD = weight_DHK[:, :, [0, 4, 1, 5, 2, 6, 3, 7]].transpose(1, 2, 0)
     np.testing.assert_array_equal(stored.reshape(heads, 8, 64), expected_HKD)
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "context"),
+    [("mistral", 100, 100), ("mistral", 200, 128), ("gemma3", 100, 128)],
+)
+def test_a_ggufs_context_ends_where_llama_cpp_would_attend_past_the_window(
+    tmp_path, family, window, context
+):
+    gguf_tensors(tmp_path, random_model(family=family, window=window))
+    fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+
+    assert fields[f"{fields['general.architecture'].contents()}.context_length"].contents() == context
 
 
 def test_q8_0_keeps_what_it_cannot_quantise_in_a_float_type(tmp_path, messages):

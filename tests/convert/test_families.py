@@ -66,7 +66,7 @@ CASES = {
     },
 }
 OWN = [name for name in CASES if name in FAMILIES]
-# llama.cpp applies a window only for Gemma. The others need a context that is no longer.
+# llama.cpp applies a window only for Gemma. The others' files have it as their context.
 WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window"]
 NO_GGUF = {
     "qwen3_moe fused": "llama.cpp always renormalises",
@@ -150,10 +150,6 @@ def test_an_export_has_the_tensors_that_transformers_saved(root, name):
 def test_llama_cpp_gives_the_same_logits(root, name):
     model, path = opened(root / name), root / name / "model.gguf"
     stored = read_model(str(root / name / "model"))
-    if name in WITHIN_WINDOW:
-        assert "no sliding window" in export_obstacles(stored.config, stored.tokenizer)["gguf"]
-        short = stored.config.model_copy(update={"max_positions": 6})
-        stored = dataclasses.replace(stored, config=short)
     export(stored, "gguf", locate(path), "f32")
     fields = gguf.GGUFReader(path).fields
     context = next(f for key, f in fields.items() if key.endswith(".context_length")).contents()
