@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
@@ -62,7 +62,7 @@ def _scaling_obstacles(config: ModelConfig, scaling: RopeScaling) -> Iterator[st
             yield f"llama.cpp takes model.rope_scaling.{key} to be {fixed:g}"
     if scaling.type == "yarn" and scaling.factor < 1:
         yield "llama.cpp needs a model.rope_scaling.factor of at least 1 for yarn"
-    if scaling.attention_factor and family.windows:
+    if scaling.attention_factor and family.shared_attention_factor:
         yield "llama.cpp would apply model.rope_scaling.attention_factor to unscaled layers too"
 
 
@@ -305,6 +305,8 @@ def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
 
 def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
     """Write a model that has no obstacles, holding one weight at a time."""
+    if model.config.tie_embeddings and GGUF[model.config.family].needs_head:
+        model = _untied(model)
     config, slowed = model.config, _slowed_rates(model.config)
     tensors = list(tensors_of(Network(config, model.tokenizer.vocab_size), conv1d=False))
     halves = sum(len(_names(t, config)) for t in tensors if _precision(t, dtype) == "f16" != dtype)
@@ -328,6 +330,14 @@ def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     _append(path, chain(*(_arrays(tensor, model, dtype) for tensor in tensors), slowed))
+
+
+def _untied(model: Pretrained) -> Pretrained:
+    def weight(name: str) -> np.ndarray:
+        return model.weight("embed.weight" if name == "head.weight" else name)
+
+    config = model.config.model_copy(update={"tie_embeddings": False})
+    return replace(model, config=config, weight=weight)
 
 
 def _names(tensor: Tensor, config: ModelConfig) -> list[str]:

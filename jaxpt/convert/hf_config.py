@@ -34,7 +34,9 @@ _THEIRS = {"original_max_positions": "original_max_position_embeddings"}
 _NEUTRAL = {"partial_rotary_factor": 1, "truncate": True}
 
 
-def write_rope(theta: float, scaling: RopeScaling | None, local_theta: float | None) -> Settings:
+def write_rope(
+    theta: float, scaling: RopeScaling | None, local_theta: float | None, has_key: bool
+) -> Settings:
     stretch = None
     if scaling:
         keys = scaling.model_dump(exclude={"type"}, exclude_none=True)
@@ -45,7 +47,7 @@ def write_rope(theta: float, scaling: RopeScaling | None, local_theta: float | N
         return {"rope_parameters": rope} | old
     local = {"rope_type": "default", "rope_theta": local_theta}
     by_type = {"full_attention": rope, "sliding_attention": local}
-    return {"rope_parameters": by_type, LOCAL_BASE: local_theta} | old
+    return {"rope_parameters": by_type} | ({LOCAL_BASE: local_theta} if has_key else {}) | old
 
 
 def read_rope(settings: Settings, theta: float, context: Any, mistakes: list[str]) -> Settings:
@@ -144,9 +146,11 @@ def write_layers(config: ModelConfig, family: HuggingFace) -> Settings:
     """As nearly as the family's keys allow. Reading them back shows whether that is exact."""
     specs = config.all_layer_specs
     window = next((spec.window for spec in specs if spec.window), None)
+    if family.local_rope:  # transformers makes a window's mask even if no layer uses it.
+        window = window or config.window or family.by_layer["sliding_window"]
     spelt = {
         "use_sliding_window": bool(window),
-        "sliding_window": window or (config.window if LOCAL_BASE in family.by_layer else None),
+        "sliding_window": window,
         "layer_types": [_SLIDING if spec.window else _FULL for spec in specs],
         "no_rope_layers": [int(bool(spec.rope_theta)) for spec in specs],
         "mlp_only_layers": [n for n, spec in enumerate(specs) if not spec.experts],
@@ -156,19 +160,22 @@ def write_layers(config: ModelConfig, family: HuggingFace) -> Settings:
     if not config.rope_theta:
         return settings
     rotary, local_theta = [spec for spec in specs if spec.rope_theta], None
-    if LOCAL_BASE in family.by_layer:
+    usual = next((spec for spec in rotary if not (family.local_rope and spec.window)), config)
+    if has_key := LOCAL_BASE in family.by_layer:
         local_theta = next((s.rope_theta for s in rotary if s.window), family.by_layer[LOCAL_BASE])
-        rotary = [spec for spec in rotary if not spec.window]
-    usual = rotary[0] if rotary else config
-    return settings | write_rope(usual.rope_theta or 0, usual.rope_scaling, local_theta)
+    elif family.local_rope:
+        local_theta = usual.rope_theta
+    return settings | write_rope(usual.rope_theta or 0, usual.rope_scaling, local_theta, has_key)
 
 
 def read_layers(
-    settings: Settings, family: HuggingFace, layers: int, mistakes: list[str]
+    settings: Settings, family: HuggingFace, config: ModelConfig, mistakes: list[str]
 ) -> Settings:
     """Our `window` and `pattern`."""
+    layers = config.layers
+    given = {key: settings.get(key, value) for key, value in family.by_layer.items()}
     try:
-        keys = _Keys(**{key: settings.get(key, value) for key, value in family.by_layer.items()})
+        keys = _Keys(**{"sliding_window_pattern": family.full_attention_every} | given)
     except ValidationError as error:
         mistakes += [f"{e['loc'][0]} is {e['input']!r:.80}: {e['msg']}" for e in error.errors()]
         return {}
@@ -185,9 +192,11 @@ def read_layers(
             f"which {family.model_type} cannot have with these settings"
         )
     local: Settings = {}
-    if LOCAL_BASE in family.by_layer:
-        base = read_local_base(settings, family.by_layer[LOCAL_BASE], mistakes)
-        local = {"rope_theta": base, "rope_scaling": None}
+    if family.local_rope:
+        usual = family.by_layer.get(LOCAL_BASE, config.rope_theta)
+        base = read_local_base(settings, usual, mistakes)
+        is_own = LOCAL_BASE in family.by_layer or base != usual
+        local = {"rope_theta": base if is_own else "inherit", "rope_scaling": None}
 
     def own(n: int) -> Settings:
         changes = local if slides[n] else {"window": None} if window else {}
@@ -402,7 +411,7 @@ def _model_of(settings: Settings, name: str, place: str) -> ModelConfig:
     config = _validate(ours, family, place, mistakes)
     if config.layers > MAX_LAYERS:
         raise UserError(f"{place}: needs at most {MAX_LAYERS:,} layers.")
-    ours |= read_layers(settings, family, config.layers, mistakes)
+    ours |= read_layers(settings, family, config, mistakes)
     if config.query_scalar == config.head_size:
         ours["query_scalar"] = None
     if experts := config.experts:

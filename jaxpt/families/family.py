@@ -30,6 +30,11 @@ class HuggingFace:
     by_layer: dict[str, Any] = field(default_factory=dict)
     """Its keys for what differs between layers, and what transformers assumes when one is absent.
     convert/hf_config.py knows what each means."""
+    local_rope: bool = False
+    """Whether the layers with a window have rotary settings of their own, which are never scaled.
+    Their base is the model's, unless `by_layer` has a key for it."""
+    full_attention_every: int | None = None
+    """The interval of the layers with no window, where `config.json` does not list them."""
     biases: dict[bool | str, dict[str, bool]] = field(default_factory=dict)
     """Each value that `model.bias` may have, and their settings for it. The first is the default.
     With none, only the preset's."""
@@ -62,6 +67,10 @@ class Gguf:
     """Whether llama.cpp adds any bias that it finds, and not only the preset's."""
     windows: bool = False
     """Whether llama.cpp has a sliding window, in all layers but each nth."""
+    shared_attention_factor: bool = False
+    """Whether llama.cpp applies YaRN's `attention_factor` even in the layers with a window."""
+    needs_head: bool = False
+    """Whether llama.cpp insists on an output matrix, even one that equals the embeddings."""
     no_rope_every: int | None = None
     """The interval of the layers that llama.cpp does not rotate, whatever the file says."""
     heads_fill_width: bool = False

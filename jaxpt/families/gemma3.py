@@ -43,9 +43,10 @@ FAMILY = Family(
             "sliding_window_pattern": 6,
             "rope_local_base_freq": 1e4,
         },
+        local_rope=True,
         fixed={"attn_logit_softcapping": None, "use_bidirectional_attention": False},
         rope_theta=1e6,
         heads_divide_width=True,
     ),
-    gguf=Gguf("gemma3", windows=True),
+    gguf=Gguf("gemma3", windows=True, shared_attention_factor=True),
 )

@@ -26,5 +26,5 @@ FAMILY = Family(
         settings=llama.settings(rms_norm_eps=1e-5),
         biases=llama.ATTENTION_BIASES,
     ),
-    gguf=Gguf("olmo2", heads_fill_width=True),
+    gguf=Gguf("olmo2", needs_head=True, heads_fill_width=True),
 )

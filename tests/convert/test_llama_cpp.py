@@ -7,6 +7,8 @@ import pytest
 
 import jaxpt
 from jaxpt.convert.export import export
+from jaxpt.families import FAMILIES
+from jaxpt.infer.model import Model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
@@ -33,6 +35,15 @@ def test_llama_cpp_gives_our_logits_in_every_precision(tmp_path, variant, tied):
     for dtype, tolerance in TOLERANCES.items():
         export(model, "gguf", locate(path := tmp_path / f"{dtype}.gguf"), dtype)
         assert_logits_agree(llama_cpp_logits(path, PROMPT), expected, tolerance)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].gguf])
+def test_llama_cpp_runs_each_family_with_the_tying_that_its_preset_does_not_have(tmp_path, family):
+    tied = not FAMILIES[family].preset.get("tie_embeddings", True)
+    model = random_model(family=family, layers=4, tie_embeddings=tied)
+    export(model, "gguf", locate(path := tmp_path / "model.gguf"), "f32")
+
+    assert_logits_agree(llama_cpp_logits(path, PROMPT), Model.of(model).logits(PROMPT)[-1], 1e-3)
 
 
 def assert_llama_cpp_gives_our_ids(tmp_path, tokenizer):
