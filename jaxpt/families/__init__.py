@@ -13,6 +13,7 @@ _NAMES = [
     "qwen3_moe",
     "smollm3",
     "olmo2",
+    "olmo3",
     "gemma3",
     "gpt2",
     "bert",

@@ -40,6 +40,10 @@ LINEAR = {"rope_type": "linear", "factor": 4.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6}
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 GEMMA = {"sliding_window": 6, "head_dim": 32, "query_pre_attn_scalar": 20}
+OLMO3 = {"sliding_window": 6, "num_hidden_layers": 8}
+# OLMo 3's, but for its original context of 8,192.
+PUBLISHED_YARN = YARN | {"factor": 8.0, "attention_factor": 1.2079441541679836}
+PUBLISHED_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0}
 
 # A family's own case is named after it. Twelve experts sort wrongly as text, and a width of 96 or
 # 48 lets a transposed one pass for right.
@@ -57,6 +61,14 @@ CASES = {
     "smollm3": {"num_hidden_layers": 8},
     "smollm3 every other": SLIDING | {"no_rope_layer_interval": 2, "mlp_bias": False},
     "olmo2": {},
+    "olmo3": OLMO3 | {"rope_scaling": PUBLISHED_YARN},
+    "olmo3 every other": OLMO3
+    | {
+        "layer_types": 4 * ["sliding_attention", "full_attention"],
+        "rope_scaling": YARN | {"attention_factor": 1.5},
+    },
+    "olmo3 all sliding": OLMO3 | {"num_hidden_layers": 2},
+    "olmo3 all full": {"layer_types": 2 * ["full_attention"], "rope_scaling": YARN},
     "gemma3": GEMMA | {"num_hidden_layers": 7, "rope_scaling": LINEAR},
     "gemma3 capped": GEMMA | {"sliding_window_pattern": 2, "final_logit_softcapping": 2.0},
     "llama with attention biases": {
@@ -66,7 +78,7 @@ CASES = {
     },
 }
 OWN = [name for name in CASES if name in FAMILIES]
-# llama.cpp applies a window only for Gemma. The others' files have it as their context.
+# llama.cpp applies a window only for Gemma and OLMo. The others' files have it as their context.
 WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window"]
 NO_GGUF = {
     "qwen3_moe fused": "llama.cpp always renormalises",

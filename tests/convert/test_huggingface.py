@@ -61,6 +61,7 @@ def test_a_model_comes_back_as_it_was_written(tmp_path, variant, tied):
         {"family": "qwen3_moe", "experts": {"mlp_width": 64}, "pattern": [{"experts": None}, {}]},
         {"family": "smollm3", "layers": 8},
         {"family": "olmo2"},
+        {"family": "olmo3", "layers": 8, "rope_scaling": {"type": "yarn", "factor": 8}},
         {"family": "gemma3", "layers": 7, "query_scalar": 20, "logit_cap": 30},
     ],
     ids=lambda keys: keys["family"],
@@ -86,6 +87,7 @@ def test_a_familys_own_settings_come_back_as_they_were_written(tmp_path, keys):
         ({"family": "mistral", "pattern": [{"window": 4}, {}]}, "the window of layer 1"),
         ({"family": "qwen2", "pattern": [{"window": 4}, {"window": 8}]}, "the window of layer 1"),
         ({"family": "qwen3", "pattern": [{}, {"rope_theta": None}]}, "the rope_theta of layer 1"),
+        ({"family": "olmo3", "pattern": [{"rope_theta": 9}, {"window": None}]}, "theta of layer 0"),
         ({"family": "qwen2", "bias": False}, "model.bias is false, but qwen2 needs qkv"),
         ({"logit_cap": 30}, "model.logit_cap is 30, but llama needs null"),
     ],
@@ -110,6 +112,17 @@ def test_the_rotary_settings_are_read_in_either_versions_spelling(tmp_path, with
     config = read_model(str(tmp_path)).config
 
     assert (config.rope_theta, config.rope_scaling.factor) == (500_000, 32)
+
+
+@pytest.mark.parametrize("without", [[], ["layer_types"]])
+def test_olmo3_in_its_published_spelling_scales_only_its_full_layers(tmp_path, without):
+    written(tmp_path, family="olmo3", layers=8)
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+    change_settings(tmp_path, ["rope_parameters", *without], rope_scaling=yarn)
+    layers = read_model(str(tmp_path)).config.all_layer_specs
+
+    found = [(each.window, each.rope_theta, bool(each.rope_scaling)) for each in layers]
+    assert found == 2 * [*3 * [(4096, 500_000, False)], (None, 500_000, True)]
 
 
 def test_an_absent_setting_has_transformers_default_and_not_ours(tmp_path):

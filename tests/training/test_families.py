@@ -16,6 +16,7 @@ OPTIONS = {
     "qwen2": ["model.rope_scaling={type: yarn, factor: 2, original_max_positions: 16}"],
     "smollm3": ["model.layers=4"],
     "olmo2": [],
+    "olmo3": ["model.layers=4", "model.window=8", "model.rope_scaling={type: yarn, factor: 8}"],
     "gemma3": ["model.layers=6", "model.window=8"],
 }
 FIRST, *OTHERS = OPTIONS
