@@ -13,8 +13,8 @@ from upath import UPath
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.convert import gguf, hf_weights
-from jaxpt.convert.hf_config import config_obstacles
-from jaxpt.convert.hf_tokenizer import exported_config, tokenizer_obstacles
+from jaxpt.convert.hf_config import why_config_unsupported
+from jaxpt.convert.hf_tokenizer import exported_config, why_tokenizer_unsupported
 from jaxpt.convert.hf_weights import DTYPES, WEIGHTS_FILE, Pretrained
 from jaxpt.errors import RunError, UserError
 from jaxpt.families import FAMILIES
@@ -34,11 +34,11 @@ def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str
     """Why this model cannot be exported, for each format that its family has and it cannot."""
     for kind, name in config.plugins.items():  # An export might load, but as another model.
         return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
-    either = config_obstacles(config) + tokenizer_obstacles(tokenizer)
+    either = why_config_unsupported(config) + why_tokenizer_unsupported(tokenizer)
     found = {"hf": either}
     if not either and (other := exported_config(config, tokenizer)) is not config:
         why = f"transformers takes its tokenizer only with a {other.family}, not a {config.family}"
-        found["hf"] = [f"{why}, and {each}" for each in config_obstacles(other)]
+        found["hf"] = [f"{why}, and {each}" for each in why_config_unsupported(other)]
     if FAMILIES[config.family].gguf:
         found["gguf"] = either or gguf.obstacles(config, tokenizer)
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}

@@ -18,7 +18,7 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It runs a tokenizer.json as it is.
 _CLASS_TOKEN = "<|endoftext|>"  # What GPT-2's and Qwen's classes give a role that is not named.
 
 
-def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
+def why_tokenizer_unsupported(tokenizer: Tokenizer) -> list[str]:
     vocabulary = tokenizer.vocabulary
     if isinstance(vocabulary, SentencePieceVocabulary):
         if found := vocabulary.peculiarities():
@@ -45,15 +45,11 @@ def exported_config(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
 
 def is_own_tokenizer(tokenizer: Tokenizer, config: ModelConfig) -> bool:
     """Whether the tokenizer came with a model of this type and size, and is not just borrowed."""
-    keys = ["model_type", _their_key(config, "layers"), _their_key(config, "width")]
+    theirs = FAMILIES[config.family].huggingface.their_keys
+    keys = ["model_type", theirs["layers"], theirs["width"]]
     ours, source = write_config(config), tokenizer.source
     needs_code = "auto_map" in source.settings
     return not needs_code and all(source.config.get(key) == ours[key] for key in keys)
-
-
-def _their_key(config: ModelConfig, ours: str) -> str:
-    settings = FAMILIES[config.family].huggingface.settings
-    return next(theirs for theirs, (key, _) in settings.items() if key == ours)
 
 
 def write_tokenizer(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> Settings:
@@ -69,9 +65,8 @@ def write_tokenizer(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> Se
 
 def _give_back(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> Settings:
     """The model's own files, so that transformers does with the export what it did with them."""
-    source = tokenizer.source
-    context = source.config.get(_their_key(config, "max_positions"), config.max_positions)
-    if context != config.max_positions:
+    source, theirs = tokenizer.source, FAMILIES[config.family].huggingface.their_keys
+    if source.config.get(theirs["max_positions"], config.max_positions) != config.max_positions:
         source = source.edited(SETTINGS, model_max_length=config.max_positions)
     if _class_would_split_otherwise(tokenizer):
         roles = {f"{role}_token": _CLASS_TOKEN for role in ("bos", "eos", "unk")}

@@ -45,7 +45,7 @@ class HuggingFace:
     ignored: dict[str, str] = field(default_factory=dict)
     """Patterns of the tensors that no logit depends on, and what they are."""
     spare: dict[str, str] = field(default_factory=dict)
-    """Trained modules that no logit depends on, and what they are. A direct export keeps them."""
+    """Trained modules that no logit depends on, and what they are. An export keeps them."""
     aliases: dict[str, str] = field(default_factory=dict)
     """A second name under which a tensor is stored."""
     attention_dropout: str = "attention_dropout"
@@ -54,6 +54,11 @@ class HuggingFace:
     heads_divide_width: bool = False
     """Whether transformers insists on that, whatever the head size."""
     forced_tokenizer: ForcedTokenizer | None = None
+
+    @property
+    def their_keys(self) -> dict[str, str]:
+        """Their key in `config.json` for each of ours."""
+        return {ours: theirs for theirs, (ours, _) in self.settings.items()}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpt.convert.export import export
-from jaxpt.convert.hf_config import config_obstacles
+from jaxpt.convert.hf_config import why_config_unsupported
 from jaxpt.convert.hf_weights import read_model, write_model
 from jaxpt.errors import UserError
 from jaxpt.model.network import Network
@@ -69,7 +69,7 @@ def test_a_model_comes_back_as_it_was_written(tmp_path, variant, tied):
 def test_a_familys_own_settings_come_back_as_they_were_written(tmp_path, keys):
     model = written(tmp_path, tokenizer=folders.like_qwens(tmp_path / "qwen"), **keys)
 
-    assert config_obstacles(model.config) == []
+    assert why_config_unsupported(model.config) == []
     assert read_model(str(tmp_path)).config == model.config
     assert_same_weights(tmp_path, model)
 
@@ -92,8 +92,8 @@ def test_a_familys_own_settings_come_back_as_they_were_written(tmp_path, keys):
         ({"logit_cap": 30}, "model.logit_cap is 30, but llama needs null"),
     ],
 )
-def test_what_the_family_cannot_say_in_its_config_is_an_obstacle(keys, message):
-    assert message in " ".join(config_obstacles(random_model(**keys).config))
+def test_what_the_family_cannot_say_in_its_config_is_named(keys, message):
+    assert message in " ".join(why_config_unsupported(random_model(**keys).config))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", ml_dtypes.bfloat16), ("f16", np.float16)])
@@ -125,6 +125,14 @@ def test_olmo3_in_its_published_spelling_scales_only_its_full_layers(tmp_path, w
     assert found == 2 * [*3 * [(4096, 500_000, False)], (None, 500_000, True)]
 
 
+def test_an_original_context_beside_the_scaling_counts_as_it_does_in_transformers(tmp_path):
+    written(tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4}
+    change_settings(tmp_path, rope_parameters=yarn, original_max_position_embeddings=32)
+
+    assert read_model(str(tmp_path)).config.rope_scaling.original_max_positions == 32
+
+
 def test_an_absent_setting_has_transformers_default_and_not_ours(tmp_path):
     written(tmp_path)
     change_settings(tmp_path, ["tie_word_embeddings", "rms_norm_eps"])
@@ -138,10 +146,10 @@ def test_an_absent_setting_has_transformers_default_and_not_ours(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "deepseek_v3", "kv_lora_rank": 8}, "latent attention. Only llama"),
-        ("llama", {"model_type": "gemma2", "attn_logit_softcapping": 50}, "cap on attention"),
+        ("llama", {"model_type": "deepseek_v3"}, "model_type is deepseek_v3. Only llama"),
+        ("llama", {"is_causal": False}, "is_causal is False"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ("llama", {"sliding_window": 4096}, "sliding_window is 4096"),
-        ("llama", {"model_type": "distilbert"}, "no table of weight names"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "lacks factor"),
         ("qwen2", {"rope_parameters": {"type": "yarn", "factor": 4, "mscale": 2}}, "has mscale"),
