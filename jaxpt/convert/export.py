@@ -40,7 +40,7 @@ def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str
         why = f"transformers takes its tokenizer only with a {other.family}, not a {config.family}"
         found["hf"] = [f"{why}, and {each}" for each in why_config_unsupported(other)]
     if FAMILIES[config.family].gguf:
-        found["gguf"] = either or gguf.obstacles(config, tokenizer)
+        found["gguf"] = either or gguf.why_unsupported(config, tokenizer)
     return {format: "; ".join(reasons) for format, reasons in found.items() if reasons}
 
 
@@ -48,8 +48,8 @@ def export(model: Pretrained, format: str, out: UPath, dtype: str) -> None:
     """Write a Hugging Face folder ("hf") or a GGUF file ("gguf")."""
     if format == "gguf" and not FAMILIES[family := model.config.family].gguf:
         raise UserError(f"{model.name}: GGUF is not written for {family}. Use --format hf.")
-    if obstacle := export_obstacles(model.config, model.tokenizer).get(format):
-        raise UserError(f"{model.name}: cannot be exported as {format}: {obstacle}.")
+    if reason := export_obstacles(model.config, model.tokenizer).get(format):
+        raise UserError(f"{model.name}: cannot be exported as {format}: {reason}.")
     if format == "hf" and dtype not in DTYPES:
         raise UserError(f"--dtype {dtype} is for GGUF. For hf, use one of {', '.join(DTYPES)}.")
     log.info("Converting %s to %s.", model.name, format)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, product
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -24,59 +25,151 @@ from jaxpt.tokenizer.gguf import PRE_TOKENIZERS, pre_tokenizer_of
 from jaxpt.tokenizer.json import BYTE_PIECE, JsonVocabulary
 from jaxpt.tokenizer.sentencepiece import SPACE, Kind, SentencePieceVocabulary, first_difference
 
-# MERGED convert.llama_cpp_settings
-# A model's settings in a GGUF file, and those that llama.cpp would not honour.
+_GGUF = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
+_ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+# The keys of generation_config.json that llama.cpp takes its defaults from.
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
-GGUF = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
 
-
-def config_obstacles(config: ModelConfig) -> Iterator[str]:
+def why_unsupported(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
     """What llama.cpp cannot do with a model that transformers can run."""
-    name, specs = config.family, config.all_layer_specs
-    family, preset = GGUF[name], FAMILIES[name].preset
-    if config.activation != (activation := preset.get("activation", "silu")):
-        yield f"model.activation is {config.activation}, but llama.cpp uses {activation}"
-    if config.bias != preset.get("bias", False) and not family.biases:
-        yield f"llama.cpp does not apply model.bias to {name}"
-    if family.heads_fill_width and config.heads * config.head_size != config.width:
-        yield f"llama.cpp needs a model.head_size of width / heads for {name}"
-    if config.experts and not config.experts.renormalize:
-        yield "model.experts.renormalize is false, but llama.cpp always renormalises"
-    if config.experts and not all(spec.experts for spec in specs):
-        yield "model.pattern has dense layers among the experts, which llama.cpp does not read"
-    every, period = family.no_rope_every, _period(config)
-    if every and any(bool(s.rope_theta) == is_nth(n, every) for n, s in enumerate(specs)):
-        yield f"model.pattern differs from llama.cpp's, where one layer in {every} has no rotation"
-    if family.windows and any(bool(s.window) == is_nth(n, period) for n, s in enumerate(specs)):
-        yield "model.pattern must have its layers with no window at even intervals for llama.cpp"
-    if scaling := usual_layer(config).rope_scaling:
-        yield from _scaling_obstacles(config, scaling)
+    return [*_why_config_unsupported(config), *_why_tokenizer_unsupported(tokenizer)]
 
 
-def _scaling_obstacles(config: ModelConfig, scaling: RopeScaling) -> Iterator[str]:
-    family = GGUF[config.family]
-    if scaling.type == "llama3" and not family.rope_scaling:
-        yield f"llama.cpp does not apply model.rope_scaling of type llama3 to {config.family}"
-    for key in ("beta_slow", "beta_fast") if scaling.type == "yarn" else ():
-        if getattr(scaling, key) != (fixed := SCALING_KEYS["yarn"][key]):
-            yield f"llama.cpp takes model.rope_scaling.{key} to be {fixed:g}"
-    if scaling.type == "yarn" and scaling.factor < 1:
-        yield "llama.cpp needs a model.rope_scaling.factor of at least 1 for yarn"
-    if scaling.attention_factor and family.shared_attention_factor:
-        yield "llama.cpp would apply model.rope_scaling.attention_factor to unscaled layers too"
+def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
+    """Write a model that llama.cpp supports, holding one weight at a time."""
+    if model.config.tie_embeddings and _GGUF[model.config.family].needs_head:
+        model = _untied(model)
+    config, stacks, slowed = model.config, _stacks(model, dtype), _slowed_rates(model.config)
+    if halves := sum(len(each.names) for each in stacks if each.precision == "f16" != dtype):
+        log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
+    with closing(gguf.GGUFWriter(path, _GGUF[config.family].architecture)) as writer:
+        writer.add_uint32(MARK, 0)  # Filled in last.
+        writer.add_name(Path(model.name).name)
+        file_type = "ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"
+        writer.add_file_type(gguf.LlamaFileType[file_type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_vocab_size(model.tokenizer.vocab_size)
+        _add_settings(writer, config)
+        _add_tokenizer(writer, model.tokenizer, config)
+        if is_own_tokenizer(model.tokenizer, config):
+            _add_generation(writer, model.tokenizer)
+        for stack in stacks:
+            kind = gguf.GGMLQuantizationType[stack.precision.upper()]
+            shape = gguf.quant_shape_to_byte_shape(stack.shape, kind)
+            for name in stack.names:
+                writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        for array in slowed:
+            writer.add_tensor_info("rope_freqs.weight", array.shape, array.dtype, array.nbytes)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    _append(path, chain(*(_arrays(stack, model) for stack in stacks), slowed))
 
 
-def usual_layer(config: ModelConfig) -> LayerSpec:
-    """The layer whose rotary settings are the file's."""
-    return min(config.layer_specs, key=lambda spec: (not spec.rope_theta, bool(spec.window)))
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. llama-quantize keeps the mark, so it holds the file's size."""
+    with path.open("rb") as file:
+        head = file.read(256)
+    if not head.startswith(b"GGUF") or MARK.encode() not in head:
+        return False
+    # An older export has 1 there.
+    return int.from_bytes(head[_mark_at(head) :][:4], "little") in (1, path.stat().st_size % 2**32)
 
 
-def _period(config: ModelConfig) -> int:
-    """Up to and with the first layer that has no window."""
-    return [*(spec.window for spec in config.all_layer_specs), None].index(None) + 1
+def _mark_at(head: bytes) -> int:
+    return head.index(MARK.encode()) + len(MARK) + 4  # After the key comes the value's type.
 
 
-def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
+    """The tensors, after the header. The library's way of writing them hides why a write failed."""
+    with path.open("r+b") as file:
+        mark = _mark_at(file.read(256))
+        file.seek(0, os.SEEK_END)
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        for array in arrays:
+            file.write(array.data)
+            file.write(bytes(-array.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+        size = file.tell()
+        file.seek(mark)
+        file.write((size % 2**32).to_bytes(4, "little"))
+
+
+def _untied(model: Pretrained) -> Pretrained:
+    def weight(name: str) -> np.ndarray:
+        return model.weight("embed.weight" if name == "head.weight" else name)
+
+    config = model.config.model_copy(update={"tie_embeddings": False})
+    return replace(model, config=config, weight=weight)
+
+
+class _Stack(NamedTuple):
+    """One of transformers' tensors in every layer, as llama.cpp stores it."""
+
+    tensor: Tensor
+    names: list[str]
+    shape: tuple[int, ...]
+    precision: str
+
+
+def _stacks(model: Pretrained, dtype: str) -> list[_Stack]:
+    config, stacks = model.config, []
+    architecture = _ARCHITECTURES[_GGUF[config.family].architecture]
+    table = gguf.get_tensor_name_map(architecture, config.layers)
+    for tensor in tensors_of(Network(config, model.tokenizer.vocab_size), conv1d=False):
+        # A layer's experts are one tensor.
+        merged = list(dict.fromkeys(re.sub(r"(?<=experts)\.\d+", "", n) for n in tensor.names))
+        experts = () if merged == tensor.names else (len(tensor.names) // len(merged),)
+        modules = (name.rpartition(".") for name in merged)
+        names = [f"{table[module]}.{suffix}" for module, _, suffix in modules]
+        stacks.append(_Stack(tensor, names, (*experts, *tensor.shape), _precision(tensor, dtype)))
+    return stacks
+
+
+def _precision(tensor: Tensor, dtype: str) -> str:
+    """llama.cpp needs whatever is added or scaled by, and the router, in f32."""
+    if len(tensor.shape) == 1 or tensor.parts[0].endswith(("position.weight", "router.weight")):
+        return "f32"
+    return "f16" if dtype == "q8_0" and tensor.shape[-1] % 32 else dtype
+
+
+def _arrays(stack: _Stack, model: Pretrained) -> Iterator[np.ndarray]:
+    arrays = (array for _, array in stack.tensor.arrays(model))
+    for name in stack.names:
+        own = list(islice(arrays, len(stack.tensor.names) // len(stack.names)))
+        array = _as_applied(name, np.stack(own) if own[1:] else own[0], model.config)
+        if stack.precision == "q8_0":
+            yield gguf.quantize(cast(name, array, "f32"), gguf.GGMLQuantizationType.Q8_0)
+        else:
+            yield cast(name, array, stack.precision).view(np.uint8)
+    arrays.close()  # It holds the whole stack.
+
+
+def _as_applied(name: str, array: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """A weight, changed to give our result under llama.cpp's own conventions."""
+    if _GGUF[config.family].interleaved_rope and (".attn_q." in name or ".attn_k." in name):
+        halves = array.reshape(-1, 2, config.head_size // 2, *array.shape[1:])
+        array = halves.swapaxes(1, 2).reshape(array.shape)
+    if config.norm == "rms_plus_one" and "norm." in name:
+        array = array + 1
+    if ".attn_q_norm." in name:  # llama.cpp reads no query scale, so this norm carries it.
+        # It takes any gemma3 of 62 layers for the published one, whose scale is another.
+        is_27b = (_GGUF[config.family].architecture, config.layers) == ("gemma3", 62)
+        theirs = config.width // config.heads if is_27b else config.head_size
+        array = array * (theirs / (config.query_scalar or config.head_size)) ** 0.5
+    return array
+
+
+def _slowed_rates(config: ModelConfig) -> list[np.ndarray]:
+    """What divides each rotary rate, for the scaling that llama.cpp takes as a tensor."""
+    usual = _usual_layer(config)
+    theta, scaling = usual.rope_theta, usual.rope_scaling
+    if not (theta and scaling and scaling.type == "llama3"):
+        return []
+    return [(1 / rotary_scales(theta, config.head_size, scaling)).astype(np.float32)]
+
+
+def _add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     writer.add_block_count(config.layers)
     writer.add_embedding_length(config.width)
     writer.add_feed_forward_length(config.expert_width or config.mlp_width)
@@ -95,7 +188,7 @@ def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         writer.add_expert_used_count(config.experts.active)
         writer.add_expert_feed_forward_length(config.expert_width)
     _add_context(writer, config)
-    if (usual := usual_layer(config)).rope_theta:
+    if (usual := _usual_layer(config)).rope_theta:
         writer.add_rope_freq_base(usual.rope_theta)
         writer.add_rope_dimension_count(config.head_size)
     if usual.rope_scaling and usual.rope_scaling.type != "llama3":  # That one is a tensor.
@@ -105,7 +198,7 @@ def add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
 def _add_context(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     context = config.max_positions or 0
     local = next((spec for spec in config.layer_specs if spec.window), None)
-    if local and local.window and GGUF[config.family].windows:
+    if local and local.window and _GGUF[config.family].windows:
         writer.add_sliding_window(local.window)
         writer.add_sliding_window_pattern(_period(config))
         writer.add_rope_freq_base_swa(local.rope_theta or 0)
@@ -131,11 +224,120 @@ def _add_scaling(writer: gguf.GGUFWriter, scaling: RopeScaling) -> None:
         writer.add_rope_scaling_attn_factors(scaling.attention_factor / usual)
 
 
-# MERGED convert.llama_cpp_tokenizer
-# A tokenizer as the GGUF fields from which llama.cpp gives our ids.
+def _usual_layer(config: ModelConfig) -> LayerSpec:
+    """The layer whose rotary settings are the file's."""
+    return min(config.layer_specs, key=lambda spec: (not spec.rope_theta, bool(spec.window)))
 
-# The keys of generation_config.json that llama.cpp takes its defaults from.
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+def _period(config: ModelConfig) -> int:
+    """Up to and with the first layer that has no window."""
+    return [*(spec.window for spec in config.all_layer_specs), None].index(None) + 1
+
+
+def _why_config_unsupported(config: ModelConfig) -> Iterator[str]:
+    name, specs = config.family, config.all_layer_specs
+    family, preset = _GGUF[name], FAMILIES[name].preset
+    if config.activation != (activation := preset.get("activation", "silu")):
+        yield f"model.activation is {config.activation}, but llama.cpp uses {activation}"
+    if config.bias != preset.get("bias", False) and not family.biases:
+        yield f"llama.cpp does not apply model.bias to {name}"
+    if family.heads_fill_width and config.heads * config.head_size != config.width:
+        yield f"llama.cpp needs a model.head_size of width / heads for {name}"
+    if config.experts and not config.experts.renormalize:
+        yield "model.experts.renormalize is false, but llama.cpp always renormalises"
+    if config.experts and not all(spec.experts for spec in specs):
+        yield "model.pattern has dense layers among the experts, which llama.cpp does not read"
+    every, period = family.no_rope_every, _period(config)
+    if every and any(bool(s.rope_theta) == is_nth(n, every) for n, s in enumerate(specs)):
+        yield f"model.pattern differs from llama.cpp's, where one layer in {every} has no rotation"
+    if family.windows and any(bool(s.window) == is_nth(n, period) for n, s in enumerate(specs)):
+        yield "model.pattern must have its layers with no window at even intervals for llama.cpp"
+    if scaling := _usual_layer(config).rope_scaling:
+        yield from _why_scaling_unsupported(config, scaling)
+
+
+def _why_scaling_unsupported(config: ModelConfig, scaling: RopeScaling) -> Iterator[str]:
+    family = _GGUF[config.family]
+    if scaling.type == "llama3" and not family.rope_scaling:
+        yield f"llama.cpp does not apply model.rope_scaling of type llama3 to {config.family}"
+    for key in ("beta_slow", "beta_fast") if scaling.type == "yarn" else ():
+        if getattr(scaling, key) != (fixed := SCALING_KEYS["yarn"][key]):
+            yield f"llama.cpp takes model.rope_scaling.{key} to be {fixed:g}"
+    if scaling.type == "yarn" and scaling.factor < 1:
+        yield "llama.cpp needs a model.rope_scaling.factor of at least 1 for yarn"
+    if scaling.attention_factor and family.shared_attention_factor:
+        yield "llama.cpp would apply model.rope_scaling.attention_factor to unscaled layers too"
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelConfig) -> None:
+    roles = token_roles(tokenizer, config)
+    pieces, kinds = _pieces_and_kinds(tokenizer)
+    if scored := _scored(tokenizer):
+        pieces, kinds, roles["unk"] = scored.pieces, scored.kinds, tokenizer.vocabulary.unknown
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores(scored.scores)
+        writer.add_add_space_prefix(scored.adds_space)
+    elif isinstance(vocabulary := tokenizer.vocabulary, JsonVocabulary):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(pre_tokenizer_of(vocabulary) or "")
+        writer.add_token_merges([" ".join(merge) for merge in vocabulary.merges])
+    writer.add_token_list(pieces)
+    writer.add_token_types(kinds)
+    for role in ("bos", "eos", "pad", "unk", "sep", "mask"):
+        if (token := roles.get(role)) is not None:
+            getattr(writer, f"add_{role}_token_id")(token)
+    writer.add_add_bos_token(tokenizer.begin is not None)
+    writer.add_add_eos_token(False)
+    if template := tokenizer.source.settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def _add_generation(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+    """Where the model stops, beyond its end token, and how it is sampled by default."""
+    source = tokenizer.source
+    stops = [t for t in source.stop_ids if t != tokenizer.end and 0 <= t < tokenizer.vocab_size]
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+        add(token)
+    if stops[2:]:
+        log.warning("GGUF holds three stop tokens, so these are left out: %s.", stops[2:])
+    sampling = _SAMPLING if source.generation.get("do_sample") else {}
+    for theirs, key in (sampling | {"repetition_penalty": "penalty_repeat"}).items():
+        if isinstance(value := source.generation.get(theirs), int | float):
+            getattr(writer, f"add_sampling_{key}")(value)
+
+
+def _why_tokenizer_unsupported(tokenizer: Tokenizer) -> Iterator[str]:
+    vocabulary = tokenizer.vocabulary
+    if isinstance(vocabulary, JsonVocabulary):
+        for token, rule in product(vocabulary.added.values(), ("lstrip", "rstrip", "single_word")):
+            if token.get(rule) and not token["special"]:
+                yield f"llama.cpp does not apply {rule} to the token {token['content']!r:.80}"
+                return
+        if pre_tokenizer_of(vocabulary):
+            return
+    if not (scored := _scored(tokenizer)):
+        yield (
+            "llama.cpp cannot reproduce its tokenizer.json, which is neither a BPE with byte "
+            f"fallback nor a byte-level one that splits text as {', '.join(PRE_TOKENIZERS)} do"
+        )
+    elif text := first_difference(vocabulary, scored.encode_batch):
+        yield f"llama.cpp would give other ids than its tokenizer, as for {text!r:.80}"
+
+
+def _pieces_and_kinds(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
+    pieces = [piece or f"[PAD{token}]" for token, piece in enumerate(tokenizer.vocabulary.pieces)]
+    return pieces, [_kind(tokenizer, token) for token in range(len(pieces))]
+
+
+def _kind(tokenizer: Tokenizer, token: int) -> int:
+    """GGUF numbers the kinds of token as sentencepiece does."""
+    vocabulary = tokenizer.vocabulary
+    if token in vocabulary.special_ids:
+        return Kind.CONTROL
+    if token in vocabulary.added:
+        return Kind.USER_DEFINED
+    return Kind.NORMAL if vocabulary.pieces[token] else Kind.UNUSED
 
 
 @dataclass(frozen=True)
@@ -193,239 +395,3 @@ def _scored(tokenizer: Tokenizer) -> _Scored | None:
             pieces[token], kinds[token] = piece.replace(" ", SPACE), Kind.NORMAL
     adds_space = pieces[tokenizer.encode("a")[0]].startswith(SPACE)
     return _Scored(pieces, scores, kinds, adds_space)
-
-
-def tokenizer_obstacles(tokenizer: Tokenizer) -> list[str]:
-    vocabulary = tokenizer.vocabulary
-    if isinstance(vocabulary, JsonVocabulary):
-        for token in vocabulary.added.values():
-            rules = [key for key in ("lstrip", "rstrip", "single_word") if token.get(key)]
-            if rules and not token["special"]:
-                return [
-                    f"llama.cpp does not apply {rules[0]} to the token {token['content']!r:.80}"
-                ]
-        if pre_tokenizer_of(vocabulary):
-            return []
-    if not (scored := _scored(tokenizer)):
-        return [
-            "llama.cpp cannot reproduce its tokenizer.json, which is neither a BPE with byte "
-            f"fallback nor a byte-level one that splits text as {', '.join(PRE_TOKENIZERS)} do"
-        ]
-    text = first_difference(vocabulary, scored.encode_batch)
-    return (
-        [f"llama.cpp would give other ids than its tokenizer, as for {text!r:.80}"] if text else []
-    )
-
-
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: ModelConfig) -> None:
-    roles = token_roles(tokenizer, config)
-    pieces, kinds = _pieces_and_kinds(tokenizer)
-    if scored := _scored(tokenizer):
-        pieces, kinds, roles["unk"] = scored.pieces, scored.kinds, tokenizer.vocabulary.unknown
-        writer.add_tokenizer_model("llama")
-        writer.add_tokenizer_pre("default")
-        writer.add_token_scores(scored.scores)
-        writer.add_add_space_prefix(scored.adds_space)
-    elif isinstance(vocabulary := tokenizer.vocabulary, JsonVocabulary):
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(pre_tokenizer_of(vocabulary) or "")
-        writer.add_token_merges([" ".join(merge) for merge in vocabulary.merges])
-    writer.add_token_list(pieces)
-    writer.add_token_types(kinds)
-    for role in ("bos", "eos", "pad", "unk", "sep", "mask"):
-        if (token := roles.get(role)) is not None:
-            getattr(writer, f"add_{role}_token_id")(token)
-    writer.add_add_bos_token(tokenizer.begin is not None)
-    writer.add_add_eos_token(False)
-    if template := tokenizer.source.settings.get("chat_template"):
-        writer.add_chat_template(template)
-
-
-def add_generation(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
-    """Where the model stops, beyond its end token, and how it is sampled by default."""
-    source = tokenizer.source
-    stops = [t for t in source.stop_ids if t != tokenizer.end and 0 <= t < tokenizer.vocab_size]
-    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
-        add(token)
-    if stops[2:]:
-        log.warning("GGUF holds three stop tokens, so these are left out: %s.", stops[2:])
-    sampling = _SAMPLING if source.generation.get("do_sample") else {}
-    for theirs, key in (sampling | {"repetition_penalty": "penalty_repeat"}).items():
-        if isinstance(value := source.generation.get(theirs), int | float):
-            getattr(writer, f"add_sampling_{key}")(value)
-
-
-def _pieces_and_kinds(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
-    pieces = [piece or f"[PAD{token}]" for token, piece in enumerate(tokenizer.vocabulary.pieces)]
-    return pieces, [_kind(tokenizer, token) for token in range(len(pieces))]
-
-
-def _kind(tokenizer: Tokenizer, token: int) -> int:
-    """GGUF numbers the kinds of token as sentencepiece does."""
-    vocabulary = tokenizer.vocabulary
-    if token in vocabulary.special_ids:
-        return Kind.CONTROL
-    if token in vocabulary.added:
-        return Kind.USER_DEFINED
-    return Kind.NORMAL if vocabulary.pieces[token] else Kind.UNUSED
-
-
-# MERGED convert.llama_cpp
-
-# llama.cpp's name for each of our modules.
-_NAMES = {
-    "embed": "token_embd",
-    "position": "position_embd",
-    "final_norm": "output_norm",
-    "head": "output",
-    "blocks.attention_norm": "attn_norm",
-    "blocks.attention.query": "attn_q",
-    "blocks.attention.key": "attn_k",
-    "blocks.attention.value": "attn_v",
-    "blocks.attention.query_norm": "attn_q_norm",
-    "blocks.attention.key_norm": "attn_k_norm",
-    "blocks.attention.output": "attn_output",
-    "blocks.attention_output_norm": "post_attention_norm",
-    "blocks.mlp_norm": "ffn_norm",
-    "blocks.mlp.gate": "ffn_gate",
-    "blocks.mlp.up": "ffn_up",
-    "blocks.mlp.down": "ffn_down",
-    "blocks.mlp_output_norm": "post_ffw_norm",
-    "blocks.experts.router": "ffn_gate_inp",
-    "blocks.experts.routed.gate": "ffn_gate_exps",
-    "blocks.experts.routed.up": "ffn_up_exps",
-    "blocks.experts.routed.down": "ffn_down_exps",
-}
-
-
-def obstacles(config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
-    """What llama.cpp cannot do with a model that transformers can run."""
-    return [*config_obstacles(config), *tokenizer_obstacles(tokenizer)]
-
-
-def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
-    """Write a model that has no obstacles, holding one weight at a time."""
-    if model.config.tie_embeddings and GGUF[model.config.family].needs_head:
-        model = _untied(model)
-    config, slowed = model.config, _slowed_rates(model.config)
-    tensors = list(tensors_of(Network(config, model.tokenizer.vocab_size), conv1d=False))
-    halves = sum(len(_names(t, config)) for t in tensors if _precision(t, dtype) == "f16" != dtype)
-    if halves:
-        log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
-    with closing(gguf.GGUFWriter(path, GGUF[config.family].architecture)) as writer:
-        writer.add_uint32(MARK, 0)  # Filled in last.
-        _add_description(writer, model, dtype)
-        add_settings(writer, config)
-        add_tokenizer(writer, model.tokenizer, config)
-        if is_own_tokenizer(model.tokenizer, config):
-            add_generation(writer, model.tokenizer)
-        for tensor in tensors:
-            kind = gguf.GGMLQuantizationType[_precision(tensor, dtype).upper()]
-            shape = gguf.quant_shape_to_byte_shape(_shape(tensor, config), kind)
-            for name in _names(tensor, config):
-                writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
-        for array in slowed:
-            writer.add_tensor_info("rope_freqs.weight", array.shape, array.dtype, array.nbytes)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    _append(path, chain(*(_arrays(tensor, model, dtype) for tensor in tensors), slowed))
-
-
-def _untied(model: Pretrained) -> Pretrained:
-    def weight(name: str) -> np.ndarray:
-        return model.weight("embed.weight" if name == "head.weight" else name)
-
-    config = model.config.model_copy(update={"tie_embeddings": False})
-    return replace(model, config=config, weight=weight)
-
-
-def _names(tensor: Tensor, config: ModelConfig) -> list[str]:
-    module, _, kind = tensor.parts[0].replace(".scale", ".weight").rpartition(".")
-    name = f"{'attn_qkv' if len(tensor.parts) > 1 else _NAMES[module]}.{kind}"
-    return [f"blk.{n}.{name}" for n in range(config.layers)] if "blocks." in module else [name]
-
-
-def _shape(tensor: Tensor, config: ModelConfig) -> tuple[int, ...]:
-    """A layer's experts are one tensor."""
-    is_routed = config.experts and ".routed." in tensor.parts[0]
-    return (len(tensor.names) // config.layers, *tensor.shape) if is_routed else tensor.shape
-
-
-def _arrays(tensor: Tensor, model: Pretrained, dtype: str) -> Iterator[np.ndarray]:
-    config, names = model.config, _names(tensor, model.config)
-    arrays = (array for _, array in tensor.arrays(model))
-    for name in names:
-        own = list(islice(arrays, len(tensor.names) // len(names)))
-        array = _as_applied(name, np.stack(own) if own[1:] else own[0], config)
-        if (precision := _precision(tensor, dtype)) == "q8_0":
-            yield gguf.quantize(cast(name, array, "f32"), gguf.GGMLQuantizationType.Q8_0)
-        else:
-            yield cast(name, array, precision).view(np.uint8)
-    arrays.close()  # It holds the whole stack.
-
-
-def _slowed_rates(config: ModelConfig) -> list[np.ndarray]:
-    """What divides each rotary rate, for the scaling that llama.cpp takes as a tensor."""
-    _, theta, scaling, _ = usual_layer(config)
-    if not (theta and scaling and scaling.type == "llama3"):
-        return []
-    return [(1 / rotary_scales(theta, config.head_size, scaling)).astype(np.float32)]
-
-
-def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:
-    """The tensors, after the header. The library's way of writing them hides why a write failed."""
-    with path.open("r+b") as file:
-        mark = _mark_at(file.read(256))
-        file.seek(0, os.SEEK_END)
-        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-        for array in arrays:
-            file.write(array.data)
-            file.write(bytes(-array.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
-        size = file.tell()
-        file.seek(mark)
-        file.write((size % 2**32).to_bytes(4, "little"))
-
-
-def is_export(path: UPath) -> bool:
-    """Whether jaxpt wrote this file. llama-quantize keeps the mark, so it holds the file's size."""
-    with path.open("rb") as file:
-        head = file.read(256)
-    if not head.startswith(b"GGUF") or MARK.encode() not in head:
-        return False
-    # An older export has 1 there.
-    return int.from_bytes(head[_mark_at(head) :][:4], "little") in (1, path.stat().st_size % 2**32)
-
-
-def _mark_at(head: bytes) -> int:
-    return head.index(MARK.encode()) + len(MARK) + 4  # After the key comes the value's type.
-
-
-def _precision(tensor: Tensor, dtype: str) -> str:
-    """llama.cpp needs whatever is added or scaled by, and the router, in f32."""
-    if len(tensor.shape) == 1 or tensor.parts[0].endswith(("position.weight", "router.weight")):
-        return "f32"
-    return "f16" if dtype == "q8_0" and tensor.shape[-1] % 32 else dtype
-
-
-def _as_applied(name: str, array: np.ndarray, config: ModelConfig) -> np.ndarray:
-    """A weight, changed to give our result under llama.cpp's own conventions."""
-    if GGUF[config.family].interleaved_rope and (".attn_q." in name or ".attn_k." in name):
-        halves = array.reshape(-1, 2, config.head_size // 2, *array.shape[1:])
-        array = halves.swapaxes(1, 2).reshape(array.shape)
-    if config.norm == "rms_plus_one" and "norm." in name:
-        array = array + 1
-    if ".attn_q_norm." in name:  # llama.cpp reads no query scale, so this norm carries it.
-        # It takes any gemma3 of 62 layers for the published one, whose scale is another.
-        is_27b = (GGUF[config.family].architecture, config.layers) == ("gemma3", 62)
-        theirs = config.width // config.heads if is_27b else config.head_size
-        array = array * (theirs / (config.query_scalar or config.head_size)) ** 0.5
-    return array
-
-
-def _add_description(writer: gguf.GGUFWriter, model: Pretrained, dtype: str) -> None:
-    writer.add_name(Path(model.name).name)
-    file_type = "ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"
-    writer.add_file_type(gguf.LlamaFileType[file_type])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(model.tokenizer.vocab_size)

@@ -144,7 +144,9 @@ def test_a_ggufs_context_ends_where_llama_cpp_would_attend_past_the_window(
     gguf_tensors(tmp_path, random_model(family=family, window=window))
     fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
 
-    assert fields[f"{fields['general.architecture'].contents()}.context_length"].contents() == context
+    assert (
+        fields[f"{fields['general.architecture'].contents()}.context_length"].contents() == context
+    )
 
 
 def test_q8_0_keeps_what_it_cannot_quantise_in_a_float_type(tmp_path, messages):
