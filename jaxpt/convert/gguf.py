@@ -27,6 +27,7 @@ from jaxpt.tokenizer.sentencepiece import SPACE, Kind, SentencePieceVocabulary, 
 
 _GGUF = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
 _ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+_CONTEXT_MULTIPLE = 256  # llama.cpp rounds a context up to this.
 # The keys of generation_config.json that llama.cpp takes its defaults from.
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
@@ -196,21 +197,18 @@ def _add_settings(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
 
 
 def _add_context(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    """A window that llama.cpp cannot slide ends the context: until then, it changes nothing."""
     context = config.max_positions or 0
     local = next((spec for spec in config.layer_specs if spec.window), None)
-    if local and local.window and _GGUF[config.family].windows:
-        writer.add_sliding_window(local.window)
+    window = local.window if local else None
+    # It crashes on a model in which every layer slides.
+    if local and window and _GGUF[config.family].windows and _period(config) <= config.layers:
+        writer.add_sliding_window(window)
         writer.add_sliding_window_pattern(_period(config))
         writer.add_rope_freq_base_swa(local.rope_theta or 0)
-    elif local and local.window and local.window < context:
-        # Up to the window's length every token sees all before it, as it does in llama.cpp.
-        context = local.window
-        log.info(
-            "llama.cpp has no sliding window for %s, so the file's context is the window: "
-            "%d tokens.",
-            config.family,
-            context,
-        )
+    elif window and window < context:
+        context = window // _CONTEXT_MULTIPLE * _CONTEXT_MULTIPLE or window
+        log.info("llama.cpp cannot slide this window, so the file's context is %d tokens.", context)
     writer.add_context_length(context)
 
 

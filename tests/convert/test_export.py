@@ -135,18 +135,22 @@ def test_gguf_pairs_a_llamas_rotary_dimensions_within_each_head(tmp_path, ours, 
 
 
 @pytest.mark.parametrize(
-    ("family", "window", "context"),
-    [("mistral", 100, 100), ("mistral", 200, 128), ("gemma3", 100, 128)],
+    ("keys", "context"),
+    [
+        ({"family": "mistral", "window": 4096}, 4096),
+        ({"family": "mistral", "window": 1000}, 768),
+        ({"family": "mistral", "window": 100}, 100),
+        ({"family": "mistral", "window": 32_768}, 32_768),
+        ({"family": "gemma3", "layers": 6}, 32_768),
+        ({"family": "gemma3", "layers": 5}, 1024),
+    ],
 )
-def test_a_ggufs_context_ends_where_llama_cpp_would_attend_past_the_window(
-    tmp_path, family, window, context
-):
-    gguf_tensors(tmp_path, random_model(family=family, window=window))
+def test_a_ggufs_context_ends_before_llama_cpp_would_attend_past_a_window(tmp_path, keys, context):
+    gguf_tensors(tmp_path, random_model(max_positions=32_768, **keys))
     fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+    architecture = fields["general.architecture"].contents()
 
-    assert (
-        fields[f"{fields['general.architecture'].contents()}.context_length"].contents() == context
-    )
+    assert fields[f"{architecture}.context_length"].contents() == context
 
 
 def test_q8_0_keeps_what_it_cannot_quantise_in_a_float_type(tmp_path, messages):

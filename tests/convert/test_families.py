@@ -78,8 +78,8 @@ CASES = {
     },
 }
 OWN = [name for name in CASES if name in FAMILIES]
-# llama.cpp applies a window only for Gemma and OLMo. The others' files have it as their context.
-WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window"]
+# llama.cpp cannot slide these windows, so each is its file's context.
+WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window", "olmo3 all sliding"]
 NO_GGUF = {
     "qwen3_moe fused": "llama.cpp always renormalises",
     "qwen3_moe partly dense": "dense layers among the experts",

@@ -14,7 +14,7 @@ from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
 from tests.commands import peer_python, public_data
 from tests.convert.models import VARIANTS, random_model
-from tests.convert.peers import assert_logits_agree, llama_cpp_ids, llama_cpp_logits
+from tests.convert.peers import assert_logits_agree, llama_cpp_ids, llama_cpp_logits, run_llama_cpp
 from tests.tokenizer.samples import llama_cpp_cases
 
 pytestmark = pytest.mark.peers
@@ -44,6 +44,19 @@ def test_llama_cpp_runs_each_family_with_the_tying_that_its_preset_does_not_have
     export(model, "gguf", locate(path := tmp_path / "model.gguf"), "f32")
 
     assert_logits_agree(llama_cpp_logits(path, PROMPT), Model.of(model).logits(PROMPT)[-1], 1e-3)
+
+
+def test_llama_cpp_computes_a_mistral_exactly_or_not_at_all(tmp_path):
+    model = random_model(family="mistral", window=300, max_positions=1024)
+    export(model, "gguf", locate(path := tmp_path / "model.gguf"), "f32")
+    words = (PROMPT.split() * 30)[:200]
+    texts = (" ".join(words[:n]) for n in range(len(words), 0, -1))
+    within = next(text for text in texts if len(model.tokenizer.encode(text)) < 250)
+
+    assert_logits_agree(llama_cpp_logits(path, within), Model.of(model).logits(within)[-1], 5e-4)
+    assert len(model.tokenizer.encode(" ".join(words))) in range(301, 1024)
+    with pytest.raises(AssertionError, match="prompt is too long"):
+        run_llama_cpp("llama-completion", path, "-p", " ".join(words), "-n", 1)
 
 
 def assert_llama_cpp_gives_our_ids(tmp_path, tokenizer):
