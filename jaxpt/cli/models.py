@@ -133,7 +133,7 @@ def evaluate(
     _refuse_idle_options(paths, specs, limit, options)
 
     from jaxpt.corpus.documents import read_texts
-    from jaxpt.evaluate.scoring import Score, check_window, score_files
+    from jaxpt.evaluate.scoring import Score, score_files
     from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 
     import_plugins(plugins)
@@ -143,7 +143,10 @@ def evaluate(
     if tasks and not causal:
         raise UserError(f"--task: {NEEDS_CAUSAL}")
     if seq_len is not None:
-        check_window(model, seq_len)
+        longest = model.network.longest_text
+        if not 4 <= seq_len <= longest:
+            raise UserError(f"--seq-len {seq_len}: this model takes from 4 to {longest} tokens.")
+        model.warn_if_past_context(seq_len)
     if model.step is not None:
         log.info("Scoring step %d of %s.", model.step, name)
     result: dict[str, Any] = {"step": model.step}

@@ -17,7 +17,7 @@ from jaxpt.corpus.files import Input, decompressed, open_stored, read_blocks
 from jaxpt.corpus.readers import encoding_fault
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
-from jaxpt.evaluate.scoring import BatchShape, Piece, scored, tight_order
+from jaxpt.evaluate.scoring import BatchShape, Piece, predict_pieces, tight_order
 from jaxpt.infer.model import Model, latest
 from jaxpt.runs.metrics import basis_of
 from jaxpt.system.console import log, without_secrets
@@ -63,8 +63,8 @@ def encode(requests: Sequence[Request], tokenizer: Tokenizer, window: int) -> En
             if at is None or len(groups[at][1]) + len(own) > window:
                 at = by_inputs[inputs.tobytes()] = len(groups)
                 groups.append((inputs, [], [], []))
-            _, places, targets, owners = groups[at]
-            places += range(len(ids) - len(own), len(ids))
+            _, positions, targets, owners = groups[at]
+            positions += range(len(ids) - len(own), len(ids))
             targets += own
             owners += [number] * len(own)
     pieces = [Piece(*(np.asarray(field, np.int32) for field in group[:3])) for group in groups]
@@ -74,8 +74,8 @@ def encode(requests: Sequence[Request], tokenizer: Tokenizer, window: int) -> En
 def likelihoods(model: Model, encoded: Encoded, shape: BatchShape) -> list[Likelihood]:
     order = tight_order(encoded.pieces, shape[1])
     sums, is_greedy = np.zeros(encoded.requests), np.ones(encoded.requests, bool)
-    results = scored(model, (encoded.pieces[number] for number in order), shape)
-    for number, result in zip(order, results, strict=True):
+    results = predict_pieces(model, (encoded.pieces[number] for number in order), shape)
+    for number, (_, result) in zip(order, results, strict=True):
         np.add.at(sums, encoded.owners[number], result.log_probabilities)
         np.logical_and.at(is_greedy, encoded.owners[number], result.is_likeliest)
     if not np.isfinite(sums).all():  # Or the first choice would always win, and pass for a score.
@@ -117,7 +117,7 @@ def _common_start(ids: list[int], others: list[int]) -> list[int]:
 def _windows(
     context: list[int], answer: list[int], tokenizer: Tokenizer, window: int
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Inputs, and the targets that their last places predict.
+    """Inputs, and the targets that their last positions predict.
 
     A long context loses its start. An answer that is too long by itself takes several windows.
     """

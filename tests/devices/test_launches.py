@@ -1,13 +1,16 @@
 """With 32 launches queued, eight CPU devices may deadlock. That is a race, so the queue is what
 is tested: each launch is replaced by one that finishes only when it is waited for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import jaxpt
 from jaxpt.data.objectives import blank
-from jaxpt.evaluate import scoring
+from jaxpt.evaluate.scoring import score_sequences
 from jaxpt.infer import model as inference
+from jaxpt.model.compute import Compute
 from tests.training.test_loop import applied, run
 
 
@@ -46,10 +49,15 @@ def test_training_stays_a_few_steps_ahead_however_seldom_it_logs(device):
     assert device.launched == 100 and 2 <= device.longest_queue <= 8
 
 
-def test_evaluation_stays_a_few_batches_ahead(device, _finished, monkeypatch):
-    monkeypatch.setattr(scoring, "_compiled_losses", lambda *_: lambda *_: device.launch([0.5, 0]))
-    score = scoring.score_rows(jaxpt.load(_finished), [blank(32)] * 100, (1, 32), scored=32)
-    assert score.total_loss == 50 and 2 <= device.longest_queue <= 8
+def test_evaluation_stays_a_few_batches_ahead(device, _finished):
+    class OnTheDevice(Compute):
+        def jit(self, *_, **__):
+            return lambda *_: 2 * [device.launch(np.full((1, 32), -0.5))]
+
+    model = replace(jaxpt.load(_finished), compute=OnTheDevice())
+    sequence = blank(32)._replace(weights=np.ones(32, np.float32))
+    score = score_sequences(model, [sequence] * 100, (1, 32))
+    assert (score.loss, device.launched) == (0.5, 100) and 2 <= device.longest_queue <= 8
 
 
 def test_sampling_does_not_queue_a_whole_prompt(device, _finished, monkeypatch):

@@ -23,8 +23,8 @@ def model(_finished):
     return jaxpt.load(_finished)
 
 
-def scores(model, requests, rows=32):
-    return likelihoods(model, encode(requests, model.tokenizer, 32), (rows, 32))
+def scores(model, requests, batch_size=32):
+    return likelihoods(model, encode(requests, model.tokenizer, 32), (batch_size, 32))
 
 
 def test_likelihoods_are_those_of_whole_forward_passes(model):
@@ -46,8 +46,22 @@ def test_scores_depend_on_neither_the_batch_nor_the_mesh_nor_the_runs_document_m
     compute = Compute(kernel=Kernel(masks_documents=False), logits_at_once=2**11)
     params = jax.device_put(model.params, model.network.shardings(mesh))
     sharded = replace(model, mesh=mesh, params=params, compute=compute)
-    for packed in (scores(model, REQUESTS), scores(sharded, REQUESTS, rows=4)):
+    for packed in (scores(model, REQUESTS), scores(sharded, REQUESTS, batch_size=4)):
         np.testing.assert_allclose([each.log_probability for each in packed], alone, atol=1e-4)
+
+
+@jaxpt.register("attention", "with_the_token_before")
+def with_the_token_before(q, k, v, attend):
+    """Causal, but blind to where a document starts."""
+    return attend(q, k, v) + jax.numpy.pad(q, [(0, 0), (1, 0), (0, 0), (0, 0)])[:, :-1]
+
+
+def test_a_plug_in_that_mixes_across_documents_sees_no_other_request(model):
+    config = model.network.config.model_copy(update={"attention": "with_the_token_before"})
+    mixing = replace(model, network=replace(model.network, config=config))
+    alone = [scores(mixing, [request])[0].log_probability for request in REQUESTS[:8]]
+    together = [each.log_probability for each in scores(mixing, REQUESTS[:8])]
+    np.testing.assert_allclose(together, alone, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +75,8 @@ def test_every_sequence_has_exactly_one_begin_token_and_every_answer_token_one_s
     pieces = encode([Request(context, answer)], tokenizer, 32).pieces
     for piece in pieces:
         assert np.flatnonzero(piece.inputs == tokenizer.begin).tolist() == [0]
-        assert len(piece.inputs) <= 32 and piece.places.min() >= 0
-        assert list(piece.inputs[piece.places[1:]]) == list(piece.targets[:-1])
+        assert len(piece.inputs) <= 32 and piece.positions.min() >= 0
+        assert list(piece.inputs[piece.positions[1:]]) == list(piece.targets[:-1])
     targets = np.concatenate([piece.targets for piece in pieces])
     assert tokenizer.decode(targets).strip() == answer.strip()
 
@@ -96,7 +110,7 @@ def test_a_ruined_model_gets_no_score(model):
         scores(ruined, REQUESTS[:2])
 
 
-def test_where_a_token_spans_the_join_every_choice_is_scored_from_the_same_place():
+def test_where_a_token_spans_the_join_every_choice_is_scored_from_the_same_position():
     vocabulary = {"a": 1, ":": 2, " ": 3, ": C": 4, "t": 5, "d": 6}
 
     def encode_batch(texts):

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 import jaxpt
 from jaxpt.data.objectives import NextToken
 from jaxpt.data.sequences import Row
-from jaxpt.evaluate.scoring import score_files, score_rows
+from jaxpt.evaluate.scoring import score_files, score_sequences
 from jaxpt.infer.model import Model, pick
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
@@ -190,7 +190,7 @@ def test_a_run_and_eval_give_the_same_bits_per_byte_for_the_same_documents(model
     tokenizer, texts = model.tokenizer, ["arma virum.", "cano"]
     documents = [[tokenizer.begin, *tokenizer.encode(text), tokenizer.end] for text in texts]
     row = Row(np.concatenate(documents), np.array([len(documents[0])]), seed=0)
-    in_a_run = score_rows(model, [NextToken(32, mask_documents=True)(row)], (128, 32), scored=32)
+    in_a_run = score_sequences(model, [NextToken(32, mask_documents=True)(row)], (128, 32))
     by_eval = score_texts(model, texts)
 
     assert in_a_run.tokens == by_eval.tokens + 2
