@@ -4,77 +4,26 @@ import difflib
 import functools
 import io
 import logging
-import os
 import random
 import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import tqdm
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks.manager import TaskIndex, load_yaml
-from ruamel.yaml import YAML, MappingNode, YAMLError
 
 from jaxpt.errors import Stop, TransientError, UserError
 from jaxpt.evaluate.tasks import Likelihood, Request
 from jaxpt.runs.metrics import basis_of
 from jaxpt.system.console import gist, is_transient, log
-from jaxpt.system.files import locate, read_text
-
-# MERGED evaluate.task_file
-# The lines of one of lm-eval's task files, so that its errors can name one.
-
-
-class TaskFile:
-    def __init__(self, path: Path):
-        """Nothing in the file is run."""
-        self.path = path
-        try:
-            root = YAML(typ="safe", pure=True).compose(read_text(locate(path)))
-        except YAMLError as error:
-            line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
-            problem = getattr(error, "problem", None) or "this is not YAML"
-            raise UserError(f"{path}:{line}: {problem}. Fix the YAML.") from None
-        except RecursionError:
-            raise UserError(f"{path}: is nested too deeply to be a task.") from None
-        pairs = root.value if isinstance(root, MappingNode) else []
-        self.keys = {str(k.value): (k.start_mark.line + 1, v.value) for k, v in pairs}
-        """The line and the value of each top-level key."""
-        if not self.keys.keys() & {"task", "group"}:
-            raise UserError(f"{path}:1: an lm-eval task file needs the key `task` or `group`.")
-
-    def place(self, *keys: str) -> str:
-        """Of the first of these keys that the file has."""
-        lines = (f":{self.keys[key][0]}" for key in keys if key in self.keys)
-        return f"{self.path}{next(lines, '')}"
-
-    def place_of(self, error: Exception) -> str:
-        """In the task's own functions; or else of the key that was in use, or that is quoted."""
-        frames = traceback.extract_tb(error.__traceback__)[::-1]
-        for frame in frames:
-            if Path(frame.filename).parent == self.path.resolve().parent:
-                return f"{frame.filename}:{frame.lineno}"
-        in_use = [frame.name for frame in frames]  # lm-eval names its methods after the keys.
-        if "load_dataset" in in_use:
-            in_use += ["dataset_kwargs", "dataset_path"]
-        quoted = [
-            key
-            for key, (_, value) in self.keys.items()
-            if f"'{key}'" in str(error) or (isinstance(value, str) and f"'{value}'" in str(error))
-        ]
-        return self.place(*in_use, *quoted)
-
-
-# MERGED evaluate.harness
 
 _SUPPORTED = ("multiple_choice", "loglikelihood", "loglikelihood_rolling")
 _SEED = 1234  # lm-eval's own, so that few-shot examples are the ones that it would draw.
@@ -86,7 +35,7 @@ class HarnessTask:
     """A task, group or tag by its name, or a YAML file with a task or a group."""
 
     def __init__(self, name: str, path: Path | None, limit: int | None):
-        self._name, self._file, self._limit = name, TaskFile(path) if path else None, limit
+        self._place, self._file, self._limit = str(path or name), path, limit
         self.requests: list[Request] = []
 
         def record(request: Request) -> Likelihood:
@@ -94,11 +43,11 @@ class HarnessTask:
             return Likelihood(-1.0, False)
 
         with self._explained() as warnings:
-            self._loaded = _load_file(self._file) if self._file else _load_named(name)
+            self._loaded = _load_file(path) if path else _load_named(name)
             for member, task in self._loaded["tasks"].items():
                 if task.OUTPUT_TYPE not in _SUPPORTED:
                     raise UserError(
-                        f"{self._place('output_type')}: the task {member} has output_type "
+                        f"{self._place}: the task {member} has output_type "
                         f"{task.OUTPUT_TYPE}, and jaxpt scores only {', '.join(_SUPPORTED)}. "
                         "Run lm-eval on an export."
                     )
@@ -127,18 +76,15 @@ class HarnessTask:
         results = evaluate(_Answering(answer), self._loaded, **options)["results"]
         return {name: own for name, each in results.items() if (own := _plain_metrics(each))}
 
-    def _place(self, key: str = "") -> str:
-        return self._file.place(key) if self._file else self._name
-
     def _report(self, warnings: list[str]) -> None:
         """lm-eval counts an item with no right answer as wrong. In a user's file, it is refused."""
         for warning in warnings if self._file else ():
             if warning.startswith("Label index was not"):
                 item = textwrap.shorten(warning.partition("Sample:")[2], 200)
-                raise UserError(f"{self._place('doc_to_target')}: gives no choice of {item}")
+                raise UserError(f"{self._place}: doc_to_target gives no choice of {item}")
         telling = (gist(each) for each in warnings if "using default" not in each)
         for warning in list(dict.fromkeys(telling))[:_MOST_WARNINGS]:
-            log.warning("%s: lm-eval says: %s", self._place(), warning)
+            log.warning("%s: lm-eval says: %s", self._place, warning)
 
     @contextmanager
     def _explained(self) -> Iterator[list[logging.LogRecord]]:
@@ -150,8 +96,12 @@ class HarnessTask:
             raise
         except Exception as error:
             kind = TransientError if is_transient(error) else UserError
-            place = self._file.place_of(error) if self._file else self._name
-            cause = f"{type(error).__name__}: {gist(str(error))}"
+            place, folder = self._place, self._file and self._file.resolve().parent
+            for frame in traceback.extract_tb(error.__traceback__):
+                if Path(frame.filename).parent == folder:  # One of the task's own functions.
+                    place = f"{frame.filename}:{frame.lineno}"
+            one_line = " ".join(str(error).split())  # A YAML error has its place on the second.
+            cause = f"{type(error).__name__}: {gist(one_line)}"
             raise kind(f"{place}: lm-eval cannot run this task. {cause}") from None
 
 
@@ -186,14 +136,16 @@ def _load_named(name: str) -> Any:
     return _own_tasks().load([name])
 
 
-def _load_file(file: TaskFile) -> Any:
+def _load_file(path: Path) -> Any:
     """A group's members are lm-eval's tasks, or those in the files beside it."""
-    manager = TaskManager(include_defaults=False)
-    if "group" not in file.keys:
-        return manager.load([str(file.path)])
+    manager, keys = TaskManager(include_defaults=False), load_yaml(path, resolve_func=False)
+    if not keys.keys() & {"task", "group"}:
+        raise UserError(f"{path}: an lm-eval task file needs the key `task` or `group`.")
+    if "group" not in keys:
+        return manager.load([str(path)])
     beside: dict[str, Any] = {}
-    TaskIndex.process_cfg(load_yaml(file.path, resolve_func=False), file.path, beside)
-    for other in sorted(file.path.parent.glob("*.y*ml")):
+    TaskIndex.process_cfg(keys, path, beside)
+    for other in sorted(path.parent.glob("*.y*ml")):
         with suppress(Exception):  # It is some other YAML. Indexing runs nothing in it.
             TaskIndex.process_cfg(load_yaml(other, resolve_func=False), other, beside)
     manager.task_index.update(_own_tasks().task_index | beside)
@@ -212,23 +164,20 @@ def _plain_metrics(results: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _contained() -> Iterator[list[logging.LogRecord]]:
-    """lm-eval prints, logs, draws bars, forks and uses the global seeds. None of it reaches a run.
+    """lm-eval prints, logs, draws bars and uses the global seeds. None of it reaches a run.
 
     Gives the list that its warnings go to.
     """
-    states, logged = (random.getstate(), np.random.get_state()), BufferingHandler(sys.maxsize)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(_SEED)
+    logger, logged = logging.getLogger("lm_eval"), BufferingHandler(sys.maxsize)
     logged.setLevel(logging.WARNING)
-    hidden = functools.partialmethod(tqdm.tqdm.__init__, disable=True)
+    logger.addHandler(logged)
     try:
-        with (
-            mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"),
-            mock.patch.object(tqdm.tqdm, "__init__", hidden),
-            mock.patch.multiple(logging.getLogger("lm_eval"), handlers=[logged], propagate=False),
-            redirect_stdout(io.StringIO()),
-        ):
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield logged.buffer
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        logger.removeHandler(logged)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -252,6 +252,7 @@ def _open_task(spec: str, limit: int | None) -> Task:
 def _harness(spec: str) -> Any:
     # Or `datasets` would tell its makers' server of each local file that it opens.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ["DISABLE_MULTIPROC"] = "1"  # Or lm-eval would fork, which JAX does not survive.
     try:
         from jaxpt.evaluate.harness import HarnessTask
     except ImportError as error:

@@ -168,7 +168,7 @@ def test_a_run_scores_a_yaml_task_at_every_evaluation_and_leaves_the_seeds_alone
 ):
     state = random.getstate()
     open_tasks([str(quiz)], None)
-    assert random.getstate() == state and capfd.readouterr().out == ""
+    assert random.getstate() == state and capfd.readouterr() == ("", "")
 
     toy.train(config, f"eval.tasks=[{quiz}]", "eval.every=4", "eval.task_limit=10")
     run = config.with_name("run")
@@ -210,18 +210,18 @@ def test_a_named_task_is_worded_by_lm_eval_and_a_misspelt_one_is_corrected():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("test_split: test", "test_split: test: 2", r"quiz.yaml:4: mapping values"),
-        ("test_split: test", "test_split: tset", r"quiz.yaml:4: .*tset"),
-        ("test_split: test", "test_splat: test", r"quiz.yaml:4: .*test_splat"),
-        ("{{query}}", "{{question}}", r"quiz.yaml:6: .*'question' is undefined"),
-        ("items.jsonl", "absent.jsonl", r"quiz.yaml:3: .*absent.jsonl"),
-        ("multiple_choice", "generate_until", r"quiz.yaml:5: .* output_type generate_until"),
+        ("test_split: test", "test_split: test: 2", r"quiz.yaml: .*mapping values .* line 4"),
+        ("test_split: test", "test_split: tset", r"quiz.yaml: .*tset"),
+        ("test_split: test", "test_splat: test", r"quiz.yaml: .*test_splat"),
+        ("{{query}}", "{{question}}", r"quiz.yaml: .*'question' is undefined"),
+        ("items.jsonl", "absent.jsonl", r"quiz.yaml: .*absent.jsonl"),
+        ("multiple_choice", "generate_until", r"quiz.yaml: .* output_type generate_until"),
         ('"{{query}}"', "!function mine.text", r"mine.py:2: .*KeyError: 'body'"),
-        ("target: gold", 'target: "{{gold + 1}}"', r"quiz.yaml:8: gives no choice of .*'gold': 1"),
-        ("task: its", "name: its", r"quiz.yaml:1: .* needs the key `task`"),
+        ("target: gold", 'target: "{{gold + 1}}"', r"quiz.yaml: doc_to_target .*'gold': 1"),
+        ("task: its", "name: its", r"quiz.yaml: .* needs the key `task`"),
     ],
 )
-def test_a_wrong_yaml_task_is_refused_with_its_line(quiz, old, new, message):
+def test_a_wrong_yaml_task_is_refused_with_its_file_and_the_cause(quiz, old, new, message):
     write(quiz.with_name("items.jsonl"), items(4))
     quiz.with_name("mine.py").write_text("def text(item):\n    return item['body']\n")
     quiz.write_text(quiz.read_text().replace(old, new))
