@@ -1,4 +1,7 @@
-"""Reading and writing a model as transformers stores it."""
+"""Reading and writing a model as transformers stores it, one tensor at a time.
+
+A family's table of module names says which of our weights each of their tensors holds.
+"""
 
 import glob
 import math
@@ -29,12 +32,21 @@ from jaxpt.system.console import count, log
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.huggingface import CONFIG, fetch
 
-# MERGED convert.pretrained
-# A trained model in the form that every reader gives and every writer takes.
+WEIGHTS_FILE = "model.safetensors"
+DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+MARK = "jaxpt.export"  # In the header of every file of weights that is written here.
+
+_INDEX_FILE = "model.safetensors.index.json"
+_SUFFIXES = {"weight": "weight", "scale": "weight", "bias": "bias"}  # Theirs for each of ours.
+_FUSED = (
+    r"(model\.)?layers\.(?P<layer>\d+)\.mlp\.(gate\.weight|experts\.(?P<parts>gate_up|down)_proj)"
+)
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A trained model in the form that every reader gives and every writer takes."""
+
     name: str
     config: ModelConfig
     """Its `max_positions` is always set."""
@@ -55,16 +67,6 @@ def resized(table: np.ndarray, rows: int) -> np.ndarray:
     if rows <= len(table):
         return table[:rows]
     return np.concatenate([table, table.mean(0, keepdims=True).repeat(rows - len(table), 0)])
-
-
-# MERGED convert.tensors
-# Our weights as transformers' tensors, and back, from a family's table of module names.
-
-DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-
-MARK = "jaxpt.export"  # In the header of every file of weights that is written here.
-
-_SUFFIXES = {"weight": "weight", "scale": "weight", "bias": "bias"}  # Theirs for each of ours.
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,8 @@ def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
             continue
         stack = len(weight.stack)
         layers = layers_with(network.config, parts[0]) if stack else [0]
-        places = product(layers, *map(range, weight.shape[1:stack]))
-        names = [f"{theirs.format(*place)}.{_SUFFIXES[suffix]}" for place in places]
+        indices = product(layers, *map(range, weight.shape[1:stack]))
+        names = [f"{theirs.format(*index)}.{_SUFFIXES[suffix]}" for index in indices]
         shape = network.real_shape(parts[0])[stack:]
         if weight.kind == "matrices":
             inputs = weight.own.index("->")
@@ -116,113 +118,8 @@ def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
         yield Tensor(names, parts, shape, weight.kind == "matrices" and not conv1d)
 
 
-def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
-    """The array in a format's precision, laid out in rows, with every value still finite."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        stored = np.ascontiguousarray(array, DTYPES[dtype])
-    if np.isfinite(stored).all():
-        return stored
-    if np.isfinite(array).all():
-        raise UserError(f"{name} holds values too large for {dtype}. Use --dtype f32 or bf16.")
-    raise UserError(f"{name} holds values that are not finite. Export an earlier --step.")
-
-
-# MERGED convert.safetensors_files
-# A model's safetensors files, read and written one tensor at a time.
-
-WEIGHTS_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class Stored:
-    file: str
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    part: tuple[int | slice, ...] = ()
-    """Where in the named tensor this one lies, if it is not all of it."""
-
-    def read(self) -> np.ndarray:
-        # Opened anew each time, so that the pages it maps do not add up to a copy of the model.
-        with safetensors.safe_open(self.file, "numpy") as file:
-            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
-
-
-def list_tensors(name: str) -> list[Stored]:
-    """What a folder or Hub model holds, in one file or in shards."""
-    folder = fetch(name, [WEIGHTS_FILE, _INDEX_FILE])
-    if (folder / WEIGHTS_FILE).exists():
-        return _tensors_in(folder / WEIGHTS_FILE)
-    if not (folder / _INDEX_FILE).exists():
-        raise UserError(
-            f"{name}: has no {WEIGHTS_FILE}. Pickled weights (.bin) are never read: "
-            "load the model in transformers and save it again."
-        )
-    index = files.read_json(folder / _INDEX_FILE).get("weight_map")
-    if not isinstance(index, dict):
-        raise UserError(f"{folder / _INDEX_FILE}: has no weight_map.")
-    shards = sorted(set(map(str, index.values())))
-    if outside := [shard for shard in shards if shard.startswith("/") or ".." in shard.split("/")]:
-        raise UserError(f"{folder / _INDEX_FILE}: names {outside[0]}, outside the model's folder.")
-    folder = fetch(name, list(map(glob.escape, shards)))
-    return [tensor for shard in shards for tensor in _tensors_in(folder / shard)]
-
-
-def _tensors_in(path: UPath) -> list[Stored]:
-    try:
-        # The library maps the file, so one in a bucket is copied here first.
-        local = str(path) if files.is_local(path) else _local_copy(path)
-        file: Any = safetensors.safe_open(local, "numpy")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise UserError(f"{path}: is missing or damaged ({error}). Copy it again.") from None
-    with file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return [Stored(local, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
-
-
-def _local_copy(path: UPath) -> str:
-    with fsspec.filesystem("simplecache", fs=path.fs).open(path.path) as file:
-        return file.name
-
-
-def is_export(path: UPath) -> bool:
-    """Whether jaxpt wrote this file. transformers does not keep the mark when it saves."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return MARK.encode() in file.read(256)
-
-
-def write_tensors(
-    path: UPath,
-    shapes: dict[str, tuple[int, ...]],
-    arrays: Iterable[tuple[str, np.ndarray]],
-    dtype: str,
-) -> None:
-    """Write arrays as they come, in the order of `shapes`. The library would need all at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", MARK: "1"}}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
-        header[name] = {"dtype": dtype.upper(), "shape": shape, "data_offsets": [start, end]}
-    text = orjson.dumps(header)
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name, array in arrays:
-            file.write(cast(name, array, dtype).view(np.uint8).data)
-
-
-# MERGED convert.huggingface
-
-_FUSED = (
-    r"(model\.)?layers\.(?P<layer>\d+)\.mlp\.(gate\.weight|experts\.(?P<parts>gate_up|down)_proj)"
-)
-
-
 def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
-    """Write a model that has no obstacles. Without its config, which comes last, nothing loads."""
+    """Write a model that can be exported. Without its config, which comes last, nothing loads."""
     model = _in_family_for_its_tokenizer(model)
     config, tokenizer, spare = model.config, model.tokenizer, model.spare()
     family = FAMILIES[config.family].huggingface
@@ -235,9 +132,9 @@ def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
     arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
     shapes |= {name: array.shape for name, array in spare.items()}
     out.mkdir(parents=True, exist_ok=True)
-    write_tensors(out / WEIGHTS_FILE, shapes, chain(arrays, spare.items()), dtype)
+    _write_tensors(out / WEIGHTS_FILE, shapes, chain(arrays, spare.items()), dtype)
     generation = write_tokenizer(tokenizer, config, out)
-    precision = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype]
+    precision = np.dtype(DTYPES[dtype]).name
     stored = {"vocab_size": tokenizer.vocab_size, "dtype": precision, "torch_dtype": precision}
     settings = spelt_as_before(config, tokenizer.source.config)
     files.write_json(out / CONFIG, settings | generation | stored)
@@ -261,6 +158,45 @@ def _in_family_for_its_tokenizer(model: Pretrained) -> Pretrained:
     return replace(model, config=config, weight=weight)
 
 
+def _write_tensors(
+    path: UPath,
+    shapes: dict[str, tuple[int, ...]],
+    arrays: Iterable[tuple[str, np.ndarray]],
+    dtype: str,
+) -> None:
+    """Write arrays as they come, in the order of `shapes`. The library would need all at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", MARK: "1"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
+        header[name] = {"dtype": dtype.upper(), "shape": shape, "data_offsets": [start, end]}
+    text = orjson.dumps(header)
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, array in arrays:
+            file.write(cast(name, array, dtype).view(np.uint8).data)
+
+
+def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """The array in a format's precision, laid out in rows, with every value still finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = np.ascontiguousarray(array, DTYPES[dtype])
+    if np.isfinite(stored).all():
+        return stored
+    if np.isfinite(array).all():
+        raise UserError(f"{name} holds values too large for {dtype}. Use --dtype f32 or bf16.")
+    raise UserError(f"{name} holds values that are not finite. Export an earlier --step.")
+
+
+def is_export(path: UPath) -> bool:
+    """Whether jaxpt wrote this file. transformers does not keep the mark when it saves."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(256)
+
+
 def read_model(name: str) -> Pretrained:
     """A folder or a Hub name. Its weights are fetched and checked when the first is asked for."""
     config, settings = read_config(name)
@@ -273,7 +209,7 @@ def read_model(name: str) -> Pretrained:
     tensors = list(tensors_of(network, conv1d=family.conv1d))
 
     @cache
-    def stored() -> dict[str, Stored]:
+    def stored() -> dict[str, _Stored]:
         if rows > size:
             log.info("%s: left out %d embedding rows that have no token.", name, rows - size)
         if rows < size:
@@ -298,17 +234,65 @@ def read_model(name: str) -> Pretrained:
         return resized(whole, size) if network.weights[ours].axes.startswith("V") else whole
 
     def spare() -> dict[str, np.ndarray]:
-        return {theirs: stored()[theirs].read() for theirs in _spare(family) if theirs in stored()}
+        found = (theirs for theirs in family.spare if theirs in stored())
+        return {theirs: stored()[theirs].read().astype(np.float32) for theirs in found}
 
     return Pretrained(name, config, tokenizer, weight, verify=stored, spare=spare)
 
 
-def _spare(family: HuggingFace) -> dict[str, str]:
-    kinds = product(family.spare.items(), ("weight", "bias"))
-    return {f"{module}.{suffix}": what for (module, what), suffix in kinds}
+@dataclass(frozen=True)
+class _Stored:
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    part: tuple[int | slice, ...] = ()
+    """Where in the named tensor this one lies, if it is not all of it."""
+
+    def read(self) -> np.ndarray:
+        # Opened anew each time, so that the pages it maps do not add up to a copy of the model.
+        with safetensors.safe_open(self.file, "numpy") as file:
+            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
 
 
-def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, Stored]:
+def _list_tensors(name: str) -> list[_Stored]:
+    """What a folder or Hub model holds, in one file or in shards."""
+    folder = fetch(name, [WEIGHTS_FILE, _INDEX_FILE])
+    if (folder / WEIGHTS_FILE).exists():
+        return _tensors_in(folder / WEIGHTS_FILE)
+    if not (folder / _INDEX_FILE).exists():
+        raise UserError(
+            f"{name}: has no {WEIGHTS_FILE}. Pickled weights (.bin) are never read: "
+            "load the model in transformers and save it again."
+        )
+    index = files.read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(index, dict):
+        raise UserError(f"{folder / _INDEX_FILE}: has no weight_map.")
+    shards = sorted(set(map(str, index.values())))
+    if outside := [shard for shard in shards if shard.startswith("/") or ".." in shard.split("/")]:
+        raise UserError(f"{folder / _INDEX_FILE}: names {outside[0]}, outside the model's folder.")
+    folder = fetch(name, list(map(glob.escape, shards)))
+    return [tensor for shard in shards for tensor in _tensors_in(folder / shard)]
+
+
+def _tensors_in(path: UPath) -> list[_Stored]:
+    try:
+        # The library maps the file, so one in a bucket is copied here first.
+        local = str(path) if files.is_local(path) else _local_copy(path)
+        file: Any = safetensors.safe_open(local, "numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path}: is missing or damaged ({error}). Copy it again.") from None
+    with file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return [_Stored(local, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
+
+
+def _local_copy(path: UPath) -> str:
+    with fsspec.filesystem("simplecache", fs=path.fs).open(path.path) as file:
+        return file.name
+
+
+def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) -> dict[str, _Stored]:
     """Find each of the tensors in the files, and account for everything else in them."""
     table = {ours: f"{theirs}.weight" for theirs, ours in family.modules.items()}
     prefix = table["embed"].split(".")[0] + "."  # A file saved from the base model lacks it.
@@ -317,7 +301,7 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
         theirs = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", theirs))
         return theirs.removeprefix(prefix)
 
-    listed = (each for tensor in list_tensors(name) for each in _unfused(tensor, table))
+    listed = (each for tensor in _list_tensors(name) for each in _unfused(tensor, table))
     unused = {plain(theirs): tensor for theirs, tensor in listed}
     aliases = family.aliases | ({table["embed"]: table["head"]} if tied else {})
     found = {}
@@ -330,8 +314,9 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
                 f"{name}: tie_word_embeddings is true, but {stored.name} and {copy.name} differ. "
                 f"Set it to false in {CONFIG}."
             )
-    spare = {theirs: what for theirs, what in _spare(family).items() if plain(theirs) in unused}
-    found |= {theirs: unused.pop(plain(theirs)) for theirs in spare}
+    found |= {
+        theirs: unused.pop(plain(theirs)) for theirs in family.spare if plain(theirs) in unused
+    }
     ignored = family.ignored
     kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
     extra = [key for key in unused if key not in kinds]
@@ -343,13 +328,10 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
         raise UserError(f"{name}: its weights are not those of a {family.architecture}: {some}.")
     if kinds:
         log.info("%s: left out %s.", name, " and ".join(sorted(set(kinds.values()))))
-    if spare:
-        parts = " and ".join(sorted(set(spare.values())))
-        log.info("%s: its own export keeps %s, but a run from it does not.", name, parts)
     return found
 
 
-def _unfused(stored: Stored, table: dict[Any, str]) -> Iterator[tuple[str, Stored]]:
+def _unfused(stored: _Stored, table: dict[Any, str]) -> Iterator[tuple[str, _Stored]]:
     """Under its usual names. transformers 5 can also save a layer's experts as two tensors."""
     found = re.fullmatch(_FUSED, stored.name)
     if not found or "blocks.experts.router" not in table:
@@ -361,11 +343,11 @@ def _unfused(stored: Stored, table: dict[Any, str]) -> Iterator[tuple[str, Store
         outputs = rows // len(parts)
         for expert, (n, part) in product(range(experts), enumerate(parts)):
             name = table[f"blocks.experts.routed.{part}"].format(found["layer"], expert)
-            place = (expert, slice(n * outputs, (n + 1) * outputs))
-            yield name, replace(stored, shape=(outputs, inputs), part=place)
+            within = (expert, slice(n * outputs, (n + 1) * outputs))
+            yield name, replace(stored, shape=(outputs, inputs), part=within)
 
 
-def _mismatches(tensors: list[Tensor], found: dict[str, Stored]) -> Iterator[str]:
+def _mismatches(tensors: list[Tensor], found: dict[str, _Stored]) -> Iterator[str]:
     for tensor in tensors:
         for name in tensor.names:
             if not (stored := found.get(name)):

@@ -1,4 +1,4 @@
-"""BERT as a masked language model: no pooler, and no next-sentence head."""
+"""BERT as a masked language model. Its pooler and next-sentence head are not trained."""
 
 from jaxpt.families.family import Family, HuggingFace
 from jaxpt.families.gpt2 import CLASSIC
@@ -47,7 +47,12 @@ FAMILY = Family(
         attention_dropout="attention_probs_dropout_prob",
         aliases={"cls.predictions.decoder.bias": "cls.predictions.bias"},
         ignored={r"embeddings\.(position|token_type)_ids": "the stored positions"},
-        spare={"bert.pooler.dense": "the pooler", "cls.seq_relationship": "the next-sentence head"},
+        spare=(
+            "bert.pooler.dense.weight",
+            "bert.pooler.dense.bias",
+            "cls.seq_relationship.weight",
+            "cls.seq_relationship.bias",
+        ),
     ),
     gguf=None,
 )

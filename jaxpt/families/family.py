@@ -44,8 +44,8 @@ class HuggingFace:
     """What transformers assumes when it is absent."""
     ignored: dict[str, str] = field(default_factory=dict)
     """Patterns of the tensors that no logit depends on, and what they are."""
-    spare: dict[str, str] = field(default_factory=dict)
-    """Trained modules that no logit depends on, and what they are. An export keeps them."""
+    spare: tuple[str, ...] = ()
+    """Trained tensors that no logit depends on. Runs and exports keep them as they are."""
     aliases: dict[str, str] = field(default_factory=dict)
     """A second name under which a tensor is stored."""
     attention_dropout: str = "attention_dropout"

@@ -196,9 +196,6 @@ def test_what_is_left_out_of_an_old_bert_is_reported(tmp_path, messages):
     change_tensors(tmp_path, as_in_2018)
 
     assert_same_weights(tmp_path, model)
-    assert (
-        "keeps the next-sentence head and the pooler, but a run from it does not" in messages.text
-    )
     assert "dropout of 0.1 on attention weights is not applied" in messages.text
     assert "no such setting: favourite_colour" in messages.text
 
