@@ -1,4 +1,8 @@
-"""The page: which charts and tables there are, and what goes into each."""
+"""One self-contained HTML page that shows how runs went.
+
+`read_history` turns what a run has logged into curves, events and samples, and `render` lays the
+runs' over each other. No text of the user's is drawn in a chart: the page escapes and shows it.
+"""
 
 import io
 import math
@@ -26,28 +30,51 @@ from jaxpt.runs.folder import RunDir
 from jaxpt.runs.status import Entry, caution, ranking, status_of
 from jaxpt.system.console import printable
 
-# MERGED report.history
-# What a run has logged, as curves, events and samples.
+AXES = {"step": "step", "tokens": "tokens", "flops": "FLOPs", "time": "seconds of training"}
 
-_METRICS = (
-    "loss",
-    "lr",
-    "grad_norm",
-    "tokens_per_second",
-    "eval_loss",
-    "eval_bits_per_byte",
-    "balance_loss",
-    "expert_load_max",
-)
 # For each key that has scores by name: the curves' metric, and the score that they show.
 _BY_NAME = {
     "eval_sources": ("eval_loss", "loss"),
     "eval_sets": ("eval_sets", "loss"),
     "eval_tasks": ("eval_tasks", "acc"),
 }
-
-
-AXES = {"step": "step", "tokens": "tokens", "flops": "FLOPs", "time": "seconds of training"}
+# The first six stay apart for readers with the common kinds of colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333", "#7f3c8d")
+# The metrics that get a chart.
+_TITLES = {
+    "loss": "Training loss",
+    "eval_loss": "Held-out loss",
+    "eval_bits_per_byte": "Held-out bits per byte",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+    "balance_loss": "Balance loss (1 is even)",
+    "expert_load_max": "Load of the busiest expert (1 is even)",
+}
+_SECTIONS = {
+    "eval_loss": "Held-out loss by source",
+    "eval_sets": "Loss by validation set",
+    "eval_tasks": "Accuracy by benchmark",
+}
+_FROM_ZERO = ("lr", "tokens_per_second", "eval_tasks")
+_MOST_SAMPLES = 8  # For each prompt.
+_COLUMNS = 400  # About one for each pixel of a chart's width.
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxpt",  # The same runs give the same page.
+    "font.size": 10,
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#c3c8d0",
+    "axes.grid": True,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.color": "#e4e7eb",
+    "xtick.color": "#5b6472",
+    "ytick.color": "#5b6472",
+    "ytick.left": False,
+    "ytick.minor.left": False,
+}
 
 
 class Event(NamedTuple):
@@ -106,7 +133,7 @@ def _read_metrics(run: RunDir, history: History) -> None:
     try:
         for line in run.metrics():
             step = history.latest["step"] = int(line["step"])
-            for metric in _METRICS:
+            for metric in _TITLES:
                 if (value := line.get(metric)) is not None:
                     points[metric, None].extend((step, value))
             for total in ("tokens", "mfu"):
@@ -134,42 +161,95 @@ def _read_metrics(run: RunDir, history: History) -> None:
     history.latest |= {key: values[-1] for (key, source), values in points.items() if not source}
 
 
-# MERGED report.charts
-# Curves as SVG. No text of the user's is drawn: names and legends are the page's job.
+def render(runs: Sequence[History], axis: str = "step") -> str:
+    """The runs overlaid on one page, which has no scripts and loads nothing."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxpt", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"brief": brief, "yaml": to_yaml, "spaced": _evenly_spaced}
+    coloured = list(zip(runs, cycle(_COLOURS)))
+    sections = {
+        heading: {name: _chart(coloured, axis, metric, name) for name in names}
+        for metric, heading in _SECTIONS.items()
+        if len(names := _names(runs, metric)) > (metric == "eval_loss")
+    }
+    differences = _differences(runs)
+    entries = [
+        Entry({key: row[n] for key, row in differences.items()}, run.status)
+        for n, run in enumerate(runs)
+    ]
+    page = templates.get_template("report.html").render(
+        runs=coloured,
+        axis=AXES[axis],
+        charts={t: svg for key, t in _TITLES.items() if (svg := _chart(coloured, axis, key))},
+        sections=sections,
+        differences=differences,
+        ranking=ranking(entries),
+        caution=caution([run.status for run in runs]),
+    )
+    return printable(page)
 
 
-_COLUMNS = 400  # About one for each pixel of a chart's width.
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "jaxpt",  # The same runs give the same page.
-    "font.size": 10,
-    "axes.axisbelow": True,
-    "axes.edgecolor": "#c3c8d0",
-    "axes.grid": True,
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "grid.color": "#e4e7eb",
-    "xtick.color": "#5b6472",
-    "ytick.color": "#5b6472",
-    "ytick.left": False,
-    "ytick.minor.left": False,
-}
+def _names(runs: Sequence[History], metric: str) -> list[str]:
+    return list(dict.fromkeys(n for run in runs for m, n in run.curves if n and m == metric))
+
+
+def _chart(
+    runs: list[tuple[History, str]], axis: str, metric: str, name: str | None = None
+) -> Markup:
+    def curve(run: History, colour: str) -> Curve:
+        steps, values = run.curves[metric, name].T
+        marks = run.along(axis, [event.step for event in run.events])
+        events = [event._replace(step=at) for event, at in zip(run.events, marks, strict=True)]
+        return Curve(colour, np.column_stack([run.along(axis, steps), values]), events)
+
+    curves = [curve(run, colour) for run, colour in runs if (metric, name) in run.curves]
+    end = max(float(run.along(axis, run.latest.get("step", 0))) for run, _ in runs)
+    return Markup(chart(curves, end, may_be_log=metric not in _FROM_ZERO) if curves else "")
+
+
+def _evenly_spaced(samples: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """The first, the last and a few between."""
+    picks = np.linspace(0, len(samples) - 1, min(_MOST_SAMPLES, len(samples))).round()
+    return [samples[int(index)] for index in picks]
+
+
+def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
+    """Each run's value of every key on which the runs disagree, unless it follows from others."""
+    configs = [flatten(run.config) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
+    rows = {key: [_shown(config.get(key, "–")) for config in configs] for key in keys}
+    differing = [key for key, values in rows.items() if len(set(values)) > 1]
+    derived = _derived(runs, differing)
+    return {key: rows[key] for key in differing if key not in derived}
+
+
+def _derived(runs: Sequence[History], keys: Sequence[str]) -> set[str]:
+    """The keys that every run could do without, and get the same values from its other keys."""
+    drafts = [Draft("", deepcopy(run.config)) for run in runs]
+    wanted, derived = [draft.config() for draft in drafts], set()
+    for key in reversed([key for key in keys if key.count(".") == 1]):
+        trials = deepcopy(drafts)
+        for trial in trials:
+            trial.remove(tuple(key.split(".")))
+        if all(config and t.config() == config for t, config in zip(trials, wanted, strict=True)):
+            drafts = trials
+            derived.add(key)
+    return derived
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
 class Curve(NamedTuple):
     colour: str
     points: np.ndarray  # Rows of (step, value), by rising step.
     events: Sequence[Event]
-
-
-def condense(points: np.ndarray, columns: int) -> np.ndarray:
-    """Rows of (step, lowest, mean, highest) for equal groups of points, which keep every spike."""
-    starts = np.linspace(0, len(points), min(columns, len(points)), endpoint=False).astype(int)
-    sizes = np.diff(starts, append=len(points))
-    steps, means = (np.add.reduceat(points, starts) / sizes[:, None]).T
-    lowest, highest = (pick.reduceat(points[:, 1], starts) for pick in (np.minimum, np.maximum))
-    return np.column_stack([steps, lowest, means, highest])
 
 
 def chart(curves: Sequence[Curve], end: float, *, may_be_log: bool) -> str:
@@ -185,6 +265,15 @@ def chart(curves: Sequence[Curve], end: float, *, may_be_log: bool) -> str:
         untagged = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(svg, format="svg", metadata=untagged)
     return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def condense(points: np.ndarray, columns: int) -> np.ndarray:
+    """Rows of (step, lowest, mean, highest) for equal groups of points, which keep every spike."""
+    starts = np.linspace(0, len(points), min(columns, len(points)), endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(points))
+    steps, means = (np.add.reduceat(points, starts) / sizes[:, None]).T
+    lowest, highest = (pick.reduceat(points[:, 1], starts) for pick in (np.minimum, np.maximum))
+    return np.column_stack([steps, lowest, means, highest])
 
 
 def _draw_values(axes: Axes, curve: Curve, end: float) -> None:
@@ -244,111 +333,3 @@ def brief(number: float, digits: int = 4) -> str:
         if size <= abs(number) < 1000 * size:
             return f"{number / size:.{digits}g}{suffix}"
     return f"{number:.{digits}g}"
-
-
-# MERGED report.page
-
-# The first six stay apart for readers with the common kinds of colour blindness.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333", "#7f3c8d")
-_TITLES = {
-    "loss": "Training loss",
-    "eval_loss": "Held-out loss",
-    "eval_bits_per_byte": "Held-out bits per byte",
-    "lr": "Learning rate",
-    "grad_norm": "Gradient norm",
-    "tokens_per_second": "Tokens per second",
-    "balance_loss": "Balance loss (1 is even)",
-    "expert_load_max": "Load of the busiest expert (1 is even)",
-}
-_SECTIONS = {
-    "eval_loss": "Held-out loss by source",
-    "eval_sets": "Loss by validation set",
-    "eval_tasks": "Accuracy by benchmark",
-}
-_FROM_ZERO = ("lr", "tokens_per_second", "eval_tasks")
-_MOST_SAMPLES = 8  # For each prompt.
-
-
-def render(runs: Sequence[History], axis: str = "step") -> str:
-    """The runs overlaid on one page, which has no scripts and loads nothing."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxpt", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"brief": brief, "yaml": to_yaml, "spaced": _evenly_spaced}
-    coloured = list(zip(runs, cycle(_COLOURS)))
-    sections = {
-        heading: {name: _chart(coloured, axis, metric, name) for name in names}
-        for metric, heading in _SECTIONS.items()
-        if len(names := _names(runs, metric)) > (metric == "eval_loss")
-    }
-    differences = _differences(runs)
-    entries = [
-        Entry({key: row[n] for key, row in differences.items()}, run.status)
-        for n, run in enumerate(runs)
-    ]
-    page = templates.get_template("report.html").render(
-        runs=coloured,
-        axis=AXES[axis],
-        charts={t: svg for key, t in _TITLES.items() if (svg := _chart(coloured, axis, key))},
-        sections=sections,
-        differences=differences,
-        ranking=ranking(entries),
-        caution=caution([run.status for run in runs]),
-    )
-    return printable(page)
-
-
-def _names(runs: Sequence[History], metric: str) -> list[str]:
-    return list(dict.fromkeys(n for run in runs for m, n in run.curves if n and m == metric))
-
-
-def _chart(
-    runs: list[tuple[History, str]], axis: str, metric: str, name: str | None = None
-) -> Markup:
-    def curve(run: History, colour: str) -> Curve:
-        steps, values = run.curves[metric, name].T
-        places = run.along(axis, [event.step for event in run.events])
-        events = [event._replace(step=at) for event, at in zip(run.events, places, strict=True)]
-        return Curve(colour, np.column_stack([run.along(axis, steps), values]), events)
-
-    curves = [curve(run, colour) for run, colour in runs if (metric, name) in run.curves]
-    end = max(float(run.along(axis, run.latest.get("step", 0))) for run, _ in runs)
-    return Markup(chart(curves, end, may_be_log=metric not in _FROM_ZERO) if curves else "")
-
-
-def _evenly_spaced(samples: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """The first, the last and a few between."""
-    picks = np.linspace(0, len(samples) - 1, min(_MOST_SAMPLES, len(samples))).round()
-    return [samples[int(index)] for index in picks]
-
-
-def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
-    """Each run's value of every key on which the runs disagree, unless it follows from others."""
-    configs = [flatten(run.config) for run in runs]
-    keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
-    rows = {key: [_shown(config.get(key, "–")) for config in configs] for key in keys}
-    differing = [key for key, values in rows.items() if len(set(values)) > 1]
-    derived = _derived(runs, differing)
-    return {key: rows[key] for key in differing if key not in derived}
-
-
-def _derived(runs: Sequence[History], keys: Sequence[str]) -> set[str]:
-    """The keys that every run could do without, and get the same values from its other keys."""
-    drafts = [Draft("", deepcopy(run.config)) for run in runs]
-    wanted, derived = [draft.config() for draft in drafts], set()
-    for key in reversed([key for key in keys if key.count(".") == 1]):
-        trials = deepcopy(drafts)
-        for trial in trials:
-            trial.remove(tuple(key.split(".")))
-        if all(config and t.config() == config for t, config in zip(trials, wanted, strict=True)):
-            drafts = trials
-            derived.add(key)
-    return derived
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else orjson.dumps(value).decode()

@@ -1,4 +1,4 @@
-"""The commands that use a trained model."""
+"""The commands that use a trained model: sample, export and eval."""
 
 import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -23,9 +23,30 @@ from jaxpt.cli.options import (
 from jaxpt.errors import UserError
 from jaxpt.system.console import log, printable
 
-# MERGED cli.models
+if TYPE_CHECKING:
+    from jaxpt.config.data import ReadOptions
+    from jaxpt.evaluate.scoring import Score
 
 app = typer.Typer()
+
+Texts = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[PATH]...", help="Files, folders, globs or URLs of text."),
+]
+Tasks = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--task",
+        metavar="NAME_OR_FILE",
+        help="A benchmark: a JSONL of {query, choices, gold}, or lm-eval's name or YAML for one. "
+        "Repeat it for more.",
+    ),
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Score each task's first so many items.")]
+Window = Annotated[
+    int | None,
+    typer.Option(help="The window. Default: the model's context, and for text at most 2048."),
+]
 
 
 @app.command()
@@ -82,34 +103,6 @@ def export(
     import_plugins(plugins)
     export(open_model(name, step, average), format, locate(out), dtype)
     print(printable(out))
-
-
-# MERGED cli.evaluate
-# The command that measures a trained model.
-
-if TYPE_CHECKING:
-    from jaxpt.config.data import ReadOptions
-    from jaxpt.evaluate.scoring import Score
-
-
-Texts = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[PATH]...", help="Files, folders, globs or URLs of text."),
-]
-Tasks = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--task",
-        metavar="NAME_OR_FILE",
-        help="A benchmark: a JSONL of {query, choices, gold}, or lm-eval's name or YAML for one. "
-        "Repeat it for more.",
-    ),
-]
-Limit = Annotated[int | None, typer.Option(min=1, help="Score each task's first so many items.")]
-Window = Annotated[
-    int | None,
-    typer.Option(help="The window. Default: the model's context, and for text at most 2048."),
-]
 
 
 @app.command("eval")

@@ -21,13 +21,11 @@ from jaxpt.families import FAMILIES
 from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
-from jaxpt.tokenizer.huggingface import CONFIG, SETTINGS, find_files
+from jaxpt.tokenizer.huggingface import CONFIG, find_files
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
 
 _PARTIAL = ".jaxpt-partial-"
 _RECORD = "jaxpt_export.json"  # Which model and step a folder holds, and a hash of each small file.
-# The small files of an older export, which has no record.
-_UNRECORDED = (CONFIG, SETTINGS, "tokenizer.json", "tokenizer.model", ROLES_FILE)
 
 
 def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
@@ -84,11 +82,10 @@ def _export_folder(model: Pretrained, out: UPath, dtype: str) -> None:
 
 def _clear(out: UPath) -> None:
     """Leave nothing that transformers would read with the new weights, and lose nobody's work."""
-    found = find_files(out) | {name: out / name for name in _UNRECORDED if (out / name).exists()}
-    if (out / _RECORD).exists():
-        written = files.read_json(out / _RECORD).get("files", {})
-    else:
-        written = {name: _hash(found[name]) for name in _UNRECORDED if name in found}
+    found = find_files(out)
+    if (out / ROLES_FILE).exists():  # jaxpt would read it.
+        found[ROLES_FILE] = out / ROLES_FILE
+    written = files.read_json(out / _RECORD).get("files", {}) if (out / _RECORD).exists() else {}
     for name in sorted(found, key=CONFIG.__ne__):
         if written.get(name) != _hash(path := found[name]):
             backups = (path.with_name(f"{path.name}.bak{n or ''}") for n in itertools.count())

@@ -1,4 +1,7 @@
-"""From a nanotron YAML file to a jaxpt config that trains the same thing."""
+"""From a nanotron YAML file to a jaxpt config that trains the same thing.
+
+Every key of the file is accounted for: it is carried over, left out with a reason, or refused.
+"""
 
 import re
 from collections.abc import Iterator
@@ -16,8 +19,14 @@ from jaxpt.config.yaml_file import config_text, parse_yaml
 from jaxpt.convert.hf_config import ACTIVATION_ALIASES
 from jaxpt.errors import UserError
 
-# MERGED convert.nanotron.keys
-# The keys of a nanotron file, and the account of each: carried over, left out or unsupported.
+_MODEL = "model.model_config."
+_MOE = _MODEL + "moe_config."
+_STAND_IN = "builtin:python"
+_RATE = "optimizer.learning_rate_scheduler."
+_ADAM = "optimizer.optimizer_factory."
+
+# The first of these keys that a model has gives it the family that can export it.
+_FAMILY_WITH = {"experts": "mixtral", "pattern": "smollm3", "bias": "qwen2", "window": "mistral"}
 
 # Why a key is left out, and the patterns of such keys. None changes what is learned.
 _LEFT_OUT = {
@@ -68,12 +77,55 @@ _UNSUPPORTED: dict[str, tuple[str, *tuple[Any, ...]]] = {
     "*.init_method.path": ("a nanotron checkpoint (init_from takes a Hugging Face one)",),
     "*.dataset_max_tokens": ("a cap on a source's tokens",),
     "*.return_positions": ("scoring the first token of each document", True),
-    "data_stages.*.sequence_length": ("a row length for one stage",),
+    "data_stages.*.sequence_length": ("a sequence length for one stage",),
     "tokenizer.tokenizer_revision": ("a revision (download it, and name the folder)", "main"),
 }
 
 
-class NanotronKeys:
+@dataclass(frozen=True)
+class Conversion:
+    config: dict[str, Any]
+    left_out: dict[str, list[str]]  # The keys that have no counterpart, by why.
+
+
+def convert_nanotron(path: UPath) -> Conversion:
+    """Convert a file, or raise one UserError that names everything unsupported in it."""
+    keys = _Keys(path)
+    model = _model(keys)
+    steps = keys.take("tokens.train_steps", Count)
+    config = {
+        "run_dir": f"runs/{_run_name(keys)}",
+        "seed": keys.take("general.seed", Whole, 42),
+        "tokenizer": {"path": keys.take("tokenizer.tokenizer_name_or_path", Name)},
+        "model": model,
+        "data": {
+            "seq_len": keys.take("tokens.sequence_length", Count),
+            "mask_documents": keys.take(_MODEL + "_use_doc_masking", bool, False),
+            **_sources_and_stages(keys),
+        },
+        "train": {"steps": steps, "batch_size": _batch_size(keys), "z_loss": _z_loss(keys)},
+        "optimizer": _optimizer(keys, model),
+        "schedule": _schedule(keys, steps),
+        "compute": {"dtype": keys.choose("model.dtype", bfloat16="auto", float32="float32")},
+        "checkpoint": {"every": keys.take("checkpoints.checkpoint_interval", Count, 1000)},
+        "eval": {"holdout": 0},
+        "log": {"every": keys.take("logging.iteration_step_info_interval", Count, 1)},
+    }
+    _refuse_a_start_from_elsewhere(keys)
+    left_out = keys.account()
+    try:
+        Config.model_validate(config)
+    except ValidationError as error:
+        raise UserError("\n".join(_describe(path, found) for found in error.errors())) from None
+    return Conversion(config, left_out)
+
+
+def _describe(path: UPath, mistake: Any) -> str:
+    key = ".".join(map(str, mistake["loc"]))
+    return f"{path}: converts to an invalid {key}: {mistake['msg'].removeprefix('Value error, ')}"
+
+
+class _Keys:
     """A nanotron file. Keys are dotted paths, and the file remembers which were taken."""
 
     def __init__(self, path: UPath):
@@ -167,51 +219,40 @@ def _why_left_out(key: str) -> str | None:
     return None
 
 
-# MERGED convert.nanotron.model
-# The `model` section of a converted nanotron config.
-
-
-MODEL = "model.model_config."
-_MOE = MODEL + "moe_config."
-
-# The first of these keys that a model has gives it the family that can export it.
-_FAMILY_WITH = {"experts": "mixtral", "pattern": "smollm3", "bias": "qwen2", "window": "mistral"}
-
-
-def convert_model(keys: NanotronKeys) -> dict[str, Any]:
+def _model(keys: _Keys) -> dict[str, Any]:
     # Without its options, nanotron's Qwen2 is a Llama.
     for key in ("is_llama_config", "is_qwen2_config"):
-        keys.take(MODEL + key, bool, False)
-    if keys.peek(MODEL + "is_starcoder2_config"):
-        keys.refuse(MODEL + "is_starcoder2_config", "StarCoder2 is not supported.")
-    layers = keys.take(MODEL + "num_hidden_layers", Count, 32)
-    heads = keys.take(MODEL + "num_attention_heads", Count, 32)
+        keys.take(_MODEL + key, bool, False)
+    if keys.peek(_MODEL + "is_starcoder2_config"):
+        keys.refuse(_MODEL + "is_starcoder2_config", "StarCoder2 is not supported.")
+    layers = keys.take(_MODEL + "num_hidden_layers", Count, 32)
+    heads = keys.take(_MODEL + "num_attention_heads", Count, 32)
     is_random = not any(keys.peek(f"model.init_method.{key}") for key in ("use_mup", "path"))
     activations = {name: name for name in ("silu", "gelu", "relu", "relu2")} | ACTIVATION_ALIASES
     options = _options(keys, min(layers, MAX_LAYERS))
     return {
         "family": next((family for key, family in _FAMILY_WITH.items() if key in options), "llama"),
         "layers": layers,
-        "width": keys.take(MODEL + "hidden_size", Count, 4096),
+        "width": keys.take(_MODEL + "hidden_size", Count, 4096),
         "heads": heads,
-        "kv_heads": keys.take(MODEL + "num_key_value_heads", Count, heads),
-        "mlp_width": keys.take(MODEL + "intermediate_size", Count, 11008),
-        "activation": keys.choose(MODEL + "hidden_act", **activations),
-        "norm_eps": keys.take(MODEL + "rms_norm_eps", Positive, 1e-6),
-        "rope_theta": keys.take(MODEL + "rope_theta", Positive, 10_000.0),
-        "max_positions": keys.take(MODEL + "max_position_embeddings", Count, 2048),
-        "tie_embeddings": keys.take(MODEL + "tie_word_embeddings", bool, False),
+        "kv_heads": keys.take(_MODEL + "num_key_value_heads", Count, heads),
+        "mlp_width": keys.take(_MODEL + "intermediate_size", Count, 11008),
+        "activation": keys.choose(_MODEL + "hidden_act", **activations),
+        "norm_eps": keys.take(_MODEL + "rms_norm_eps", Positive, 1e-6),
+        "rope_theta": keys.take(_MODEL + "rope_theta", Positive, 10_000.0),
+        "max_positions": keys.take(_MODEL + "max_position_embeddings", Count, 2048),
+        "tie_embeddings": keys.take(_MODEL + "tie_word_embeddings", bool, False),
         "init_std": keys.take("model.init_method.std", Positive, ... if is_random else None),
         **options,
     }
 
 
-def _options(keys: NanotronKeys, layers: int) -> dict[str, Any]:
+def _options(keys: _Keys, layers: int) -> dict[str, Any]:
     """What a Llama does not have."""
-    is_qwen2 = keys.peek(MODEL + "is_qwen2_config")
-    experts = None if keys.peek(MODEL + "moe_config") is None else _experts(keys)
+    is_qwen2 = keys.peek(_MODEL + "is_qwen2_config")
+    experts = None if keys.peek(_MODEL + "moe_config") is None else _experts(keys)
     sparse = keys.take(_MOE + "layers", list[int], [-1])
-    interval = keys.take(MODEL + "no_rope_layer", Count, None)
+    interval = keys.take(_MODEL + "no_rope_layer", Count, None)
 
     def own(n: int) -> dict[str, None]:
         is_dense = sparse != [-1] and n not in sparse
@@ -219,15 +260,15 @@ def _options(keys: NanotronKeys, layers: int) -> dict[str, Any]:
 
     pattern = [own(n) for n in range(layers)]
     options = {
-        "bias": is_qwen2 and keys.take(MODEL + "attention_bias", bool, False) and "qkv",
-        "window": keys.take(MODEL + "sliding_window_size", Count, None),
+        "bias": is_qwen2 and keys.take(_MODEL + "attention_bias", bool, False) and "qkv",
+        "window": keys.take(_MODEL + "sliding_window_size", Count, None),
         "experts": experts,
         "pattern": any(pattern) and shortest_pattern(pattern),
     }
     return {key: value for key, value in options.items() if value}
 
 
-def _experts(keys: NanotronKeys) -> dict[str, Any]:
+def _experts(keys: _Keys) -> dict[str, Any]:
     active = keys.take(_MOE + "top_k", Count, 2)
     experts = {
         "count": keys.take(_MOE + "num_experts", Count, 8),
@@ -242,97 +283,25 @@ def _experts(keys: NanotronKeys) -> dict[str, Any]:
     return experts | {"shared_width": width, "shared_gate": True}
 
 
-def weight_names(model: dict[str, Any]) -> dict[str, list[str]]:
-    """nanotron's names for the weights, by our kinds."""
-    layers = range(min(model["layers"], 1000))
-
-    def in_blocks(*parts: str) -> list[str]:
-        return [f"model.decoder.{i}.pp_block.{part}" for i in layers for part in parts]
-
-    matrices = ["attn.qkv_proj", "attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
-    experts = ["router.weight", "experts.merged_gate_up_proj", "experts.merged_down_proj"]
-    matrices = [f"{name}.weight" for name in matrices]
-    matrices += [f"mlp.{name}" for name in experts if "experts" in model]
-    table = "model.token_position_embeddings.pp_block.token_embedding.weight"
-    head = [] if model["tie_embeddings"] else ["model.lm_head.pp_block.weight"]
-    vectors = ["input_layernorm.weight", "post_attention_layernorm.weight"]
-    vectors += ["attn.qkv_proj.bias"] * ("bias" in model)
-    return {
-        "matrices": in_blocks(*matrices),
-        "embeddings": [table, *head],
-        "vectors": [*in_blocks(*vectors), "model.final_layer_norm.pp_block.weight"],
-    }
-
-
-# MERGED convert.nanotron.conversion
-
-_STAND_IN = "builtin:python"
-_RATE = "optimizer.learning_rate_scheduler."
-_ADAM = "optimizer.optimizer_factory."
-
-
-@dataclass(frozen=True)
-class Conversion:
-    config: dict[str, Any]
-    left_out: dict[str, list[str]]  # The keys that have no counterpart, by why.
-
-
-def convert_nanotron(path: UPath) -> Conversion:
-    """Convert a file, or raise one UserError that names everything unsupported in it."""
-    keys = NanotronKeys(path)
-    model = convert_model(keys)
-    steps = keys.take("tokens.train_steps", Count)
-    config = {
-        "run_dir": f"runs/{_run_name(keys)}",
-        "seed": keys.take("general.seed", Whole, 42),
-        "tokenizer": {"path": keys.take("tokenizer.tokenizer_name_or_path", Name)},
-        "model": model,
-        "data": {
-            "seq_len": keys.take("tokens.sequence_length", Count),
-            "mask_documents": keys.take(MODEL + "_use_doc_masking", bool, False),
-            **_sources_and_stages(keys),
-        },
-        "train": {"steps": steps, "batch_size": _batch_size(keys), "z_loss": _z_loss(keys)},
-        "optimizer": _optimizer(keys, model),
-        "schedule": _schedule(keys, steps),
-        "compute": {"dtype": keys.choose("model.dtype", bfloat16="auto", float32="float32")},
-        "checkpoint": {"every": keys.take("checkpoints.checkpoint_interval", Count, 1000)},
-        "eval": {"holdout": 0},
-        "log": {"every": keys.take("logging.iteration_step_info_interval", Count, 1)},
-    }
-    _refuse_a_start_from_elsewhere(keys)
-    left_out = keys.account()
-    try:
-        Config.model_validate(config)
-    except ValidationError as error:
-        raise UserError("\n".join(_describe(path, found) for found in error.errors())) from None
-    return Conversion(config, left_out)
-
-
-def _describe(path: UPath, mistake: Any) -> str:
-    key = ".".join(map(str, mistake["loc"]))
-    return f"{path}: converts to an invalid {key}: {mistake['msg'].removeprefix('Value error, ')}"
-
-
-def _run_name(keys: NanotronKeys) -> str:
+def _run_name(keys: _Keys) -> str:
     # nanotron fills in the date and the job, but here the same name must find the same run.
     name = re.sub(r"%date|%jobid", "", str(keys.take("general.run", str | int, "")))
     return re.sub(r"[^\w.-]+", "-", name).strip("_.-") or "nanotron"
 
 
-def _batch_size(keys: NanotronKeys) -> int:
-    rows = keys.take("tokens.micro_batch_size", Count)
-    passes = keys.take("tokens.batch_accumulation_per_replica", Count)
-    return rows * passes * keys.take("parallelism.dp", Count)
+def _batch_size(keys: _Keys) -> int:
+    sequences = keys.take("tokens.micro_batch_size", Count)
+    micro_batches = keys.take("tokens.batch_accumulation_per_replica", Count)
+    return sequences * micro_batches * keys.take("parallelism.dp", Count)
 
 
-def _z_loss(keys: NanotronKeys) -> float:
-    if not keys.take(MODEL + "z_loss_enabled", bool, False):
+def _z_loss(keys: _Keys) -> float:
+    if not keys.take(_MODEL + "z_loss_enabled", bool, False):
         return 0.0
-    return keys.take(MODEL + "z_loss_coefficient", NonNegative, 1e-4)
+    return keys.take(_MODEL + "z_loss_coefficient", NonNegative, 1e-4)
 
 
-def _sources_and_stages(keys: NanotronKeys) -> dict[str, Any]:
+def _sources_and_stages(keys: _Keys) -> dict[str, Any]:
     mixtures = {}
     for index in range(len(keys.peek("data_stages")) if keys.peek("data_stages.0") else 1):
         stage = f"data_stages.{index}."
@@ -356,7 +325,7 @@ def _sources_and_stages(keys: NanotronKeys) -> dict[str, Any]:
     }
 
 
-def _mixture(keys: NanotronKeys, dataset: str) -> dict[str, float]:
+def _mixture(keys: _Keys, dataset: str) -> dict[str, float]:
     """The weight of each folder in one stage."""
     if keys.peek(dataset) is None:
         return {_STAND_IN: 1.0}
@@ -392,7 +361,7 @@ def _names(folders: list[str]) -> dict[str, str]:
     return names
 
 
-def _optimizer(keys: NanotronKeys, model: dict[str, Any]) -> dict[str, Any]:
+def _optimizer(keys: _Keys, model: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": keys.choose(_ADAM + "name", adamw="adamw"),
         "lr": keys.take(_RATE + "learning_rate", Positive),
@@ -405,12 +374,12 @@ def _optimizer(keys: NanotronKeys, model: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _decayed_kinds(keys: NanotronKeys, model: dict[str, Any]) -> list[str]:
+def _decayed_kinds(keys: _Keys, model: dict[str, Any]) -> list[str]:
     """nanotron decays every weight whose name no pattern matches."""
     key = "optimizer.weight_decay_exclude_named_params"
     patterns = keys.take(key, list[re.Pattern[str]], [])
     decayed = []
-    for kind, names in weight_names(model).items():
+    for kind, names in _weight_names(model).items():
         spared = [name for name in names if any(pattern.match(name) for pattern in patterns)]
         if not spared:
             decayed.append(kind)
@@ -419,7 +388,29 @@ def _decayed_kinds(keys: NanotronKeys, model: dict[str, Any]) -> list[str]:
     return decayed
 
 
-def _schedule(keys: NanotronKeys, steps: int) -> dict[str, Any]:
+def _weight_names(model: dict[str, Any]) -> dict[str, list[str]]:
+    """nanotron's names for the weights, by our kinds."""
+    layers = range(min(model["layers"], 1000))
+
+    def in_blocks(*parts: str) -> list[str]:
+        return [f"model.decoder.{i}.pp_block.{part}" for i in layers for part in parts]
+
+    matrices = ["attn.qkv_proj", "attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
+    experts = ["router.weight", "experts.merged_gate_up_proj", "experts.merged_down_proj"]
+    matrices = [f"{name}.weight" for name in matrices]
+    matrices += [f"mlp.{name}" for name in experts if "experts" in model]
+    table = "model.token_position_embeddings.pp_block.token_embedding.weight"
+    head = [] if model["tie_embeddings"] else ["model.lm_head.pp_block.weight"]
+    vectors = ["input_layernorm.weight", "post_attention_layernorm.weight"]
+    vectors += ["attn.qkv_proj.bias"] * ("bias" in model)
+    return {
+        "matrices": in_blocks(*matrices),
+        "embeddings": [table, *head],
+        "vectors": [*in_blocks(*vectors), "model.final_layer_norm.pp_block.weight"],
+    }
+
+
+def _schedule(keys: _Keys, steps: int) -> dict[str, Any]:
     held = keys.take(_RATE + "lr_warmup_steps", Whole, 0)
     style = keys.choose(_RATE + "lr_warmup_style", linear="linear", constant="constant")
     warmup = held if style == "linear" else 0
@@ -441,7 +432,7 @@ def _schedule(keys: NanotronKeys, steps: int) -> dict[str, Any]:
     }
 
 
-def _refuse_a_start_from_elsewhere(keys: NanotronKeys) -> None:
+def _refuse_a_start_from_elsewhere(keys: _Keys) -> None:
     key = "checkpoints.resume_checkpoint_path"
     own = (None, keys.peek("checkpoints.checkpoints_path"), keys.peek("s3_upload.upload_s3_path"))
     if keys.peek(key) not in own:

@@ -1,4 +1,7 @@
-"""A shape and a number of tokens, and the rest of the config that follows from the two."""
+"""What a plan chooses between: the scaling laws, a model for each width, and the text's size.
+
+A `Design` is a shape and a number of tokens. The rest of its config follows from those two.
+"""
 
 import math
 import os
@@ -22,8 +25,11 @@ from jaxpt.system.files import user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.tokenizer import CHARACTER_COVERAGE, MIN_SIZE
 
-# MERGED sizing.laws
-# Published scaling laws, and the sizes that each was fitted on.
+RECIPE = "speedrun"
+WIDTHS = [quarters * 2**power for power in range(3, 12) for quarters in (4, 5, 6, 7)]
+_TUNED_TOKENS = 480_000  # The length of the runs that the recipe's rate was tuned on.
+DECAY_TIMESCALE = 0.25
+"""At the peak rate, weight decay alone would shrink a weight e-fold in this share of the run."""
 
 # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models". It is the Chinchilla law,
 # in which repeated tokens, and parameters that the text cannot feed, count for less and less.
@@ -35,15 +41,20 @@ FITTED_PARAMETERS = (10e6, 9e9)
 TOKENS_PER_PARAMETER = (_B / _A) ** (1 / _EXPONENT)
 """About 20: the best use of compute, if no text has to be repeated."""
 
-# That law levels off where a real run overfits, so a plan stays within these.
-MOST_EPOCHS = 16
-MOST_PARAMETERS_PER_UNIQUE_TOKEN = 1
+MOST_EPOCHS = 16  # That law levels off where a real run overfits.
 
 FITTED_TOKENS_FOR_BATCH = (2e9, 100e9)
 FITTED_PARAMETERS_FOR_VOCABULARY = (33e6, 3e9)
 
+_EVALUATIONS = 4
+_TOKENS_TO_FILL_AN_ACCELERATOR = 8192
+_ENOUGH_STEPS = 1000
+_SAMPLE_CHARACTERS = 1_000_000
+_USUAL_CHARACTERS_PER_TOKEN = 3
+_CHARACTERS_TO_LEARN_A_TOKEN = 200
 
-def loss(parameters: float, tokens: float, unique_tokens: float) -> float:
+
+def predicted_loss(parameters: float, tokens: float, unique_tokens: float) -> float:
     """On English web text. For other text, only its order among designs means anything."""
     fed = unique_tokens / TOKENS_PER_PARAMETER
     useful_parameters = _discounted(parameters, fed, _USEFUL_REPEATS_OF_PARAMETERS)
@@ -65,12 +76,12 @@ def _discounted(amount: float, fresh: float, useful_repeats: float) -> float:
     return fresh * (1 - useful_repeats * math.expm1((1 - amount / fresh) / useful_repeats))
 
 
-def batch_tokens(tokens: float) -> float:
+def best_batch_tokens(tokens: float) -> float:
     """Li et al. (2025), "Step Law": the best batch depends on the run's length alone."""
     return 0.58 * tokens**0.571
 
 
-def vocab_size(parameters: float) -> float:
+def best_vocab_size(parameters: float) -> float:
     """Through the optima of Tao et al. (2024): 43,000 at 3B parameters, and 216,000 at 70B."""
     return 43_000 * (parameters / 3e9) ** 0.5
 
@@ -78,14 +89,6 @@ def vocab_size(parameters: float) -> float:
 def rate_factor(times_as_many_tokens: float) -> float:
     """Bjorck et al. (2024): at one batch size, a longer run wants a lower learning rate."""
     return times_as_many_tokens**-0.32
-
-
-# MERGED sizing.shapes
-# The models that a plan chooses between: one for each width.
-
-
-RECIPE = "speedrun"
-WIDTHS = [quarters * 2**power for power in range(3, 12) for quarters in (4, 5, 6, 7)]
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class ModelShape:
 
 
 def shape_of(width: int, vocab_sizes: Sequence[int]) -> ModelShape:
-    wanted = vocab_size(12 * ModelShape(width, 0).keys["layers"] * width**2)
+    wanted = best_vocab_size(12 * ModelShape(width, 0).keys["layers"] * width**2)
     return ModelShape(width, min(vocab_sizes, key=lambda size: abs(math.log(size / wanted))))
 
 
@@ -135,16 +138,8 @@ def network_of(shape: ModelShape) -> Network:
     return Network(model, shape.vocab_size)
 
 
-# MERGED sizing.text
-# How many tokens the sources hold, found from a sample and without tokenizing them.
-
-_SAMPLE_CHARACTERS = 1_000_000
-_USUAL_CHARACTERS_PER_TOKEN = 3
-_CHARACTERS_TO_LEARN_A_TOKEN = 200
-
-
 class Text:
-    """The sizes are guesses until `tokenize_sample` has seen a tokenizer."""
+    """How many tokens the sources hold: guesses, until `tokenize_sample` has seen a tokenizer."""
 
     def __init__(self, sources: dict[str, SourceConfig], tokenizer_path: str | None):
         self.sources, self._samples = sources, dict[str, Sample]()
@@ -199,22 +194,10 @@ def _tokens_in(sample: Sample, tokenizer: Tokenizer) -> int:
     return tokens * sample.corpus_characters // sum(map(len, sample.texts))
 
 
-# MERGED sizing.design
-
-
-TUNED_TOKENS = 480_000  # The length of the runs that the recipe's rate was tuned on.
-DECAY_TIMESCALE = 0.25
-"""At the peak rate, weight decay alone would shrink a weight e-fold in this share of the run."""
-
-_EVALUATIONS = 4
-_TOKENS_TO_FILL_AN_ACCELERATOR = 8192
-_ENOUGH_STEPS = 1000
-
-
-def rows_for(shape: ModelShape, tokens: float, machine: Machine) -> int:
+def batch_size_for(shape: ModelShape, tokens: float, machine: Machine) -> int:
     """The law's batch size, or more if the devices would idle and the run has steps to spare."""
     to_fill = _TOKENS_TO_FILL_AN_ACCELERATOR * machine.count * (machine.chip.platform != "cpu")
-    wanted = max(batch_tokens(tokens), min(to_fill, tokens / _ENOUGH_STEPS))
+    wanted = max(best_batch_tokens(tokens), min(to_fill, tokens / _ENOUGH_STEPS))
     return machine.count * 2 ** max(0, round(math.log2(wanted / shape.seq_len / machine.count)))
 
 
@@ -246,7 +229,7 @@ class Design:
     def rates(self) -> dict[str, float]:
         """For the recipe's base width and batch. The optimizer scales them from there."""
         optimizer = recipe().optimizer
-        lr = optimizer.lr * rate_factor(self.tokens / TUNED_TOKENS)
+        lr = optimizer.lr * rate_factor(self.tokens / _TUNED_TOKENS)
         decay = (optimizer.base_batch_tokens or 0) / (lr * DECAY_TIMESCALE * self.tokens)
         return {"lr": float(f"{lr:.2g}"), "weight_decay": float(f"{min(decay, 0.1):.2g}")}
 
@@ -266,7 +249,7 @@ class Design:
             "train": {"steps": self.steps, "batch_size": self.batch_size},
             "optimizer": self.rates,
             "eval": {
-                "every": -(-self.steps // _EVALUATIONS),
+                "every": math.ceil(self.steps / _EVALUATIONS),
                 "max_tokens": self.evaluated_tokens,
                 "holdout": holdout(text.tokens),
             },

@@ -1,4 +1,4 @@
-"""Weighs the compute against the amount of text, and settles on a design."""
+"""Weighs the machine's speed against the amount of text, settles on a design, and says why."""
 
 import math
 import textwrap
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.devices.machine import Machine, usable_cores
 from jaxpt.errors import UserError
@@ -18,29 +17,38 @@ from jaxpt.fit.search import does_not_fit, find_fit
 from jaxpt.job import wiring
 from jaxpt.job.bench import Loop, open_bench
 from jaxpt.job.summary import ASSUMED_MFU
-from jaxpt.sizing import design as laws
 from jaxpt.sizing.design import (
     DECAY_TIMESCALE,
+    FITTED_PARAMETERS,
+    FITTED_PARAMETERS_FOR_VOCABULARY,
+    FITTED_TOKENS_FOR_BATCH,
+    MOST_EPOCHS,
     RECIPE,
+    TOKENS_PER_PARAMETER,
     WIDTHS,
     Design,
     ModelShape,
     Text,
+    batch_size_for,
+    best_batch_tokens,
+    effective_tokens,
     holdout,
     network_of,
+    predicted_loss,
     recipe,
-    rows_for,
     shape_of,
 )
 from jaxpt.system.console import count, duration, log
 
-# MERGED sizing.speed
-# How fast a machine trains: timed on it, or assumed from its data sheet.
-
+_LEAST_STEPS = 100
+_MOST_TRIALS = 4
+_LEAST_SEQUENCES = 4
 _FLOPS_OF_A_CORE = 30e9  # Only to choose the first model to time.
 _DOCUMENT_LENGTH = 900
 # A run also compiles its evaluation, and saves its last step.
 _START_OVER_COMPILE, _IMPORTS_AND_SAVING_SECONDS = 1.3, 5
+# The most that benchmarks/learning has tried the recipe's rates at.
+_TESTED_WIDTH, _TESTED_TOKENS = 512, 20e6
 
 
 class Speed(NamedTuple):
@@ -62,45 +70,6 @@ def assumed_speed(machine: Machine, mfu: float | None) -> Speed:
     return Speed(mfu * machine.chip.flops * machine.count, mfu=mfu)
 
 
-def guessed_speed(machine: Machine) -> Speed:
-    if machine.chip.platform != "cpu":
-        return Speed(ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count)
-    return Speed(_FLOPS_OF_A_CORE * usable_cores())
-
-
-def timed_speed(config: Config, vocab_size: int, machine: Machine, seconds: float) -> Speed:
-    """Of the real training loop, on made-up documents."""
-    with open_bench(config, machine, vocab_size, _DOCUMENT_LENGTH, seconds) as bench:
-        started = time.perf_counter()
-        with _nothing_cached():
-            if not (fit := find_fit(bench.work, machine)).fits:
-                raise does_not_fit(bench.work, machine, fit)
-            (loop := Loop(bench.config, machine, fit, bench.batches)).run(2)
-        compiling = time.perf_counter() - started
-        flops = bench.work.flops_per_token * config.train.batch_size * config.data.seq_len
-        overhead = _START_OVER_COMPILE * compiling + _IMPORTS_AND_SAVING_SECONDS
-        return Speed(flops / loop.seconds_per_step(seconds), overhead)
-
-
-@contextmanager
-def _nothing_cached() -> Iterator[None]:
-    """So that the run has as much to compile as was timed here."""
-    key = "jax_persistent_cache_min_compile_time_secs"
-    usual = jax.config.values[key]
-    jax.config.update(key, float("inf"))
-    try:
-        yield
-    finally:
-        jax.config.update(key, usual)
-
-
-# MERGED sizing.planner
-
-LEAST_STEPS = 100
-_MOST_TRIALS = 4
-_LEAST_SEQUENCES = 4
-
-
 @dataclass(frozen=True)
 class Budget:
     """All that a design is chosen by. It has either `seconds` or `tokens`."""
@@ -114,28 +83,28 @@ class Budget:
     widths: list[int]
 
     def best(self) -> Design:
-        designs = [each for each in map(self.design, self._shapes()) if each.steps >= LEAST_STEPS]
+        designs = [each for each in map(self.design, self._shapes()) if each.steps >= _LEAST_STEPS]
         if not designs:
             raise UserError(self._shortage())
         if not self.tokens:
             return min(designs, key=self.loss)
-        useful = laws.effective_tokens(self.tokens, self.unique_tokens)
-        wanted = useful / laws.TOKENS_PER_PARAMETER
+        useful = effective_tokens(self.tokens, self.unique_tokens)
+        wanted = useful / TOKENS_PER_PARAMETER
         return min(designs, key=lambda each: abs(math.log(each.shape.parameters / wanted)))
 
     def design(self, shape: ModelShape, batch_size: int | None = None) -> Design:
         """The longest run of this shape that the budget allows."""
         tokens = self.tokens or min(self._affordable(shape), self.most_tokens)
-        design = Design(shape, batch_size or rows_for(shape, max(tokens, 1), self.machine), 1)
+        design = Design(shape, batch_size or batch_size_for(shape, max(tokens, 1), self.machine), 1)
         rounded = math.ceil if self.tokens else math.floor
         return replace(design, steps=rounded(tokens / design.batch_tokens))
 
     @property
     def most_tokens(self) -> float:
-        return laws.MOST_EPOCHS * self.unique_tokens
+        return MOST_EPOCHS * self.unique_tokens
 
     def loss(self, design: Design) -> float:
-        return laws.loss(design.shape.parameters, design.tokens, self.unique_tokens)
+        return predicted_loss(design.shape.parameters, design.tokens, self.unique_tokens)
 
     def seconds_for(self, design: Design) -> float:
         return self.speed.overhead + design.work * design.shape.flops_per_token / self.speed.flops
@@ -150,7 +119,7 @@ class Budget:
         """From the smallest up, until the text or the budget is clearly too small for them."""
         for width in self.widths:
             shape = shape_of(width, self.vocab_sizes)
-            if shape.parameters > laws.MOST_PARAMETERS_PER_UNIQUE_TOKEN * self.unique_tokens:
+            if shape.parameters > self.unique_tokens:  # The law does not model overfitting.
                 return
             yield shape
             if self.design(shape).tokens < shape.parameters:
@@ -159,9 +128,8 @@ class Budget:
     def _shortage(self) -> str:
         smallest = shape_of(WIDTHS[0], self.vocab_sizes)
         model = f"the smallest model, of {count(smallest.parameters)} parameters,"
-        least = Design(smallest, self.design(smallest).batch_size, LEAST_STEPS)
-        needed = smallest.parameters / laws.MOST_PARAMETERS_PER_UNIQUE_TOKEN
-        needed = max(needed, least.tokens / laws.MOST_EPOCHS)
+        least = Design(smallest, self.design(smallest).batch_size, _LEAST_STEPS)
+        needed = max(smallest.parameters, least.tokens / MOST_EPOCHS)
         if self.unique_tokens < needed:
             return (
                 f"Too little text: there are about {count(self.unique_tokens)} tokens to train on, "
@@ -170,12 +138,12 @@ class Budget:
             )
         if self.tokens:
             return (
-                f"Too few tokens: {model} needs {count(least.tokens)} for {LEAST_STEPS} steps. "
+                f"Too few tokens: {model} needs {count(least.tokens)} for {_LEAST_STEPS} steps. "
                 "Raise --tokens."
             )
         return (
             f"Too little time: {model} needs about {duration(self.seconds_for(least))} to start "
-            f"and take {LEAST_STEPS} steps. Raise --hours."
+            f"and take {_LEAST_STEPS} steps. Raise --hours."
         )
 
 
@@ -186,20 +154,26 @@ def settle(
 
     Without a `speed`, the machine is timed.
     """
-    known = (_unique(text), speed or guessed_speed(machine), machine, text.vocab_sizes, WIDTHS)
-    budget, tried = Budget(seconds, tokens, *known), dict[tuple[ModelShape, int], Budget]()
-    while (key := _key(design := budget.best())) not in tried and len(tried) < _MOST_TRIALS:
-        if not _fits(design, text, machine):
-            if not (narrower := [width for width in WIDTHS if width < design.shape.width]):
-                raise UserError(f"Not even the smallest model fits in a {machine.chip.name}.")
+    first_speed = speed or _guessed_speed(machine)
+    budget = Budget(seconds, tokens, _unique(text), first_speed, machine, text.vocab_sizes, WIDTHS)
+    tried: dict[tuple[ModelShape, int], Budget] = {}
+    while True:
+        design = budget.best()
+        choice = (design.shape, design.batch_size)
+        if choice in tried or len(tried) == _MOST_TRIALS:
+            break
+        if _fits(design, text, machine):
+            text.tokenize_sample(design.shape.vocab_size)
+            found = speed or _timed_speed(design, text, budget)
+            budget = tried[choice] = replace(budget, unique_tokens=_unique(text), speed=found)
+        elif narrower := [width for width in WIDTHS if width < design.shape.width]:
             budget = replace(budget, widths=narrower)
-            continue
-        text.tokenize_sample(design.shape.vocab_size)
-        found = speed or _time(design, text, budget)
-        budget = tried[key] = replace(budget, unique_tokens=_unique(text), speed=found)
-    key = key if key in tried else list(tried)[-1]
-    _refuse_scraps(text, design := tried[key].design(*key))
-    return design, tried[key]
+        else:
+            raise UserError(f"Not even the smallest model fits in a {machine.chip.name}.")
+    choice = choice if choice in tried else list(tried)[-1]
+    design = tried[choice].design(*choice)
+    _refuse_scraps(text, design)
+    return design, tried[choice]
 
 
 def _refuse_scraps(text: Text, design: Design) -> None:
@@ -212,10 +186,6 @@ def _refuse_scraps(text: Text, design: Design) -> None:
             )
 
 
-def _key(design: Design) -> tuple[ModelShape, int]:
-    return design.shape, design.batch_size
-
-
 def _unique(text: Text) -> float:
     return text.tokens * (1 - holdout(text.tokens))
 
@@ -226,18 +196,41 @@ def _fits(design: Design, text: Text, machine: Machine) -> bool:
     return find_fit(work, replace(machine, devices=(), cores=())).fits
 
 
-def _time(design: Design, text: Text, budget: Budget) -> Speed:
-    shape = design.shape
+def _guessed_speed(machine: Machine) -> Speed:
+    if machine.chip.platform != "cpu":
+        return Speed(ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count)
+    return Speed(_FLOPS_OF_A_CORE * usable_cores())
+
+
+def _timed_speed(design: Design, text: Text, budget: Budget) -> Speed:
+    """Of the real training loop, on made-up documents."""
+    shape, machine = design.shape, budget.machine
     log.info("Timing %d layers of width %d.", shape.keys["layers"], shape.width)
     seconds = min(max(budget.seconds_for(design) / 30, 3), 30)
-    return timed_speed(design.config(text), shape.vocab_size, budget.machine, seconds)
+    config = design.config(text)
+    with open_bench(config, machine, shape.vocab_size, _DOCUMENT_LENGTH, seconds) as bench:
+        started = time.perf_counter()
+        with _nothing_cached():
+            if not (fit := find_fit(bench.work, machine)).fits:
+                raise does_not_fit(bench.work, machine, fit)
+            loop = Loop(bench.config, machine, fit, bench.batches)
+            loop.run(2)
+        compiling = time.perf_counter() - started
+        overhead = _START_OVER_COMPILE * compiling + _IMPORTS_AND_SAVING_SECONDS
+        flops = bench.work.flops_per_token * design.batch_tokens
+        return Speed(flops / loop.seconds_per_step(seconds), overhead)
 
 
-# MERGED sizing.reasons
-# A plan as its user gets it: the reasons, and the config with each one as a comment.
-
-# The most that benchmarks/learning has tried the recipe's rates at.
-_TESTED_WIDTH, _TESTED_TOKENS = 512, 20e6
+@contextmanager
+def _nothing_cached() -> Iterator[None]:
+    """So that the run has as much to compile as was timed here."""
+    key = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[key]
+    jax.config.update(key, float("inf"))
+    try:
+        yield
+    finally:
+        jax.config.update(key, usual)
 
 
 class Reason(NamedTuple):
@@ -268,13 +261,13 @@ def reasons(design: Design, budget: Budget, text: Text) -> list[Reason]:
             f"{count(network_of(shape).parameters)} parameters, at {tokens / shape.parameters:.0f} "
             "tokens for each outside the input embeddings: the best size for this compute and "
             "this much text, by the law of Muennighoff et al. (2023).",
-            _outside(shape.parameters, laws.FITTED_PARAMETERS, "parameters"),
+            _outside(shape.parameters, FITTED_PARAMETERS, "parameters"),
         ),
         Reason(
             "train",
             f"{count(tokens)} tokens in {design.steps:,} steps of {design.batch_tokens:,}. The "
-            f"Step Law (Li et al., 2025) asks for batches of {count(laws.batch_tokens(tokens))}.",
-            _outside(tokens, laws.FITTED_TOKENS_FOR_BATCH, "tokens"),
+            f"Step Law (Li et al., 2025) asks for batches of {count(best_batch_tokens(tokens))}.",
+            _outside(tokens, FITTED_TOKENS_FOR_BATCH, "tokens"),
         ),
         Reason(
             "optimizer",
@@ -302,7 +295,7 @@ def _vocabulary(design: Design, text: Text) -> Reason:
     return Reason(
         "tokenizer",
         f"{size}: it grows with the model (Tao et al., 2024), and has room for the alphabet.",
-        _outside(design.shape.parameters, laws.FITTED_PARAMETERS_FOR_VOCABULARY, "parameters"),
+        _outside(design.shape.parameters, FITTED_PARAMETERS_FOR_VOCABULARY, "parameters"),
     )
 
 
@@ -318,7 +311,7 @@ def _duration(design: Design, budget: Budget) -> Reason:
     )
 
 
-def more_text_helps_more(design: Design, budget: Budget) -> bool:
+def _more_text_helps_more(design: Design, budget: Budget) -> bool:
     """Whether twice the text would lower the loss by more than twice the time."""
     seconds = budget.seconds or budget.seconds_for(design)
     timed = replace(budget, seconds=seconds, tokens=None)
@@ -329,13 +322,13 @@ def more_text_helps_more(design: Design, budget: Budget) -> bool:
 
 def _advice(design: Design, budget: Budget) -> str:
     if budget.tokens and design.tokens > budget.most_tokens:
-        return f"More text is needed: past {laws.MOST_EPOCHS} epochs, a model learns it by heart."
+        return f"More text is needed: past {MOST_EPOCHS} epochs, a model learns it by heart."
     if budget.seconds and budget.seconds_for(design) < 0.85 * budget.seconds:
         return (
             "The text runs out before the time: a longer run or a larger model would learn it by "
             "heart. More text would help more than more hours."
         )
-    if more_text_helps_more(design, budget):
+    if _more_text_helps_more(design, budget):
         return "More text would help more than more hours."
     return "More hours would help more than more text."
 
