@@ -106,6 +106,10 @@ class Budget:
     def loss(self, design: Design) -> float:
         return predicted_loss(design.shape.parameters, design.tokens, self.unique_tokens)
 
+    def least_loss(self) -> float:
+        """Of any design, even one with too few steps to be chosen."""
+        return min(self.loss(each) for each in map(self.design, self._shapes()) if each.steps)
+
     def seconds_for(self, design: Design) -> float:
         return self.speed.overhead + design.work * design.shape.flops_per_token / self.speed.flops
 
@@ -317,7 +321,7 @@ def _more_text_helps_more(design: Design, budget: Budget) -> bool:
     timed = replace(budget, seconds=seconds, tokens=None)
     longer = replace(timed, seconds=2 * seconds)
     larger = replace(timed, unique_tokens=2 * budget.unique_tokens)
-    return larger.loss(larger.best()) < longer.loss(longer.best())
+    return larger.least_loss() < longer.least_loss()
 
 
 def _advice(design: Design, budget: Budget) -> str:

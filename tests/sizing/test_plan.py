@@ -8,8 +8,10 @@ import pytest
 import jaxpt
 from jaxpt import UserError, load_config
 from jaxpt.config.data import SourceConfig
+from jaxpt.devices.machine import Machine
 from jaxpt.job import bench
-from jaxpt.sizing.design import Text
+from jaxpt.sizing import planner
+from jaxpt.sizing.design import WIDTHS, Text
 from tests import commands, toy
 
 
@@ -74,6 +76,15 @@ def test_a_budget_in_tokens_is_met_within_a_step():
     found = declared("1T", "--tokens", "10B")
     assert 0 <= found["total_tokens"] - 10e9 < found["total_tokens"] / found["steps"]
     assert 12 < 10e9 / found["parameters"] < 35
+
+
+def test_a_budget_in_tokens_that_is_just_enough_gets_its_advice():
+    machine, speed = Machine.named("h100-1", compile=False), planner.Speed(3e10, overhead=20)
+    budget = planner.Budget(None, 25_600, 1e7, speed, machine, [1024], WIDTHS)
+    text = Text({"web": SourceConfig(path="web", tokens=10**7)}, None)
+
+    assert budget.best().steps == 100
+    assert planner.reasons(budget.best(), budget, text)[-1].text.startswith("More hours")
 
 
 def test_a_model_that_would_not_fit_is_passed_over():
