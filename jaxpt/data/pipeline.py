@@ -144,10 +144,17 @@ class StepBatch(NamedTuple):
     batch: Batch[Array]
     most_segments: int | None
     """The same on every host. It is counted only when a kernel needs it."""
+    error: Exception | None = None
+    """Why this host could not read its sequences, which are then blank and not to be trained on."""
 
 
 def train_batches(
-    batches: Batches, steps: Sequence[int], mesh: Mesh, *, count_segments: bool = False
+    batches: Batches,
+    steps: Sequence[int],
+    mesh: Mesh,
+    *,
+    count_segments: bool = False,
+    blank_on_error: bool = False,
 ) -> Iterable[StepBatch]:
     """The batches of `steps`, read ahead."""
     own = functools.cache(lambda size: own_rows(size, mesh))
@@ -156,10 +163,15 @@ def train_batches(
     def read(step: int) -> StepBatch:
         draws = batches.mixture.draws(step)
         numbers = own(len(draws))
-        rows = batches.rows([draws[number] for number in numbers])
+        try:
+            rows, error = batches.rows([draws[number] for number in numbers]), None
+        except Exception as failure:
+            if not blank_on_error:
+                raise
+            rows, error = [blank(batches.timeline.at(step).seq_len)] * len(numbers), failure
         batch = to_devices(dict(zip(numbers, rows, strict=True)), len(draws), mesh)
         most = max(int(row.segments[-1]) for row in rows) + 1 if count_segments else None
-        return StepBatch(step, batch, most)
+        return StepBatch(step, batch, most, error)
 
     options = _LOCAL
     if any(rows.store.remote for rows in batches.sources.values()):

@@ -9,7 +9,7 @@ from upath import UPath
 
 from jaxpt.config.data import SourceConfig, Timeline
 from jaxpt.config.load import validated
-from jaxpt.config.resume import afresh, typed
+from jaxpt.config.resume import typed
 from jaxpt.config.run import Config
 from jaxpt.corpus.files import DEFAULT_RULES, Rules
 from jaxpt.corpus.sources import open_source, tokenizer_for
@@ -311,12 +311,11 @@ def _require_same(
     run: RunDir, step: int, config: Config, tokenizer: Tokenizer, stores: dict[str, TokenStore]
 ) -> None:
     record, changes = run.record(), []
-    anew = afresh(config, branching=run.path != locate(config.run_dir))
+    anew = "or start afresh in a new run_dir."
     if tokenizer.fingerprint != record["tokenizer"]:
-        own = typed({"tokenizer": str(run.tokenizer)})
         changes.append(
             f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
-            f"({tokenizer.name}).\n    To go on as before, add: {own}\n    {anew}"
+            f"({tokenizer.name}).\n    Set tokenizer.path to {run.tokenizer}, {anew}"
         )
     for name, store in stores.items():
         old = record["sources"].get(name)
@@ -324,8 +323,8 @@ def _require_same(
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
-                f"({store.tokens:,} tokens).\n    To go on as before, put the text back as it was. "
-                f"New text can join as another source, by data.stages.\n    {anew}"
+                f"({store.tokens:,} tokens).\n    Put the text back as it was, {anew} "
+                "New text can join as another source, by data.stages."
             )
     if changes:
         raise rewritten_history(run, step, changes)

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from pydantic import ValidationError
 from upath import UPath
 
+from jaxpt.config import plugins
+from jaxpt.config.model import ModelConfig
 from jaxpt.system.files import require_format
 
 FORMAT_VERSION = 3
@@ -37,3 +40,31 @@ def migrated(record: dict[str, Any], folder: UPath) -> dict[str, Any]:
         "predicts_first_token": version > 1,
         "fills_epoch_at": [shape["start_step"] for shape in record.get("shapes", [])[1:]],
     }
+
+
+def infer_given(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a config.yaml that somebody chose, which formats 1 and 2 did not record.
+
+    A key that comes back with the same value when it is left out is taken for a default. So is
+    the experts' `balance`, whose default has changed since, and all that `init_from` supplied.
+    """
+    model = {} if config["init_from"] else dict(config["model"])
+    whole = _valid_model(model)
+    for key in list(model):
+        rest = {name: value for name, value in model.items() if name != key}
+        if _valid_model(rest) == whole:
+            model = rest
+    if experts := model.get("experts"):
+        model["experts"] = {key: value for key, value in experts.items() if key != "balance"}
+    data = {key: value for key, value in config["data"].items() if key != "objective"}
+    if data["mask_rate"] in (None, 0.15):
+        del data["mask_rate"]
+    return config | {"model": model, "data": data}
+
+
+def _valid_model(keys: dict[str, Any]) -> ModelConfig | None:
+    try:
+        with plugins.unchecked():
+            return ModelConfig.model_validate(keys)
+    except ValidationError:
+        return None
