@@ -295,9 +295,18 @@ def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
         loaded = load_tokenizer(path, config.tokenizer.end_token) if path else None
     except UserError as error:
         raise UserError(f"tokenizer.path: {error}") from None
-    if loaded and config.starts_from_scratch:
+    if loaded and _borrows_tokenizer(config, earlier):
         loaded = loaded.borrowed()
     return loaded and with_added_tokens(loaded, config)
+
+
+def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
+    """Whether the weights began at random, in this run or in one that it continues."""
+    if not earlier and config.init_from:
+        earlier = RunDir(locate(split_step(config.init_from)[0]))
+    if earlier and earlier.started:
+        return not earlier.load_tokenizer().source.config
+    return config.starts_from_scratch
 
 
 def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
