@@ -247,9 +247,10 @@ def _format_of(file: Input, options: ReadOptions) -> str:
         if file.compression:
             raise UserError(f"{file.name}: this format is read only as it is. Decompress the file.")
         return named
-    if _NOT_TEXT.match(head) and not file.rules.any_content_as_text:
+    if (found := _NOT_TEXT.match(head)) and not file.rules.any_content_as_text:
+        line, sign = found[0].count(b"\n") + 1, "a NUL byte" if b"\0" in found[0] else found[0]
         raise UserError(
-            f"{file.name}: is not UTF-8 text: it starts {head[:16]!r}. If it is compressed, end "
+            f"{file.name}:{line}: is not UTF-8 text: it holds {sign!s}. If it is compressed, end "
             "its name in .gz, .zst, .xz or .bz2. Unpack an archive, and save a PDF, an office "
             "document or UTF-16 as plain text in UTF-8."
         )

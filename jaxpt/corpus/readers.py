@@ -97,7 +97,8 @@ def text_records(
         records = _lines(number, block.line, content)
     else:
         records = _paragraphs(number, block.line, content)
-    if any(separator.encode() in content for separator in separators):
+    # One byte is found far faster than several, and most blocks lack the first.
+    if any(each[:1].encode() in content and each.encode() in content for each in set(separators)):
         return _divided(records, block.line, separators)
     return records
 
@@ -206,6 +207,8 @@ def csv_records(
     texts = (block.content.decode(errors="surrogateescape") for block in blocks)
     lines = (line.removeprefix("\ufeff") for t in texts for line in io.StringIO(t, newline=None))
     above, heading = _heading(lines)
+    if not heading:
+        return
     delimiter, names = _columns(heading, key)
     if (column := _index_of(key, names)) is None:
         raise UserError(

@@ -39,6 +39,8 @@ class JsonVocabulary:
         vocab: Any = model["vocab"]
         listed = [entry["id"] for entry in spec.get("added_tokens", [])]
         listed += vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+        if wrong := [token for token in listed if not isinstance(token, int)]:
+            raise ValueError(f"it has the id {wrong[0]!r:.40}, which is not a whole number")
         if not listed or max(listed) > 2 * len(listed) + 1000:  # Each id below it takes memory.
             raise ValueError("most of its ids have no token")
         self._library = _open(self.content)
@@ -188,7 +190,10 @@ def read_byte_pairs(vocab_file: UPath, merges_file: UPath, settings: Spec) -> Js
     if "Ġ" not in vocab:
         raise ValueError("it is not byte-level, as GPT-2's is. Give its tokenizer.json")
     made = {"".join(merge) for merge in merges}
-    added = [special_token(t, p) for p, t in vocab.items() if len(p) > 1 and p not in made]
+    special = [piece for piece in vocab if len(piece) > 1 and piece not in made]
+    if words := [piece for piece in special if piece[0] == "Ġ" and piece[1:] in vocab]:
+        raise UserError(f"{merges_file}: is cut short: no merge makes {words[0]}. Copy it again.")
+    added = [special_token(vocab[piece], piece) for piece in special]
     splitter = BYTE_LEVEL | {"add_prefix_space": bool(settings.get("add_prefix_space"))}
     return byte_pairs({"vocab": vocab, "merges": merges}, added, {"pre_tokenizer": splitter})
 

@@ -47,8 +47,9 @@ def zipped(name):
         ("a.jsonl.zst", POINTER, "Git LFS pointer"),
         ("train.bin", POINTER, "Git LFS pointer"),
         ("train.bin", b"\x93NUMPY\x01\x00", "a NumPy array"),
+        ("a.txt", b"one\ntw\0o", "a.txt:2: is not UTF-8 text: it holds a NUL byte"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_is_not_text_is_refused_as_what_it_is(name, content, cause, bytewise, cache):
     source = SourceConfig(path=write(name, content))
@@ -65,13 +66,12 @@ def test_a_file_that_is_not_text_is_refused_as_what_it_is(name, content, cause, 
         *(compress(jsonl(prose(100, 50))) for compress in COMPRESSORS.values()),
         *("café".encode(code) for code in ("utf-16", "utf-16-le", "utf-32")),
         "玫瑰".encode("utf-16"),
-        b"one\ntw\0o",
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_what_is_not_text_is_refused_however_many_bad_lines_are_allowed(content):
     for name, stored in [("a.txt", content), ("a.jsonl.gz", gzip.compress(content))]:
-        assert f"{name}: is not UTF-8 text" in refusal(read, write(name, stored), max_bad=10**6)
+        assert ": is not UTF-8 text" in refusal(read, write(name, stored), max_bad=10**6)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ def test_a_table_gives_its_text_column_however_it_was_saved(name):
     assert read("corpus") == [*TEXTS, "last"]
 
 
+def test_an_empty_table_holds_no_document():
+    assert read(write("a.csv", b""), write("b.csv", sheet())) == TEXTS
+
+
 def test_a_field_may_be_longer_than_a_block():
     texts = ["a line\n" * 400_000, "short"]
 

@@ -255,3 +255,16 @@ def test_another_programs_config_beside_a_tokenizer_is_no_obstacle(tmp_path):
     (write_byte_pairs(tmp_path) / "config.json").write_text("// mine")
 
     assert load_tokenizer(str(tmp_path)).end == 259
+
+
+def test_merges_that_are_cut_short_are_refused_and_so_is_an_id_in_quotes(tmp_path):
+    merges = (write_byte_pairs(tmp_path) / "merges.txt").read_bytes()
+    (tmp_path / "merges.txt").write_text("")
+    with pytest.raises(UserError, match=r"merges.txt: is cut short: no merge makes Ġ"):
+        load_tokenizer(str(tmp_path))
+
+    (tmp_path / "merges.txt").write_bytes(merges)
+    vocab = json.loads((tmp_path / "vocab.json").read_bytes())
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab | {"a": "97"}))
+    with pytest.raises(UserError, match="has the id '97', which is not a whole number"):
+        load_tokenizer(str(tmp_path))
