@@ -91,25 +91,21 @@ def is_registered(kind: str, name: object) -> bool:
 
 
 def find(kind: str, name: str) -> Callable[..., Any]:
-    """The function. Whatever it raises becomes a UserError with its file and line."""
-    return guarded(_registered[kind, name], kind, name)
+    """The function or class. Whatever it raises becomes a UserError with its file and line."""
+    return blamed(kind, name)(lambda *args, **options: _registered[kind, name](*args, **options))
 
 
-def guarded(function: Callable[..., Any], kind: str, name: str) -> Callable[..., Any]:
-    """For a plug-in's function, or for one that it has made."""
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        if kind != "objective" and not _is_settled.get():  # An objective is in no program.
-            _versions.clear()
-        try:
-            return function(*arguments, **options)
-        except Stop:
-            raise
-        except Exception as error:
-            raise mistake(kind, name, f"raised {_described(error)}", error) from error
-
-    return call
+@contextmanager
+def blamed(kind: str, name: str) -> Iterator[None]:
+    """Around any call of a plug-in's code, or of what it has made."""
+    if kind != "objective" and not _is_settled.get():  # An objective is in no program.
+        _versions.clear()
+    try:
+        yield
+    except Stop:
+        raise
+    except Exception as error:
+        raise mistake(kind, name, f"raised {_described(error)}", error) from error
 
 
 def mistake(kind: str, name: str, what: str, error: Exception | None = None) -> UserError:

@@ -28,6 +28,7 @@ from jaxpt.config.section import (
 
 WeightKind = Literal["matrices", "embeddings", "vectors"]
 WeightKinds = tuple[WeightKind, ...]
+GIVEN_OPTIMIZER = "optax"
 
 
 class TrainConfig(Section):

@@ -25,7 +25,7 @@ from jaxpt.convert.hf_tokenizer import exported_config, write_tokenizer
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
 from jaxpt.families.family import HuggingFace
-from jaxpt.model.geometry import layers_with
+from jaxpt.model.layers import layers_with
 from jaxpt.model.network import Network
 from jaxpt.system import files
 from jaxpt.system.console import count, log

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ MESH_AXES_OF = {
     "P": (),  # rows of the position table
     "Y": (),  # rows of the token-type table
     "L": (),  # layers
-    "A": (),  # passes that accumulate, or chunks of the loss
+    "A": (),  # micro-batches, or chunks of the loss
 }
 
 
@@ -97,26 +97,26 @@ def constrain(x: Array, axes: str) -> Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
 
 
-def token_shards(rows: int, length: int) -> int:
+def token_shards(sequences: int, length: int) -> int:
     """How many devices share out a batch's tokens. One too small to split stays whole."""
-    return shards("Z") if rows % shards("B") == 0 and length % shards("T") == 0 else 1
+    return shards("Z") if sequences % shards("B") == 0 and length % shards("T") == 0 else 1
 
 
 def as_tokens(x_BT: Array) -> Array:
     """With its first two axes as one, in which each device's tokens lie together: none moves."""
-    rows, length, *rest = x_BT.shape
-    if shards("T") > 1 and token_shards(rows, length) > 1:
+    sequences, length, *rest = x_BT.shape
+    if shards("T") > 1 and token_shards(sequences, length) > 1:
         x_BT = x_BT.reshape(shards("B"), -1, shards("T"), length // shards("T"), *rest)
         x_BT = x_BT.swapaxes(1, 2)
     return x_BT.reshape(-1, *rest)
 
 
-def as_rows(x: Array, rows: int) -> Array:
+def as_sequences(x: Array, sequences: int) -> Array:
     """The inverse of `as_tokens`."""
-    length, rest = len(x) // rows, x.shape[1:]
-    if shards("T") > 1 and token_shards(rows, length) > 1:
+    length, rest = len(x) // sequences, x.shape[1:]
+    if shards("T") > 1 and token_shards(sequences, length) > 1:
         x = x.reshape(shards("B"), shards("T"), -1, length // shards("T"), *rest).swapaxes(1, 2)
-    return x.reshape(rows, length, *rest)
+    return x.reshape(sequences, length, *rest)
 
 
 def _splitting(axes: str, letter: str) -> tuple[str, ...]:
@@ -169,3 +169,19 @@ def by_layer(function: Callable[[Array], Array], stacked: Array, stack: str, own
     padded = jnp.pad(x, [(0, 0), (0, -layers % (mesh.size // holders))] + [(0, 0)] * len(shape))
     done = constrain(jax.shard_map(on_whole_layers, in_specs=split, out_specs=split)(padded), axes)
     return done[:, :layers].reshape(by_holder.shape).swapaxes(0, 1).reshape(stacked.shape)
+
+
+Whole = TypeVar("Whole", int, Array)
+
+
+def ceil_div(count: Whole, parts: int) -> Whole:
+    return (count + parts - 1) // parts
+
+
+def round_up(count: Whole, multiple: int) -> Whole:
+    return ceil_div(count, multiple) * multiple
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest that is not above `limit`, and at least 1."""
+    return 2 ** (max(1, limit).bit_length() - 1)

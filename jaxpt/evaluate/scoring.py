@@ -27,8 +27,8 @@ from jaxpt.devices import hosts
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel
+from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
 from jaxpt.system.console import log
 

@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxpt.config.data import DataConfig, Timeline
 from jaxpt.config.section import divisors
@@ -18,12 +17,11 @@ from jaxpt.devices.chips import Chip
 from jaxpt.devices.machine import Machine, xla_flags
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.errors import UserError
-from jaxpt.kernels.choice import choose_kernel
-from jaxpt.kernels.grouped.product import Grouped, choose_grouped
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model.compute import REMAT_POLICIES, Compute
+from jaxpt.kernels.attention import Kernel, choose_kernel
+from jaxpt.kernels.grouped_matmul import Grouped, choose_grouped
+from jaxpt.model.layers import REMAT_POLICIES, Compute
 from jaxpt.model.network import Network, Params
-from jaxpt.optim.optimizer import Optimizer
+from jaxpt.training.optimizer import Optimizer
 from jaxpt.training.step import TrainStep
 
 # MERGED fit.workload
@@ -104,12 +102,12 @@ class Workload:
             logs_norms=self.log.norms,
             plugin_metrics=self.log.metrics,
         )
-        return _shared(repr(step), step.mesh).setdefault("step", step)
+        return _shared(step)
 
 
 @lru_cache(maxsize=32)
-def _shared(description: str, mesh: Mesh) -> dict[str, TrainStep]:
-    return {}
+def _shared(step: TrainStep) -> TrainStep:
+    return step
 
 
 # MERGED fit.meshes
@@ -242,7 +240,7 @@ def _compute(work: Workload, machine: Machine, mesh: MeshShape) -> Compute:
     )
     return Compute(
         dtype,
-        choose_kernel(work.compute.attention, attention),
+        choose_kernel(work.compute.attention, attention, work.network.attention_calls),
         unroll=chosen("unroll", not is_tpu and 2 < model.layers <= _MOST_LAYERS_UNROLLED),
         one_hot_embedding=chosen("embedding", "one_hot" if is_tpu else "gather") == "one_hot",
         logits_at_once=_LOGITS_AT_ONCE[chip.platform],

@@ -5,8 +5,9 @@ import math
 from jaxpt.devices.chips import Chip
 from jaxpt.devices.mesh import MeshShape, partition
 from jaxpt.fit.layouts import Layout, Workload
-from jaxpt.model.dispatch import room
 from jaxpt.model.loss import chunk_size
+from jaxpt.model.moe_dispatch import room
+from jaxpt.training.optimizer import Optimizer
 
 _OVERHEAD = 1.08  # For the compiler's copies, padding and fragmentation.
 _CUBLAS_WORKSPACE = 2**25
@@ -20,9 +21,9 @@ def usable_memory(chip: Chip) -> float:
 
 def state_bytes(work: Workload, mesh: MeshShape) -> int:
     """The weights and the optimizer's state."""
-    weights = work.network.weights
+    optimizer = Optimizer(work.optimizer, work.network.weights)
     return sum(
-        array.dtype.itemsize * array.size // _shards(weights[name].axes, mesh)
+        array.dtype.itemsize * array.size // _shards(optimizer.axes_of(name, array.shape), mesh)
         for arrays in work.state_shapes
         for name, array in arrays.items()
     )
@@ -99,7 +100,7 @@ def _expert_rows(work: Workload, layout: Layout) -> tuple[int, int, int]:
     mesh = layout.mesh
     choices = layout.micro_batch_size * work.data.seq_len // mesh.context * experts.active
     received = mesh.expert * room(choices, mesh.expert)[0] if mesh.expert > 1 else choices
-    tiling = layout.compute.grouped.module.tiling
+    tiling = layout.compute.grouped.kernel.tiling
     return choices, received, tiling(received, experts.count // mesh.expert, mesh.expert > 1)[1]
 
 
@@ -112,9 +113,9 @@ def _experts_workspace(work: Workload, layout: Layout, narrow: int) -> int:
     held = layer // mesh.tensor // mesh.expert
     gathered = (mesh.fsdp * mesh.context > 1) * held * (narrow + 4)
     later_round = (mesh.expert > 1) * held * 4  # Its gradients, beside the sum so far.
-    kernel, width = layout.compute.grouped.module, network.config.width
+    kernel, width = layout.compute.grouped.kernel, network.config.width
     tile, _ = kernel.tiling(received, experts.count // mesh.expert, mesh.expert > 1)
-    copies = kernel.WHOLE_TILES * rows // tile * width * network.sizes["U"] // mesh.tensor
+    copies = kernel.whole_tiles * rows // tile * width * network.sizes["U"] // mesh.tensor
     return gathered + later_round + 2 * rows * width * narrow + copies * 4
 
 

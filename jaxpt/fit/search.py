@@ -18,7 +18,7 @@ from jaxpt.devices.machine import Machine, require_known
 from jaxpt.errors import UserError
 from jaxpt.fit.layouts import NEIGHBOURS, Layout, Workload, largest_context, layouts, over_cores
 from jaxpt.fit.memory import estimate, usable_memory
-from jaxpt.model.compute import REMAT_POLICIES
+from jaxpt.model.layers import REMAT_POLICIES
 from jaxpt.system.console import is_out_of_memory, log, size
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.step import Controls, State, TrainStep

@@ -15,7 +15,7 @@ from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import opening_token
-from jaxpt.model.compute import Compute
+from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network, Params
 from jaxpt.model.transformer import Caches
 from jaxpt.system.console import log

@@ -1,7 +1,6 @@
 """What a run starts from, and whether this config may start from it."""
 
 import functools
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,13 +18,12 @@ from jaxpt.errors import UserError
 from jaxpt.infer.stored import StoredModel, find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.model.network import Network
-from jaxpt.optim.groups import rates_of
-from jaxpt.optim.schedule import BranchPoint, branch_point, learning_rate
 from jaxpt.runs.checkpoints import Checkpoints, Tree
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import huggingface
+from jaxpt.training.optimizer import BranchPoint, Optimizer, branch_point, learning_rate
 from jaxpt.training.step import State, TrainStep
 
 # MERGED job.stored_step
@@ -88,7 +86,7 @@ class Origin:
 
     @functools.cached_property
     def missed_updates(self) -> dict[str, int]:
-        """How many earlier updates each weight was frozen for. Every host must ask."""
+        """How many updates were made before each weight thawed. Every host must ask."""
         return {}
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
@@ -176,36 +174,28 @@ class Branch(Origin):
         self._lengths.append(
             next(each for each in lengths if each["until"] >= step) | {"until": step}
         )
-        self._has_groups = bool(config.optimizer.groups or old.optimizer.groups)
         self.branch_point = self._join_schedules(config)
 
     @functools.cached_property
-    def missed_updates(self) -> dict[str, int]:
-        old, record = self._old, self.run.record()
-        missed = Counter(record.get("missed_updates", {}))
-        if self._updates_at_start is not None and not self.keeps_folder:
-            weights = Network(old.whole_model, self.run.load_tokenizer().vocab_size).weights
-            rates = rates_of(old.optimizer, weights)
-            began = record["starts"][0]["step"]
-            since = self._updates_at_start - record.get("updates_at_start", began)
-            missed += Counter({name: since for name in weights if not rates[name].lr_scale})
-        return dict(missed)
+    def _frozen(self) -> set[str]:
+        """The weights that the parent did not train. If they thaw, their state starts afresh."""
+        if self.keeps_folder or not self._old.optimizer.groups:
+            return set()
+        weights = Network(self._old.whole_model, self.run.load_tokenizer().vocab_size).weights
+        return weights.keys() - Optimizer(self._old.optimizer, weights).rates.keys()
 
     @functools.cached_property
-    def _updates_at_start(self) -> int | None:
-        """How many were applied before this run's own steps. Only frozen weights need that."""
-        if self.keeps_folder:
-            return self.run.record().get("updates_at_start")
-        if not self._has_groups:
-            return None
+    def missed_updates(self) -> dict[str, int]:
+        missed = self.run.record().get("missed_updates", {})
+        if not self._frozen:
+            return missed
         like = {"progress": {"updates": jax.ShapeDtypeStruct((), np.int32)}}
-        return int(
-            Checkpoints(self.run.checkpoints).restore(self.step, like)["progress"]["updates"]
-        )
+        progress = Checkpoints(self.run.checkpoints).restore(self.step, like)["progress"]
+        return missed | dict.fromkeys(sorted(self._frozen), int(progress["updates"]))
 
     def record(self, config: Config) -> dict[str, Any]:
-        own = {"missed_updates": self.missed_updates, "updates_at_start": self._updates_at_start}
-        return super().record(config) | {key: own[key] for key in own if own[key]}
+        missed = self.missed_updates
+        return super().record(config) | ({"missed_updates": missed} if missed else {})
 
     def require_compatible(self, config: Config, inputs: Inputs) -> None:
         size = inputs.batches.timeline.at(self.step + 1).batch_size
@@ -265,9 +255,9 @@ class Branch(Origin):
                 )
                 fault = f"keeps {now}, but step {self.step} has {was}. Undo the change to it."
                 raise plugins.mistake("optimizer", name, fault)
-        step, tree = self._restore(checkpoints, like._asdict())
+        step, tree = self._restore(checkpoints, train_step.stored_like(without=self._frozen))
         log.info("Continuing from step %d of %s.", step, self.run.path)
-        return step, State(**tree)
+        return step, train_step.resumed(tree)
 
     def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
         return self.step, checkpoints.restore(self.step, like)

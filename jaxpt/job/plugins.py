@@ -16,7 +16,7 @@ from jaxpt.config.yaml_file import flatten
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
-from jaxpt.model.plugins import shape_preserving
+from jaxpt.model.layers import shape_preserving
 from jaxpt.runs.folder import OWN_KEYS, RunDir
 from jaxpt.runs.metrics import Line
 from jaxpt.training.loop import Observer

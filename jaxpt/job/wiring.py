@@ -24,17 +24,14 @@ from jaxpt.fit.layouts import Workload
 from jaxpt.infer.model import Model
 from jaxpt.infer.stored import opening_token
 from jaxpt.job.inputs import Inputs, remote_only, token_cache
-from jaxpt.kernels.grouped.self_test import self_test as grouped_self_test
-from jaxpt.kernels.kernel import Mask
-from jaxpt.kernels.self_test import self_test
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.self_test import attention_error, grouped_error
+from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
-from jaxpt.optim.groups import rates_of
-from jaxpt.optim.schedule import BranchPoint, learning_rate
 from jaxpt.runs.metrics import Line, basis_of
 from jaxpt.system.console import log
 from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
+from jaxpt.training.optimizer import BranchPoint, learning_rate
 from jaxpt.training.step import Controls, State, TrainStep
 
 # MERGED job.wiring
@@ -42,7 +39,6 @@ from jaxpt.training.step import Controls, State, TrainStep
 
 def workload(config: Config, vocab_size: int) -> Workload:
     network = Network(config.whole_model, vocab_size)
-    rates_of(config.optimizer, network.weights)  # It refuses a group that matches no weight.
     return _workload_of(config, network)
 
 
@@ -76,16 +72,15 @@ def step_function(
 def kernel_error(network: Network, compute: Compute) -> float:
     """How far the kernels are from their definitions. It raises if that is too far."""
     log.info("Testing the kernels.")
-    model, windows = network.config, {spec.window for spec in network.config.layer_specs}
-    grouped, options = model.kv_heads < model.heads, dict(compute.compiler_options)
+    model, options = network.config, dict(compute.compiler_options)
     errors = [
-        self_test(compute.kernel, Mask(model.causal, window), grouped=grouped, options=options)
-        for window in windows
+        attention_error(compute.kernel, call, grouped=model.kv_heads < model.heads, options=options)
+        for call in network.attention_calls
     ]
     if model.experts:
         widths = (model.width, model.expert_width)
-        errors.append(grouped_self_test(compute.grouped, widths, compute.dtype, options))
-    return max(errors)
+        errors.append(grouped_error(compute.grouped, widths, compute.dtype, options))
+    return max(errors, default=0)
 
 
 def scheduled_rate(config: Config, step: int, branch: BranchPoint | None = None) -> float:

@@ -9,30 +9,41 @@ from jax import Array
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from jaxpt.kernels import xla
-from jaxpt.kernels.kernel import Kernel, Mask, unmet
+from jaxpt.kernels.attention import AttentionCall, Kernel, unmet
 
 # The packed kernel's time grows with the documents that it has room for, used or not. So a batch
 # takes the smallest capacity that holds it, and the dense mask when none does.
 CAPACITIES = (8, 16, 32)
-# For rows too long for a dense mask, where the workspace does not grow with the capacity.
+# For sequences too long for a dense mask, where the workspace does not grow with the capacity.
 _LONG_CAPACITIES = (8, 32, 256)
 _LONG_BLOCK = 2048
 
 # Older releases step through packed keys with the queries' stride, so they need as many heads. They
-# also ask for scratch memory for every document that a row has room for, and for a mask's gradient.
+# also want scratch memory for each document that there is room for, and for a mask's gradient.
 _IS_RECENT = jax.__version_info__ >= (0, 12, 1)
 
 
-def capacities(kernel: Kernel) -> tuple[int, ...]:
-    return _LONG_CAPACITIES if _is_lean(kernel) and not kernel.dense_mask else CAPACITIES
+def tuned(kernel: Kernel) -> Kernel:
+    """With the variants that suit its work, and the reason for them."""
+    if not kernel.masks_documents:
+        return replace(kernel, reason="fused, with no document mask")
+    dense = "fused, with a dense document mask"
+    if kernel.deterministic:
+        return replace(kernel, reason=f"{dense}, for the same bits every run")
+    if kernel.chip.capability < 9:
+        return replace(kernel, reason=f"{dense}, as packing needs Hopper or later")
+    capacities = _LONG_CAPACITIES if _is_lean(kernel) and not kernel.dense_mask else CAPACITIES
+    above = "a dense mask" if kernel.dense_mask else "the xla kernel"
+    why = f"fused, packed for up to {capacities[-1]} documents a sequence and with {above} above"
+    return replace(kernel, capacities=capacities, reason=why)
 
 
 def _is_lean(kernel: Kernel) -> bool:
-    """Whether the documents of a packed row share their scratch memory."""
+    """Whether the documents of a packed sequence share their scratch memory."""
     return _IS_RECENT and kernel.chip.capability < 12
 
 
-def obstacle(kernel: Kernel) -> str | None:
+def why_unsupported(kernel: Kernel, call: AttentionCall) -> str | None:
     chip, size = kernel.chip, kernel.head_size
     widest = 256 if chip.capability == 9 else 128
     is_dense = kernel.deterministic and kernel.masks_documents
@@ -48,43 +59,50 @@ def obstacle(kernel: Kernel) -> str | None:
             f"data.mask_documents false to be deterministic on a {chip.name}": (
                 not is_dense or chip.capability < 10
             ),
-            "data.mask_documents false, as rows this long leave no room for a dense mask": (
+            "data.mask_documents false, as this length leaves no room for a dense mask": (
                 kernel.dense_mask or packs or not kernel.masks_documents
             ),
             "compute.attention_block and compute.fused_backward left as auto": (
                 kernel.block is None and kernel.fused_backward is None
             ),
+            "attention that is causal, or else has no window": (
+                call.right == 0 or (call.left is None and call.right is None)
+            ),
+            "values as wide as the keys": call.value_size is None,
+            "attention without sinks": call.sinks is None,
         }
     )
 
 
-def workspace(kernel: Kernel, rows: int, heads: int) -> int:
+def workspace(kernel: Kernel, sequences: int, heads: int) -> int:
     """Of the variant that needs most. Each has the gradients of its queries, keys and values."""
-    queries, slots = rows * heads * kernel.seq_len, max(kernel.capacities, default=0)
+    queries, slots = sequences * heads * kernel.seq_len, max(kernel.capacities, default=0)
     gradients = (13 if _IS_RECENT else 9) * queries * kernel.head_size
     packed = 4 * queries * slots + (0 if _is_lean(kernel) else (slots - 1) * gradients)
     scores = 2 * queries * kernel.seq_len
-    if (mask := kernel.mask_bytes(rows)) and not _IS_RECENT:
+    if (mask := kernel.mask_bytes(sequences)) and not _IS_RECENT:
         return gradients + max(packed, mask + scores)  # The mask's gradient comes from the scores'.
     return gradients + max(packed, scores * kernel.deterministic)
 
 
-def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
+def attend(q: Array, k: Array, v: Array, call: AttentionCall, kernel: Kernel) -> Array:
     # A dense mask holds the window too, but only this lets cuDNN pass over what lies outside it.
+    window = None if call.left is None else call.left + 1
     fused = functools.partial(
-        dot_product_attention, scale=q.shape[-1] ** -0.5, sliding_window_length=mask.window
+        dot_product_attention, scale=call.scale_for(q), sliding_window_length=window
     )
-    kind = MaskType.CAUSAL if mask.causal else MaskType.NO_MASK
-    if mask.segments is None:
+    is_causal = call.right == 0
+    kind = MaskType.CAUSAL if is_causal else MaskType.NO_MASK
+    if call.segments is None:
         return fused(q, k, v, mask_type=kind)
     if kernel.capacity is None and not kernel.dense_mask:
-        return xla.attend(q, k, v, mask, replace(kernel, block=_LONG_BLOCK))
+        return xla.attend(q, k, v, call, replace(kernel, block=_LONG_BLOCK))
     if kernel.capacity is None:
-        return fused(q, k, v, mask_type=kind, mask=mask.dense(q.shape[1])[:, None])
+        return fused(q, k, v, mask_type=kind, mask=call.mask(q.shape[1])[:, None])
 
     if not _IS_RECENT:
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    lengths, offsets = document_table(mask.segments, kernel.capacity)
+    lengths, offsets = document_table(call.segments, kernel.capacity)
     return fused(
         q,
         k,
@@ -93,7 +111,7 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, kernel: Kernel) -> Array:
         kv_seqlen=lengths,
         q_offsets=offsets,
         kv_offsets=offsets,
-        mask_type=MaskType.PADDING_CAUSAL if mask.causal else MaskType.PADDING,
+        mask_type=MaskType.PADDING_CAUSAL if is_causal else MaskType.PADDING,
     )
 
 

@@ -7,19 +7,61 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.config.model import LayerSpec, ModelConfig
 from jaxpt.devices.mesh import constrain
-from jaxpt.kernels import plain
-from jaxpt.kernels.kernel import RESIDUALS, Mask
-from jaxpt.model.compute import Compute
-from jaxpt.model.geometry import Sizes
-from jaxpt.model.layers import Linear, Norm, project, scaled
-from jaxpt.model.plugins import shape_preserving
-from jaxpt.model.rotary import Rotation, rotate
+from jaxpt.kernels.attention import RESIDUALS, AttentionCall, plain_attention
+from jaxpt.model.layers import (
+    Compute,
+    Linear,
+    Norm,
+    Sizes,
+    project,
+    rotary_gain,
+    rotary_rates,
+    rotary_scales,
+    scaled,
+    shape_preserving,
+)
+
+# MERGED model.rotary
+# Rotary position embeddings.
+
+Rotation = tuple[Array, Array]
+
+
+def rotation_at(places_T: Array, spec: LayerSpec, head_size: int) -> Rotation | None:
+    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257.
+
+    Scores depend only on distances, so places in the row serve, wherever its documents start.
+    """
+    if not (theta := spec.rope_theta):
+        return None
+    rates = rotary_rates(theta, head_size) * rotary_scales(theta, head_size, spec.rope_scaling)
+    angles = places_T[:, None, None].astype(jnp.float32) * rates.astype(np.float32)
+    gain = rotary_gain(spec.rope_scaling)
+    # Without the barrier, the compiler works these out again inside every layer.
+    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
+
+
+def rotate(x_BTHK: Array, rotation: Rotation, fused: bool) -> Array:
+    """Turn each pair of dimensions (i, i + K/2) by its angle."""
+    if not fused:
+        (cos, sin), (a, b) = rotation, jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BTHK.dtype)
+    # The halves are swapped by a flip, which fuses with its neighbours as a concatenation does not.
+    cos, sin = (each[..., None, :] for each in rotation)
+    halves = x_BTHK.astype(jnp.float32).reshape(*x_BTHK.shape[:-1], 2, -1)
+    turned = halves * cos + jnp.flip(halves, -2) * (sin * np.array([[-1], [1]], np.float32))
+    return turned.reshape(x_BTHK.shape).astype(x_BTHK.dtype)
+
+
+# MERGED model.attention
+
 
 Attend = Callable[[Array, Array, Array], Array]
 
@@ -39,7 +81,7 @@ class Context:
     spec: LayerSpec = field(metadata={"static": True})
     places_T: Array
     rotation: Rotation | None
-    mask: Mask
+    call: AttentionCall
     is_real_BT: Array
     """False for padding."""
 
@@ -72,7 +114,7 @@ class Attention(nnx.Module):
             q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
         if cache is None:
             q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
-            attend: Attend = functools.partial(compute.kernel, mask=context.mask)
+            attend: Attend = functools.partial(compute.kernel, call=context.call)
         else:
             q, ((k, v), attend, cache) = q_BTHK, _with_cache(Cache(k_BTGK, v_BTGK), cache, context)
         variant = self.config.attention
@@ -111,7 +153,7 @@ class Attention(nnx.Module):
 def _with_cache(new: Cache, cache: Cache, context: Context) -> tuple[Cache, Attend, Cache]:
     """The keys and values to attend to, the way to do so, and the next cache."""
     start, room = context.places_T[0], cache.keys.shape[1]
-    if context.mask.window:  # The cache slides: it holds the places just before `start`.
+    if context.spec.window:  # The cache slides: it holds the places just before `start`.
         seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), cache, new)
         places_S = start - room + jnp.arange(seen.keys.shape[1])
     else:
@@ -119,6 +161,12 @@ def _with_cache(new: Cache, cache: Cache, context: Context) -> tuple[Cache, Atte
             lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, start, 1), cache, new
         )
         places_S = jnp.arange(room)
-    visible_TS = context.mask.in_reach(context.places_T, places_S) & (places_S >= 0)
+    visible_TS = context.call.in_reach(context.places_T, places_S) & (places_S >= 0)
     kept = jax.tree.map(lambda each: each[:, -room:], seen)
-    return seen, lambda q, k, v: plain.attend(q, k, v, visible_TS[None]), kept
+    return seen, lambda q, k, v: plain_attention(q, k, v, context.call, visible_TS[None]), kept
+
+
+def attention_call(config: ModelConfig, spec: LayerSpec) -> AttentionCall:
+    if not config.causal:
+        return AttentionCall(right=None)
+    return AttentionCall(left=spec.window and spec.window - 1)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpt.devices.mesh import as_rows, as_tokens, constrain, shards
-from jaxpt.kernels.products import transposed_matmul
+from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, shards
+from jaxpt.kernels.matmul import transposed_matmul
 
 IMPOSSIBLE = -1e30  # The bias, and so the logit, of a row that only pads the vocabulary.
 
@@ -82,7 +82,7 @@ def _forward(
     chunks = tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
     (loss_B, d_table, d_bias_BV), dx = jax.lax.scan(add_chunk, zeros, chunks)
     dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
-    dx = as_rows(dx.reshape(-1, width), len(x_BTD))
+    dx = as_sequences(dx.reshape(-1, width), len(x_BTD))
     return loss_B.sum(), (dx, d_table, None if bias_V is None else d_bias_BV.sum(0))
 
 
@@ -144,7 +144,7 @@ def log_probabilities(
         own_BT = jnp.take_along_axis(logits_BTV, targets.reshape(devices, -1, 1), -1)[..., 0]
         chunk = own_BT - jax.nn.logsumexp(logits_BTV, -1), own_BT == logits_BTV.max(-1)
         return tuple(
-            jax.lax.dynamic_update_slice_in_dim(all_BT, as_rows(new.ravel(), rows), at, 1)
+            jax.lax.dynamic_update_slice_in_dim(all_BT, as_sequences(new.ravel(), rows), at, 1)
             for all_BT, new in zip(results, chunk, strict=True)
         )
 

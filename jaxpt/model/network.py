@@ -18,11 +18,10 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.data.objectives import Batch
 from jaxpt.devices.mesh import placed, shards
-from jaxpt.model import router
-from jaxpt.model.attention import Cache
-from jaxpt.model.compute import Compute
-from jaxpt.model.geometry import Sizes, axis_sizes, cache_name, layers_with
-from jaxpt.model.layers import per_device
+from jaxpt.kernels.attention import AttentionCall
+from jaxpt.model import moe
+from jaxpt.model.attention import Cache, attention_call
+from jaxpt.model.layers import Compute, Sizes, axis_sizes, cache_name, layers_with, per_device
 from jaxpt.model.loss import cross_entropy, log_probabilities, logits_of
 from jaxpt.model.transformer import Caches, Transformer
 
@@ -49,6 +48,12 @@ class Weight(NamedTuple):
     def is_table(self) -> bool:
         """Whether it has a vector for each token: the embeddings, or the output matrix."""
         return self.axes == "VD"
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """A projection's inputs and outputs."""
+        own, split = self.shape[len(self.stack) :], self.own.index("->")
+        return math.prod(own[:split]), math.prod(own[split:])
 
     @property
     def kind(self) -> WeightKind:
@@ -95,6 +100,11 @@ class Network:
         weight = self.weights[name]
         sizes = zip(weight.axes, weight.shape, strict=True)
         return tuple(self.vocab_size if axis == "V" else size for axis, size in sizes)
+
+    @property
+    def attention_calls(self) -> list[AttentionCall]:
+        specs = self.config.layer_specs
+        return list(dict.fromkeys(attention_call(self.config, spec) for spec in specs))
 
     @property
     def parameters(self) -> int:
@@ -174,11 +184,11 @@ class Network:
         options = (z_loss, compute.logits_at_once, config.logit_cap)
         loss = cross_entropy(*output, targets_BT, weights_BT, *options)
         sums = {
-            name: each if name == router.LOADS else (each.mean(0) * weights_BT.sum(1)).sum()
+            name: each if name == moe.LOADS else (each.mean(0) * weights_BT.sum(1)).sum()
             for name, each in extras.metrics.items()
         }
         if config.experts:
-            penalty = router.penalty(sums, config.experts)
+            penalty = moe.penalty(sums, config.experts)
             loss += penalty - jax.lax.stop_gradient(penalty)
         return loss, sums
 
@@ -200,8 +210,8 @@ class Network:
 
     def metrics(self, sums: dict[str, Array]) -> dict[str, Array]:
         """Scalars to log, from the sums of `loss` over a batch whose weights add up to 1."""
-        means = {name: each for name, each in sums.items() if name != router.LOADS}
-        return means | (router.extreme_loads(sums[router.LOADS]) if self.config.experts else {})
+        means = {name: each for name, each in sums.items() if name != moe.LOADS}
+        return means | (moe.extreme_loads(sums[moe.LOADS]) if self.config.experts else {})
 
     def logits(
         self, params: Params, ids_T: Array, start: Array, cache: Caches | None, compute: Compute

@@ -1,7 +1,7 @@
 """One jitted, donated training step over the mesh."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,13 +19,12 @@ from jaxpt.config import plugins
 from jaxpt.data.objectives import Batch
 from jaxpt.devices.machine import release_freed_memory
 from jaxpt.devices.mesh import constrain, placed, shards
-from jaxpt.model.compute import Compute
-from jaxpt.model.layers import per_device
+from jaxpt.model.layers import Compute, per_device
 from jaxpt.model.network import Network, Params, Weight
-from jaxpt.optim.optimizer import Optimizer, OptimizerState
 from jaxpt.runs.folder import OWN_KEYS
 from jaxpt.system.console import log
 from jaxpt.system.watchdog import watchdog
+from jaxpt.training.optimizer import Optimizer, OptimizerState
 
 # MERGED training.spikes
 # Decides on the device whether a step is applied, so every host and every resume agrees.
@@ -207,7 +206,7 @@ class TrainStep:
     z_loss: float = 0.0
     logs_norms: bool = False
     plugin_metrics: tuple[str, ...] = ()
-    _programs: dict[int | None, Any] = field(default_factory=dict, init=False)
+    _programs: dict[int | None, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __call__(
         self, state: State, batch: Batch[Array], controls: Controls, capacity: int | None = None
@@ -258,8 +257,7 @@ class TrainStep:
 
     @cached_property
     def _jitted_start(self) -> Any:
-        options = {"out_shardings": self._shardings, "donate_argnums": 0}
-        return self.compute.jit(self.mesh, self._start, **options)
+        return self._jitted(self._start)
 
     @cached_property
     def state_like(self) -> State:
@@ -267,12 +265,39 @@ class TrainStep:
         weights = self.network.weights
 
         def sharded(path: Any, array: Any) -> jax.ShapeDtypeStruct:
-            weight = weights.get(path[-1].key)
-            axes = weight.axes if weight and weight.shape == array.shape else ""
+            axes = self.optimizer.axes_of(path[-1].key, array.shape)
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placed(self.mesh, axes))
 
         params = {name: jax.ShapeDtypeStruct(w.shape, np.float32) for name, w in weights.items()}
         return jax.tree.map_with_path(sharded, jax.eval_shape(self._start, params))
+
+    def stored_like(self, without: Container[str]) -> dict[str, Any]:
+        """What to read of a checkpoint in which the weights `without` were frozen."""
+        optimizer = {
+            key: kept
+            for key, arrays in self.state_like.optimizer.items()
+            if (kept := {name: array for name, array in arrays.items() if name not in without})
+        }
+        like = self.state_like._replace(optimizer=optimizer)
+        return {part: tree for part, tree in like._asdict().items() if tree}
+
+    def resumed(self, stored: dict[str, Any]) -> State:
+        """The state that was read. A weight that has thawed gets a new optimizer state."""
+        state = State(stored["params"], stored.get("optimizer", {}), stored["progress"])
+        if len(jax.tree.leaves(state)) == len(jax.tree.leaves(self.state_like)):
+            return state
+
+        def completed(state: State) -> State:
+            fresh = self.optimizer.init(state.params)
+            optimizer = {key: fresh[key] | state.optimizer.get(key, {}) for key in fresh}
+            return state._replace(optimizer=optimizer)
+
+        return self._jitted(completed)(state)
+
+    def _jitted(self, function: Callable[..., State]) -> Any:
+        return self.compute.jit(
+            self.mesh, function, out_shardings=self._shardings, donate_argnums=0
+        )
 
     @property
     def _shardings(self) -> Any:
@@ -287,7 +312,7 @@ class TrainStep:
     ) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
         (loss, metrics), grads = self._gradients(state.params, batch, key, compute)
-        norm = optax.tree.norm({name: grads[name] for name in self.optimizer.trained})
+        norm = optax.tree.norm(grads)
         skip_reason, progress = check_step(
             state.progress,
             loss,
@@ -296,9 +321,13 @@ class TrainStep:
             listed=controls.skip,
             new_mix=controls.new_mix,
         )
-        old = (state.params, state.optimizer)
-        new = self.optimizer.update(*old, grads, norm, state.progress["updates"], controls.lr)
+        trained = self.optimizer.trained(state.params)
+        updates, optimizer = self.optimizer.update(
+            grads, state.optimizer, trained, lr=controls.lr, count=state.progress["updates"]
+        )
+        old, new = (trained, state.optimizer), (optax.apply_updates(trained, updates), optimizer)
         params, optimizer = optax.tree.where(skip_reason == SkipReason.NONE, new, old)
+        params, grads = state.params | params, optax.tree.zeros_like(state.params) | grads
         metrics |= {"loss": loss, "grad_norm": norm, "skip_reason": skip_reason}
         metrics["skipped_in_a_row"] = progress["skipped_in_a_row"]
         updates = optax.tree.sub(params, state.params)
@@ -309,7 +338,7 @@ class TrainStep:
         return State(params, optimizer, progress), metrics
 
     def _gradients(
-        self, params: Params, batch: Batch[Array], key: Array, compute: Compute
+        self, all_params: Params, batch: Batch[Array], key: Array, compute: Compute
     ) -> tuple[tuple[Array, Metrics], Params]:
         """Of the mean over all of the batch's targets, however unevenly the passes share them."""
 
@@ -317,12 +346,18 @@ class TrainStep:
             rows, numbers_B = micro_batch
             keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
             return self.network.loss(
-                params, rows, compute, scored=self.scored, dropout_keys_B=keys_B, z_loss=self.z_loss
+                all_params | params,
+                rows,
+                compute,
+                scored=self.scored,
+                dropout_keys_B=keys_B,
+                z_loss=self.z_loss,
             )
 
         batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
         rows = (batch, jnp.arange(len(batch.inputs)))
-        weights = self.network.weights
+        params = self.optimizer.trained(all_params)
+        weights = {name: self.network.weights[name] for name in params}
         (loss, sums), grads = accumulate(
             share, params, rows, passes=self.passes, weights=weights, compute=compute
         )

@@ -17,7 +17,7 @@ from jaxpt.convert.hf_weights import read_model
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.families import FAMILIES
 from jaxpt.infer.model import Model
-from jaxpt.model.compute import Compute
+from jaxpt.model.layers import Compute
 from jaxpt.system.files import locate
 from tests.commands import peer_python
 from tests.convert.folders import like_qwens

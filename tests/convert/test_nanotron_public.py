@@ -64,7 +64,7 @@ def test_training_on_a_nanotron_file_points_to_convert():
 
 
 def test_smollm_has_its_published_size_and_rates(smollm):
-    from jaxpt.optim.schedule import learning_rate
+    from jaxpt.training.optimizer import learning_rate
 
     target = ["--target", "h100-32", "--json"]
     found = json.loads(jaxpt("check", smollm, TOKENIZER, *target).stdout)

@@ -9,8 +9,8 @@ import pytest
 import jaxpt
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.evaluate.tasks import Request, encode, likelihoods
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel
+from jaxpt.model.layers import Compute
 from tests import toy
 from tests.evaluate.items import items, log_probabilities
 

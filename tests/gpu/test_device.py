@@ -13,13 +13,12 @@ from safetensors.numpy import load_file
 
 from jaxpt.devices.chips import identify
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
-from jaxpt.kernels.choice import choose_kernel
-from jaxpt.kernels.grouped.product import Grouped
-from jaxpt.kernels.grouped.self_test import self_test
-from jaxpt.kernels.kernel import Kernel, Mask
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel, choose_kernel
+from jaxpt.kernels.grouped_matmul import Grouped
+from jaxpt.kernels.self_test import grouped_error
+from jaxpt.model.layers import Compute
 from tests import commands, toy
-from tests.kernels.reference import packed_inputs, value_and_gradients, worst_error
+from tests.kernels.reference import attention_call, packed_inputs, value_and_gradients, worst_error
 
 pytestmark = pytest.mark.gpu
 
@@ -57,7 +56,7 @@ def test_the_kernel_matches_attention_by_document(chip, lengths, causal):
     kernel = dataclasses.replace(kernel, capacity=kernel.capacity_for(documents))
 
     def both(q, k, v, cotangent, segments):
-        attend = functools.partial(kernel, mask=Mask(causal, None, segments))
+        attend = functools.partial(kernel, call=attention_call(causal, None, segments))
         return value_and_gradients(attend, q, k, v, cotangent)
 
     mesh = make_mesh(MeshShape(), jax.devices()[:1])
@@ -112,7 +111,9 @@ def skip_without_fp8(chip):
 def test_a_grouped_product_matches_numpy(chip, name, fp8):
     if fp8:
         skip_without_fp8(chip)
-    error = self_test(Grouped(name, fp8), (64, 48) if REHEARSAL else (2048, 768), "bfloat16", {})
+    error = grouped_error(
+        Grouped(name, fp8), (64, 48) if REHEARSAL else (2048, 768), "bfloat16", {}
+    )
     print(f"off by {error:.1e}", end=" ")
     assert error < 1e-2
 

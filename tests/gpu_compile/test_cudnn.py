@@ -9,9 +9,9 @@ import pytest
 
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.kernels import cudnn
-from jaxpt.kernels.choice import choose_kernel
-from jaxpt.kernels.kernel import Kernel, Mask
+from jaxpt.kernels.attention import Kernel, choose_kernel
 from tests.gpu_compile import offline
+from tests.kernels.reference import attention_call
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -25,7 +25,9 @@ def compile_attention(kernel, causal=True, window=None, rows=2, heads=4, kv_head
     )
 
     def gradients(q, k, v, segments):
-        y, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, Mask(causal, window, segments)), q, k, v)
+        y, pull_back = jax.vjp(
+            lambda *qkv: kernel(*qkv, attention_call(causal, window, segments)), q, k, v
+        )
         return pull_back(y)
 
     flags = offline.FLAGS | {"xla_gpu_exclude_nondeterministic_ops": kernel.deterministic}

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpt.kernels.attention import AttentionCall
+
 
 def packed_inputs(lengths, heads=4, kv_heads=2, size=32, dtype=jnp.float32):
     segments = np.stack([np.repeat(np.arange(len(row)), row) for row in lengths]).astype(np.int32)
@@ -41,3 +43,8 @@ def worst_error(found, inputs, causal, window=None):
     pairs = zip(found, jax.jit(reference)(*arrays), strict=True)
     pairs = [(np.asarray(a, np.float32), np.asarray(b, np.float32)) for a, b in pairs]
     return max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs)
+
+
+def attention_call(causal, window=None, segments=None):
+    """A window counts the query's own token."""
+    return AttentionCall(window and window - 1, 0 if causal else None, segments=segments)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from jaxpt.devices.chips import CPU
-from jaxpt.kernels import fp8
-from jaxpt.kernels.grouped.product import choose_grouped
+from jaxpt.kernels.grouped_matmul import choose_grouped
+from jaxpt.kernels.matmul import fp8_matmul
 from tests import toy
 
 
 @jax.jit
 def with_gradients(x, weight, dy):
-    y, pull_back = jax.vjp(fp8.matmul, x, weight)
+    y, pull_back = jax.vjp(fp8_matmul, x, weight)
     return y, *pull_back(dy)
 
 

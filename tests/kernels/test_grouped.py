@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 
 from jaxpt import UserError, load_config
@@ -8,27 +6,25 @@ from jaxpt.devices.machine import Machine
 from jaxpt.errors import RunError
 from jaxpt.fit.layouts import layouts
 from jaxpt.job import wiring
-from jaxpt.kernels.grouped import batched, megablox
-from jaxpt.kernels.grouped.product import Grouped, choose_grouped
-from jaxpt.kernels.grouped.self_test import self_test
+from jaxpt.kernels.grouped_matmul import KERNELS, Grouped, Megablox, choose_grouped
+from jaxpt.kernels.self_test import grouped_error
 
 
 @pytest.mark.parametrize("grouped", [Grouped("loop", fp8=True), Grouped("batched")], ids=str)
 def test_a_product_takes_groups_of_any_size(grouped):
-    assert self_test(grouped, (24, 40), "float32", {}) < 1e-5
+    assert grouped_error(grouped, (24, 40), "float32", {}) < 1e-5
 
 
 def test_so_does_megablox_when_it_is_interpreted(monkeypatch):
-    for name in ("matmul", "weight_gradient"):
-        interpreted = functools.partial(getattr(megablox, name), interpret=True)
-        monkeypatch.setattr(megablox, name, interpreted)
-    assert self_test(Grouped("megablox"), (128, 256), "bfloat16", {}) < 1e-2
+    monkeypatch.setitem(KERNELS, "megablox", Megablox(interpret=True))
+    assert grouped_error(Grouped("megablox"), (128, 256), "bfloat16", {}) < 1e-2
 
 
 def test_a_wrong_product_fails_the_checks_before_step_1(monkeypatch):
+    batched = KERNELS["batched"]
     right = batched.weight_gradient
     monkeypatch.setattr(batched, "weight_gradient", lambda *arrays: right(*arrays)[::-1])
-    monkeypatch.setattr(wiring, "self_test", lambda *_, **__: 0)
+    monkeypatch.setattr(wiring, "attention_error", lambda *_, **__: 0)
     work = wiring.workload(load_config("tiny-moe"), 2048)
     compute = layouts(work, Machine(Chip("card", "gpu", 2**34), 1))[0].compute
 

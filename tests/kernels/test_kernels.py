@@ -11,17 +11,16 @@ import jaxpt
 from jaxpt.devices.chips import CHIPS, CPU
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.kernels import cudnn, splash, xla
-from jaxpt.kernels.choice import choose_kernel
-from jaxpt.kernels.kernel import Kernel, Mask
-from jaxpt.model.compute import Compute
-from tests.kernels.reference import packed_inputs, value_and_gradients, worst_error
+from jaxpt.kernels.attention import AttentionCall, Kernel, choose_kernel, plain_attention
+from jaxpt.model.layers import Compute
+from tests.kernels.reference import attention_call, packed_inputs, value_and_gradients, worst_error
 
 H100, A100, V6E = CHIPS["H100"], CHIPS["NVIDIA A100"], CHIPS["TPU v6 lite"]
 
 
 def run_kernel(kernel, inputs, causal=True, window=None, mesh=(1, 1, 1)):
     def both(q, k, v, cotangent, segments):
-        attend = functools.partial(kernel, mask=Mask(causal, window, segments))
+        attend = functools.partial(kernel, call=attention_call(causal, window, segments))
         return value_and_gradients(attend, q, k, v, cotangent)
 
     mesh = make_mesh(MeshShape(*mesh), jax.devices()[: np.prod(mesh)])
@@ -54,15 +53,64 @@ def test_a_kernel_matches_attention_by_document_in_value_and_gradient(
 def test_a_window_of_four_sees_three_tokens_back_and_not_four(monkeypatch, kernel):
     monkeypatch.setattr(splash, "attend", functools.partial(splash.attend, interpret=True))
     q, k, v, _, segments = packed_inputs([[128]], heads=1, kv_heads=1)
-    attend = jax.jit(lambda v: kernel(q, k, v, Mask(True, 4, segments)))
+    attend = jax.jit(lambda v: kernel(q, k, v, attention_call(True, 4, segments)))
 
     moved = abs(attend(v.at[0, 50].add(1)) - attend(v)).max((0, 2, 3))
     assert np.flatnonzero(moved).tolist() == [50, 51, 52, 53]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "has_sinks", "mesh"),
+    [
+        (Kernel("xla", block=50), True, MeshShape(tensor=2, context=2)),
+        (Kernel("splash", seq_len=128), False, MeshShape()),
+        (None, True, MeshShape()),
+    ],
+    ids=["xla", "splash", "plain"],
+)
+def test_a_two_sided_window_a_scale_narrow_values_and_sinks(monkeypatch, kernel, has_sinks, mesh):
+    monkeypatch.setattr(splash, "attend", functools.partial(splash.attend, interpret=True))
+    q, k, v, dy, _ = packed_inputs([[128]])
+    inputs = (q, k, v[..., :16], jnp.arange(4.0))
+    distance = np.subtract.outer(np.arange(128), np.arange(128))
+
+    def by_hand(q, k, v, sinks):
+        odds = jnp.exp(0.3 * jnp.einsum("bthk,bshk->bhts", q, k.repeat(2, axis=2)))
+        odds *= (distance >= -60) & (distance <= 5)
+        total = odds.sum(-1, keepdims=True) + has_sinks * jnp.exp(sinks)[:, None, None]
+        return jnp.einsum("bhts,bshk->bthk", odds / total, v.repeat(2, axis=2))
+
+    def ours(q, k, v, sinks):
+        call = AttentionCall(5, 60, scale=0.3, value_size=16, sinks=sinks if has_sinks else None)
+        return kernel(q, k, v, call) if kernel else plain_attention(q, k, v, call, call.mask(128))
+
+    def both(*inputs):
+        results = [jax.vjp(attend, *inputs) for attend in (ours, by_hand)]
+        return [(y, *pull_back(dy[..., :16])) for y, pull_back in results]
+
+    mesh = make_mesh(mesh, jax.devices()[: np.prod(mesh)])
+    results = Compute().jit(mesh, both, in_shardings=placed(mesh))(*inputs)
+    for found, right in zip(*results, strict=True):
+        np.testing.assert_allclose(found, right, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("chip", "call", "reason"),
+    [
+        (H100, AttentionCall(left=8, right=8), "cudnn needs attention that is causal"),
+        (H100, AttentionCall(value_size=32), "cudnn needs values as wide"),
+        (V6E, AttentionCall(sinks=np.zeros(4)), "splash needs attention without sinks"),
+    ],
+)
+def test_a_call_that_the_fused_kernel_lacks_takes_the_xla_kernel_and_says_why(chip, call, reason):
+    work = Kernel(chip=chip, dtype="bfloat16", seq_len=2048, head_size=64)
+    kernel = choose_kernel("auto", work, [AttentionCall(), call])
+    assert kernel.name == "xla" and reason in kernel.reason
+
+
 def test_the_xla_kernel_visits_only_the_blocks_in_a_window():
     def pairs(window):
-        mask = Mask(True, window, jnp.zeros((32, 1, 8), int))
+        mask = attention_call(True, window, jnp.zeros((32, 1, 8), int))
         return xla._for_each_pair(mask, lambda i, j, count: count + 1, 0)
 
     assert [pairs(None), pairs(9), pairs(10)] == [32 * 33 // 2, 32 + 31, 32 + 31 + 30]
@@ -81,7 +129,7 @@ def test_the_xla_kernel_keeps_its_mask_at_the_extremes(lengths):
 
 def test_the_xla_kernel_never_holds_all_scores():
     q = jax.ShapeDtypeStruct((1, 8192, 1, 8), np.float32)
-    gradient = jax.grad(lambda q: Kernel()(q, q, q, Mask(causal=True)).sum())
+    gradient = jax.grad(lambda q: Kernel()(q, q, q, attention_call(causal=True)).sum())
     memory = jax.jit(gradient).lower(q).compile().memory_analysis()
 
     assert memory.temp_size_in_bytes < 8192**2 / 8

@@ -11,16 +11,17 @@ from jaxpt.errors import RunError
 from jaxpt.job import wiring
 from jaxpt.job.plan import plan
 from jaxpt.kernels import xla
-from jaxpt.kernels.kernel import Kernel, Mask
-from jaxpt.kernels.self_test import awkward_segments, self_test
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel
+from jaxpt.kernels.self_test import attention_error, awkward_segments
+from jaxpt.model.layers import Compute
+from tests.kernels.reference import attention_call
 
 RIGHT = xla.attend
 KERNEL = Kernel(dtype="bfloat16", seq_len=300, head_size=8)
 
 
 def leaks_across_documents(q, k, v, mask, kernel):
-    return RIGHT(q, k, v, Mask(mask.causal), kernel)
+    return RIGHT(q, k, v, attention_call(True), kernel)
 
 
 def has_no_gradient_for_keys(q, k, v, mask, kernel):
@@ -32,7 +33,9 @@ def is_not_a_number_when_packed(q, k, v, mask, kernel):
 
 
 def test_a_right_kernel_passes_with_the_error_of_its_rounding():
-    assert 1e-3 < self_test(KERNEL, Mask(causal=True), grouped=True, options={}) < 1e-2
+    assert (
+        1e-3 < attention_error(KERNEL, attention_call(causal=True), grouped=True, options={}) < 1e-2
+    )
 
 
 @pytest.mark.parametrize("wrong", [has_no_gradient_for_keys, is_not_a_number_when_packed])
@@ -41,7 +44,7 @@ def test_a_wrong_gradient_or_a_wrong_variant_is_found(monkeypatch, wrong):
     kernel = dataclasses.replace(KERNEL, seq_len=16, capacities=(8,))
 
     with pytest.raises(RunError, match="attention kernel is wrong"):
-        self_test(kernel, Mask(causal=True), grouped=False, options={})
+        attention_error(kernel, attention_call(causal=True), grouped=False, options={})
 
 
 def test_a_wrong_kernel_stops_a_run_on_an_accelerator_before_anything_is_written(
@@ -60,10 +63,10 @@ def test_the_awkward_rows_fill_a_variant_to_its_capacity(capacity):
     assert (awkward_segments(2048, capacity).max(1) + 1).tolist() == [capacity, 2]
 
 
-@pytest.mark.parametrize("which", ["self_test", "grouped_self_test"])
+@pytest.mark.parametrize("which", ["attention_error", "grouped_error"])
 def test_each_self_test_is_compiled_with_the_steps_options(monkeypatch, which):
     """Splash's large blocks compile only with the raised VMEM limit."""
-    other = {"self_test": "grouped_self_test", "grouped_self_test": "self_test"}[which]
+    other = {"attention_error": "grouped_error", "grouped_error": "attention_error"}[which]
     monkeypatch.setattr(wiring, other, lambda *_, **__: 0.0)
     network = wiring.workload(load_config("tiny-moe"), 300).network
     compute = Compute(kernel=Kernel(seq_len=8, head_size=8), compiler_options=(("xla_mine", 1),))

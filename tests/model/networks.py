@@ -8,9 +8,9 @@ from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.objectives import NextToken, stack
 from jaxpt.data.sequences import Row
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.model.compute import Compute
+from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
-from jaxpt.optim.optimizer import Optimizer
+from jaxpt.training.optimizer import Optimizer
 from jaxpt.training.step import TrainStep
 
 VOCAB = 100

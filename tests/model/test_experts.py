@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 from jaxpt.data.objectives import blank, stack
-from jaxpt.model.compute import Compute
-from jaxpt.model.experts import Experts
+from jaxpt.model.layers import Compute
+from jaxpt.model.moe import Experts
 from jaxpt.training.step import Controls
 from tests.model.networks import VOCAB, large_weights, network, random_batch, train_step
 

@@ -10,10 +10,9 @@ import optax
 import pytest
 
 from jaxpt.families import FAMILIES
-from jaxpt.model.compute import Compute
-from jaxpt.model.layers import scaled
+from jaxpt.model.attention import rotation_at
+from jaxpt.model.layers import Compute, scaled
 from jaxpt.model.loss import IMPOSSIBLE, cross_entropy
-from jaxpt.model.rotary import rotation_at
 from tests.commands import ROOT
 from tests.model.networks import large_weights, network, packed
 

@@ -13,9 +13,9 @@ from jax.experimental.multihost_utils import process_allgather
 
 from jaxpt.devices.chips import CHIPS
 from jaxpt.devices.mesh import MeshShape, placed
-from jaxpt.kernels.grouped.product import Grouped
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel
+from jaxpt.kernels.grouped_matmul import Grouped
+from jaxpt.model.layers import Compute
 from jaxpt.training.step import Controls
 from tests import commands
 from tests.model.networks import large_weights, network, random_batch, train_step

@@ -8,12 +8,11 @@ import pytest
 
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.chips import CHIPS
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model import mlp
-from jaxpt.model.compute import Compute
-from jaxpt.model.layers import dropout
+from jaxpt.kernels.attention import Kernel
+from jaxpt.model import layers
+from jaxpt.model.attention import rotation_at
+from jaxpt.model.layers import Compute, dropout
 from jaxpt.model.loss import chunk_size, cross_entropy, online_logsumexp
-from jaxpt.model.rotary import rotation_at
 from jaxpt.training.step import Controls
 from tests.model.networks import VOCAB, large_weights, network, packed, random_batch, train_step
 
@@ -142,12 +141,12 @@ def test_each_layer_of_a_pattern_gets_its_own_window(unroll):
 
 
 def test_a_sub_layers_metrics_come_out_as_their_mean_over_the_layers(monkeypatch):
-    usual = mlp.Mlp.__call__
+    usual = layers.Mlp.__call__
 
     def with_a_metric(self, *arguments):
         return usual(self, *arguments)[0], {"corner": self.up.weight[0, 0]}
 
-    monkeypatch.setattr(mlp.Mlp, "__call__", with_a_metric)
+    monkeypatch.setattr(layers.Mlp, "__call__", with_a_metric)
     step = train_step(network(), passes=2, compute=Compute(unroll=True))
     state = step.start(seed=0)
     expected = float(state.params["blocks.mlp.up.weight"][:, 0, 0].mean())

@@ -160,7 +160,7 @@ def test_an_evaluation_at_the_start_is_step_0_and_is_kept_through_a_resume(confi
     assert first["eval_loss"] == pytest.approx(second["loss"], rel=0.05)
 
 
-def test_a_branch_knows_how_many_updates_each_weight_was_frozen_for(finished, tmp_path):
+def test_a_branch_knows_how_many_updates_came_before_a_weight_thawed(finished, tmp_path):
     def branch(parent, step, name, *keys):
         return [
             parent,
@@ -180,4 +180,4 @@ def test_a_branch_knows_how_many_updates_each_weight_was_frozen_for(finished, tm
 
     assert missed(tmp_path / "frozen") == {}
     later = branch(tmp_path / "thawed", 9, "later", "train.steps=10")
-    assert missed(*thawed) == missed(*later) == {"final_norm.scale": 3}
+    assert missed(*thawed) == missed(*later) == {"final_norm.scale": 7}

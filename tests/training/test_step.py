@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxpt.devices.chips import CHIPS
-from jaxpt.kernels.kernel import Kernel
-from jaxpt.model.compute import Compute
+from jaxpt.kernels.attention import Kernel
+from jaxpt.model.layers import Compute
 from jaxpt.training.step import Controls, SkipReason, check_step, no_progress
 from tests.model.networks import network, random_batch, train_step
 

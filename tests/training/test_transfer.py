@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.config.training import OptimizerConfig
-from jaxpt.optim.optimizer import Optimizer
+from jaxpt.training.optimizer import Optimizer
 from tests.model.networks import large_weights, network
 
 MUP = {"init": "mup", "tie_embeddings": False}
@@ -13,8 +15,8 @@ MUP = {"init": "mup", "tie_embeddings": False}
 def changes(net, grads, batch_tokens=None, **keys):
     config, before = OptimizerConfig(clip=None, **keys), large_weights(net)
     optimizer = Optimizer(config, net.weights, batch_tokens=batch_tokens)
-    after, _ = jax.jit(optimizer.update)(before, optimizer.init(before), grads, 1, 0, 0.1)
-    return {name: np.asarray(after[name]) - before[name] for name in before}
+    update = functools.partial(optimizer.update, lr=0.1, count=0)
+    return jax.jit(update)(grads, optimizer.init(before), before)[0]
 
 
 @pytest.mark.parametrize(("rule", "hidden"), [("adamw", 1 / 4), ("muon", 1 / 2)])

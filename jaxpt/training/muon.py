@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices, and AdamW for the rest."""
+"""Muon: the momentum of each matrix, orthogonalised. The devices share out the matrices."""
 
 import functools
 import math
@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxpt.config.training import OptimizerConfig
 from jaxpt.devices.mesh import by_layer
-from jaxpt.kernels.products import transposed_matmul
+from jaxpt.kernels.matmul import transposed_matmul
 from jaxpt.model.network import Weight
-from jaxpt.optim.rules import Group, adamw
 
 _MOMENTUM = 0.95
 _RMS = 0.2  # About that of an AdamW update, so that both take the same learning rate.
@@ -25,15 +23,15 @@ class Momentum(NamedTuple):
     mu: Any
 
 
-def group(weight: Weight, config: OptimizerConfig, dtype: str) -> Group:
-    if weight.kind != "matrices" or not weight.stack:
-        return adamw.group(weight, config, dtype)
-    own = weight.shape[len(weight.stack) :]
-    fan_in = math.prod(own[: weight.own.index("->")])
-    fan_out = math.prod(own) // fan_in
+def scale_to_adams_size(weight: Weight) -> float:
+    return _RMS * math.sqrt(max(weight.matrix_shape))
+
+
+def scale_by_muon(weight: Weight, dtype: str) -> optax.GradientTransformation:
+    """For one weight, stacked over its layers."""
 
     def orthogonalise_each(stacked: Array) -> Array:
-        matrices = stacked.reshape(-1, fan_in, fan_out)
+        matrices = stacked.reshape(-1, *weight.matrix_shape)
         if "N" not in weight.stack:
             return orthogonalise(matrices).reshape(stacked.shape)
         # All the experts at once overflow a CPU's cache, and one at a time they stay in it.
@@ -52,9 +50,7 @@ def group(weight: Weight, config: OptimizerConfig, dtype: str) -> Group:
     def init(values: Any) -> Momentum:
         return Momentum(jnp.zeros((), jnp.int32), jnp.zeros_like(values))
 
-    rule = optax.GradientTransformation(init, update)
-    # An orthogonal direction suits any width as it is, so muP only undoes this factor's growth.
-    return Group(rule, lr_scale=_RMS * math.sqrt(max(fan_in, fan_out)), width_power=0.5)
+    return optax.GradientTransformation(init, update)
 
 
 def orthogonalise(x: Array) -> Array:

@@ -1,5 +1,4 @@
-import sys
-import types
+import functools
 from pathlib import Path
 
 import jax
@@ -7,21 +6,26 @@ import numpy as np
 import optax
 import pytest
 
+from jaxpt.config import plugins
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.model.compute import Compute
-from jaxpt.optim.optimizer import Optimizer
-from jaxpt.optim.rules import Group
-from jaxpt.optim.rules.muon import orthogonalise
+from jaxpt.model.layers import Compute
+from jaxpt.training.muon import orthogonalise
+from jaxpt.training.optimizer import Optimizer
 from tests import commands
 from tests.model.networks import large_weights, network
 
 
+def stepped(optimizer, params, state, grads, lr, count=0):
+    updates, state = optimizer.update(grads, state, params, lr=lr, count=count)
+    return optax.apply_updates(params, updates), state
+
+
 def updated(config, net, gradients, lr, earlier_updates=0):
     optimizer, params = Optimizer(config, net.weights), large_weights(net)
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    state, update = optimizer.init(params), jax.jit(functools.partial(stepped, optimizer))
     for count, grads in enumerate(gradients, earlier_updates):
-        params, state = update(params, state, grads, optax.tree.norm(grads), count, lr)
+        params, state = update(params, state, grads, lr, count)
     return params
 
 
@@ -74,7 +78,7 @@ def test_muon_takes_each_expert_as_a_matrix_of_its_own(mesh):
     grad[1, 0] *= 100
 
     def update(params, grads):
-        return optimizer.update(params, optimizer.init(params), grads, 1, 0, 1)[0]
+        return stepped(optimizer, params, optimizer.init(params), grads, lr=1)[0]
 
     mesh = make_mesh(MeshShape(*mesh), jax.devices()[: np.prod(mesh)])
     jitted = Compute().jit(mesh, update, in_shardings=net.shardings(mesh)[name])
@@ -102,17 +106,16 @@ def test_muon_moves_a_matrix_as_torchs_muon_does(tmp_path):
 
 def test_any_optax_rule_has_its_state_saved_by_name(monkeypatch):
     rule = optax.chain(optax.scale_by_lion(), optax.trace(0.5))
-    module = types.SimpleNamespace(group=lambda *_: Group(rule, lr_scale=2))
-    monkeypatch.setitem(sys.modules, "jaxpt.optim.rules.lion", module)
-    config = OptimizerConfig(weight_decay=0).model_copy(update={"name": "lion"})
+    monkeypatch.setattr(plugins, "_registered", {("optimizer", "lion"): lambda: rule})
+    config = OptimizerConfig(name="lion", weight_decay=0)
     net = network(layers=1)
     before = large_weights(net)
 
     after = updated(config, net, [before, before], lr=0.01)
 
-    assert Optimizer(config, net.weights).init(before).keys() == {"0_mean", "1_trace"}
+    assert Optimizer(config, net.weights).init(before).keys() == {"0_count", "0_mean", "1_trace"}
     for name, weight in before.items():
-        np.testing.assert_allclose(after[name], weight - 0.02 * 2.5 * np.sign(weight), atol=1e-6)
+        np.testing.assert_allclose(after[name], weight - 0.01 * 2.5 * np.sign(weight), atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
@@ -136,8 +139,6 @@ def test_a_thawed_weights_first_update_is_as_large_as_the_rate_and_no_larger():
     optimizer = Optimizer(config, {name: net.weights[name]}, missed_updates={name: 2000})
     zeros = {name: np.zeros(net.weights[name].shape, np.float32)}
 
-    params, _ = optimizer.update(
-        zeros, optimizer.init(zeros), {name: zeros[name] + 3}, 1, 2000, 0.1
-    )
+    params, _ = stepped(optimizer, zeros, optimizer.init(zeros), {name: zeros[name] + 3}, 0.1, 2000)
 
     np.testing.assert_allclose(params[name], -0.1, rtol=1e-4)

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxpt.config.training import ScheduleConfig
-from jaxpt.optim.schedule import learning_rate
+from jaxpt.training.optimizer import learning_rate
 
 
 def test_cosine_warms_up_from_the_first_step_and_falls_all_the_way_to_its_floor():

@@ -1,1 +1,0 @@
-"""The optimizer: update rules, groups of weights and the learning-rate schedule."""
