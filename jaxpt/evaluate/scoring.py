@@ -232,7 +232,7 @@ def predict_pieces(
     # A plug-in that mixes tokens need not keep to their segment, so it gets one piece at a time.
     may_pack = set(model.network.config.plugins) <= {"activation"}
     groups, ahead = tee(_packed(pieces, shape[1]) if may_pack else ([each] for each in pieces))
-    model = replace(model, compute=_masking_documents(model.compute))
+    model = replace(model, compute=_masking_documents(model.network, model.compute))
     predictions = _predict(model, (_laid_out(group, shape[1]) for group in ahead), shape)
     for group, prediction in zip(groups, predictions, strict=True):
         ends = np.cumsum([len(piece.targets) for piece in group])
@@ -279,12 +279,13 @@ def _laid_out(group: list[Piece], seq_len: int) -> tuple[Batch[np.ndarray], np.n
 
 
 @functools.cache
-def _masking_documents(compute: Compute) -> Compute:
+def _masking_documents(network: Network, compute: Compute) -> Compute:
     """Pieces must not see each other, even in a run whose documents do."""
     kernel = replace(compute.kernel, masks_documents=True)
-    if reason := kernel.module.obstacle(kernel):
-        log.info("Benchmarks use XLA's attention, since %s %s.", kernel.name, reason)
-        kernel = Kernel(chip=kernel.chip)
+    for call in network.attention_calls:
+        if reason := kernel.module.why_unsupported(kernel, call):
+            log.info("Benchmarks use XLA's attention, since %s %s.", kernel.name, reason)
+            return replace(compute, kernel=Kernel(chip=kernel.chip))
     return replace(compute, kernel=kernel)
 
 

@@ -116,8 +116,7 @@ def metrics_logger(
 
 class Evaluation(NamedTuple):
     run: Callable[..., Line]
-    """Takes a model and its step, and as keywords the `batch_size` that fits and the most targets
-    `scored` a row."""
+    """Takes a model and its step, and as a keyword the `batch_size` that fits."""
     scored_on: Callable[[int], dict[str, str]] = lambda _: {}
     """The basis of each score that it gives at a step."""
 
@@ -243,7 +242,7 @@ def observers(
         between_launches(state.progress)
         model = model_at(state, step, inputs, between_launches)
         size = step.batch_shape[0] // step.passes
-        results = evaluation.run(model, line["step"], batch_size=size, scored=step.scored)
+        results = evaluation.run(model, line["step"], batch_size=size)
         if bases := evaluation.scored_on(line["step"]):
             results["scored_on"] = line.get("scored_on", {}) | bases
         return results

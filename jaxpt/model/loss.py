@@ -132,7 +132,7 @@ def log_probabilities(
     """
     (rows, length, width), (devices, vocabulary, _) = x_BTD.shape, table_BVD.shape
     tokens = chunk_size(targets_BT.size // devices, vocabulary // shards("V"), logits_at_once)
-    size = max(1, tokens * devices // rows // shards("T")) * shards("T")
+    size = min(length, max(1, tokens * devices // rows // shards("T")) * shards("T"))
     table_BVD = table_BVD.astype(x_BTD.dtype)
     x_BTD, targets_BT = constrain(x_BTD, "B"), constrain(targets_BT, "B")  # Each chunk is split.
 

@@ -10,7 +10,7 @@ import jaxpt
 from jaxpt.data.objectives import blank
 from jaxpt.evaluate.scoring import score_sequences
 from jaxpt.infer import model as inference
-from jaxpt.model.compute import Compute
+from jaxpt.model.layers import Compute
 from tests.training.test_loop import applied, run
 
 
