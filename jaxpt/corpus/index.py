@@ -58,7 +58,7 @@ class Span(NamedTuple):
     """A part of a file that can be read alone: bytes, or row groups of a Parquet file."""
 
     number: int
-    """The file's place in the corpus."""
+    """The file's index in the corpus."""
     file: Input
     format: str
     start: int
@@ -108,9 +108,9 @@ class Corpus:
 
 def digest_of(spans: Iterable[Span], options: ReadOptions, *more: object) -> str:
     """Stands for the documents that are read from some spans, whatever the files are called."""
-    places = [(span.number, span.format, span.line, not span.stop, span.digest) for span in spans]
+    parts = [(span.number, span.format, span.line, not span.stop, span.digest) for span in spans]
     more += ("parse",) * (options.special_tokens == "parse")
-    return xxhash.xxh3_128_hexdigest(orjson.dumps([places, options.text_key, options.split, more]))
+    return xxhash.xxh3_128_hexdigest(orjson.dumps([parts, options.text_key, options.split, more]))
 
 
 def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = None) -> Corpus:

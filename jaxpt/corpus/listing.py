@@ -60,7 +60,7 @@ _NOT_CORPUS = re.compile(
 )
 _COMPILED = re.compile(r".*-[0-9a-f]{64}-(cache|atime)")
 _RUN = {"run.json", "config.yaml", "metrics.jsonl", "checkpoints", "tokenizer"}
-_OPTIONAL = {"log.txt", "tensorboard", "wandb", "profile"}
+_RUN_EXTRAS = {"log.txt", "tensorboard", "wandb", "profile"}
 _ENVIRONMENT_OR_CACHE = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 _SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})\b[^/.]*([^/]*)")
@@ -79,10 +79,9 @@ _AFTER_A_NAME = re.compile(rf"(.+)[-_.]{_WORD}")
 _FOLDER = re.compile(r"(?:^|/)(?:split=)?(?:val(?:id|idation)?|test|holdout|held-?out)/")
 _NO_DATA = OTHER_SUFFIXES - {".idx", *TOKEN_SUFFIXES}  # A train.py and a test.py are no splits.
 
-_FIRST_NOT_CORPUS = re.compile(
-    r"\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json", re.I
-)
-_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
+# As earlier releases had them.
+_OLD_NOT_CORPUS = re.compile(r"(?i)\..*|(readme|licen[cs]e|_success)(\.\w+)?|dataset_infos?\.json")
+_OLD_DATA_SUFFIXES = ("", ".tokens", ".idx", *TOKEN_SUFFIXES)
 
 
 class MissingSource(UserError):
@@ -105,10 +104,10 @@ def list_files(paths: Sequence[str], *, scored: bool = False) -> Listing:
 
 def list_as_before(path: str, rules: Rules) -> Listing:
     """The files that an earlier release took for a source. Stored runs need this to stay fixed."""
-    finder = _FirstFinder() if rules.lists_every_file else _Finder()
+    finder = _EveryFileFinder() if rules.lists_every_file else _Finder()
     files = finder.files(path)
     if not rules.lists_every_file:
-        data = [file for file in files if file.named_format or file.suffix in _DATA_SUFFIXES]
+        data = [file for file in files if file.named_format or file.suffix in _OLD_DATA_SUFFIXES]
         held = _beside_training([file.name for file in data])
         files = [file for file in files if file.chosen or file.name not in held]
         files = _each_once(files, finder.skipped)
@@ -221,8 +220,8 @@ class _Finder:
                 self.skipped.append(f"{shown}/{name}")
 
 
-class _FirstFinder(_Finder):
-    """It passes over jaxpt's own output too, since no run could start with that in its corpus."""
+class _EveryFileFinder(_Finder):
+    """For `Rules.lists_every_file`. It skips jaxpt's output, with which no run could start."""
 
     def glob(self, pattern: UPath) -> list[str]:
         found = sorted(pattern.fs.glob(pattern.path))
@@ -232,7 +231,7 @@ class _FirstFinder(_Finder):
         return str(folder.resolve()) in above or (bool(above) and _is_output(names))
 
     def unwanted(self, folder: UPath, names: Collection[str]) -> set[str]:
-        return set(filter(_FIRST_NOT_CORPUS.fullmatch, names)) | _own_files(names)
+        return set(filter(_OLD_NOT_CORPUS.fullmatch, names)) | _own_files(names)
 
 
 def _input(name: str, path: UPath, entry: dict[str, Any], *, chosen: bool) -> Input:
@@ -319,7 +318,7 @@ def _identity(path: UPath) -> object:
 
 def _own_files(names: Collection[str]) -> set[str]:
     """The files of a run that was started in its corpus's own folder."""
-    return _RUN | _OPTIONAL if _is_run(names) else set()
+    return _RUN | _RUN_EXTRAS if _is_run(names) else set()
 
 
 def _is_tokens(names: Collection[str]) -> bool:

@@ -423,18 +423,18 @@ def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any
 
 
 def _feather_values(stored: IO[bytes], schema: Any, key: str) -> Iterator[bytes | None]:
-    """pyarrow reads only whole batches, of 65,536 rows by default, so plain text is streamed here.
+    """pyarrow reads only whole batches, of 65,536 rows by default, so strings are streamed here.
 
     The numbers of the fields are those of File.fbs and Message.fbs, in Arrow's specification.
     """
     import pyarrow.ipc
 
     column, source = schema.get_field_index(key), pyarrow.PythonFile(stored, "r")
-    footer_end = source.size() - len(b"sizeARROW1")
+    footer_end = source.size() - 10  # Then come its size and "ARROW1".
     [size] = struct.unpack("<i", source.read_at(4, footer_end))
     footer = _FlatTable.root(source.read_at(size, footer_end - size))
-    offset_type = _OFFSETS.get(str(schema.field(key).type))
-    if not offset_type or footer.number(0, "h") != pyarrow.MetadataVersion.V5:
+    version, offset_type = footer.number(0, "h"), _OFFSETS.get(str(schema.field(key).type))
+    if not offset_type or version != pyarrow.MetadataVersion.V5:
         only = pyarrow.ipc.IpcReadOptions(included_fields=[column])
         reader = pyarrow.ipc.open_file(source, options=only)
         yield from column_values(map(reader.get_batch, range(reader.num_record_batches)), key)
@@ -443,7 +443,7 @@ def _feather_values(stored: IO[bytes], schema: Any, key: str) -> Iterator[bytes 
     arrays = [pyarrow.nulls(0, kind) for kind in schema.types[:column]]
     empty = pyarrow.record_batch(arrays, schema.names[:column])
     earlier = _BatchHeader.parse(empty.serialize().to_pybytes())
-    for start, header_size, _ in footer.vector(3, "qi4xq"):
+    for start, header_size, _ in footer.vector(3, "qi4xq"):  # Its batches.
         batch = _BatchHeader.parse(source.get_stream(start, header_size).read())
         first = len(earlier.buffers) - sum(earlier.extra_buffers)
         first += sum(batch.extra_buffers[: len(earlier.extra_buffers)])
@@ -481,6 +481,8 @@ def _strings(validity: bytes | None, offsets: np.ndarray, text: Any) -> Iterator
 
 
 class _BatchHeader(NamedTuple):
+    """What the message before a batch says of it."""
+
     rows: int
     arrays: list[Any]
     """The rows and the nulls of each column, and of each array within one."""
