@@ -178,7 +178,8 @@ class EvalConfig(Section):
     sets: Annotated[dict[str, SetConfig], MayChange.ON_RESUME] = Field(default={})
     """Validation texts by name, each with a loss of its own. They are never trained on."""
     max_tokens: Annotated[Count, MayChange.ON_RESUME] = 1_000_000
-    """About the most held-out tokens scored per source or set, in evenly spaced sequences."""
+    """About the most tokens scored per source or set, in evenly spaced sequences. Of held-out text
+    it is 4 bytes for each, so that every tokenizer scores the same."""
     tasks: Annotated[tuple[Name, ...], MayChange.ON_RESUME] = ()
     """Benchmarks: JSONL files of `{query, choices, gold}`, or lm-eval's names or task YAML."""
     task_limit: Annotated[Count | None, MayChange.ON_RESUME] = None

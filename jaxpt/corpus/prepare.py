@@ -26,8 +26,11 @@ from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, Document, Record
 from jaxpt.corpus.shards import (
     FORMAT_VERSION,
+    LooseEnd,
+    StretchFinder,
     damage_in,
     dtype_for,
+    edges_in,
     file_sizes,
     fingerprint_of,
     is_prepared,
@@ -50,192 +53,16 @@ from jaxpt.system.files import (
 )
 from jaxpt.system.lease import Lease
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
+from jaxpt.tokenizer.json import JsonVocabulary
 
-# MERGED corpus.pieces
-# A worker's task: one piece of a corpus becomes shards, each with a receipt that it is whole.
-
+_IN_MEMORY = "<texts>"
 _BATCH_CHARACTERS = 1 << 20
-
-Receipt = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Job:
-    """What all pieces share."""
-
-    out: UPath
-    tokenizer: str
-    """The fingerprint of the one in `out`."""
-    options: ReadOptions
-    piece_bytes: int
-    rules: Rules
-
-    def run_elsewhere(self, advance: Advance, piece: tuple[int, list[Span]]) -> list[Receipt]:
-        """`run`, in a process that loads the tokenizer once for all of its pieces."""
-        return self.run(_load(self.out, self.tokenizer), advance, piece)
-
-    def run(
-        self, tokenizer: Tokenizer, advance: Advance, piece: tuple[int, list[Span]]
-    ) -> list[Receipt]:
-        """Write the shards of a piece that are not there yet. Stops at one bad record too many."""
-        number, spans = piece
-        settings = (self.piece_bytes, self.tokenizer, FORMAT_VERSION, list(self.rules))
-        key, end = digest_of(spans, self.options, *settings), tokenizer.decode([tokenizer.end])
-        records = chain.from_iterable(
-            read_records(span, self.options, advance, end) for span in spans
-        )
-        batches = grouped(_shortened(records), _weight, _BATCH_CHARACTERS)
-        receipts, allowed = [], self.options.max_bad
-        for part, first in enumerate(batches):
-            # A compressed file cannot be divided beforehand, so a piece may fill many shards.
-            own = chain([first], islice(batches, 3 * self.piece_bytes // (2 * _BATCH_CHARACTERS)))
-            receipts.append(self._shard(f"{number:05}-{part:03}", key, own, tokenizer, allowed))
-            if (allowed := allowed - len(receipts[-1]["rejected"])) < 0:
-                break
-        return receipts
-
-    def _shard(
-        self,
-        name: str,
-        key: str,
-        batches: Iterator[list[Record]],
-        tokenizer: Tokenizer,
-        allowed: int,
-    ) -> Receipt:
-        path = self.out / UNFINISHED / f"{name}.json"
-        draft = _Draft(tokenizer, parses=self.options.special_tokens == "parse")
-        if path.exists():
-            if (receipt := read_json(path))["key"] == key and self._holds(receipt, draft.dtype):
-                for _ in batches:
-                    pass  # The next shard starts after them.
-                return receipt
-            remove_file(path)
-        for batch in batches:
-            draft.add(batch)
-            if len(draft.rejected) > allowed:
-                return {"rejected": draft.rejected}
-        receipt = {"key": key, **draft.write(self.out, name)}
-        write_json(path, receipt)
-        return receipt
-
-    def _holds(self, receipt: Receipt, dtype: np.dtype) -> bool:
-        sizes = file_sizes(receipt["shard"], dtype) if receipt["shard"] else {}
-        paths = {self.out / name: size for name, size in sizes.items()}
-        return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
-
-
-@lru_cache(maxsize=1)
-def _load(out: UPath, fingerprint: str) -> Tokenizer:
-    if not (out / UNFINISHED).exists():
-        raise UserError(f"{out}: a worker cannot see this folder. Use one that all machines share.")
-    tokenizer = load_tokenizer(out / "tokenizer")
-    if tokenizer.fingerprint != fingerprint:
-        raise UserError(f"{out}: another job is using this folder, with another tokenizer.")
-    return tokenizer
-
-
-def _weight(record: Record) -> int:
-    """Characters, and an allowance for the memory that even an empty record takes."""
-    return 32 + len(record.text if isinstance(record, Document) else record.record)
-
-
-def _shortened(records: Iterable[Record]) -> Iterator[Record]:
-    """Long documents in fragments, since an encoder needs many times a text's size in memory."""
-    for record in records:
-        if isinstance(record, Bad) or len(record.text) <= _BATCH_CHARACTERS:
-            yield record
-            continue
-        texts = list(fragments(record.text, _BATCH_CHARACTERS))
-        for number, text in enumerate(texts, 1):
-            first, last = record.first and number == 1, record.last and number == len(texts)
-            yield record._replace(text=text, first=first, last=last)
-
-
-class _Draft:
-    """A shard in memory."""
-
-    def __init__(self, tokenizer: Tokenizer, *, parses: bool):
-        self.tokenizer, self.parses = tokenizer, parses
-        self.dtype = dtype_for(tokenizer.vocab_size)
-        self.ids = array(self.dtype.char)
-        self.places = array("q")
-        self.rejected: list[list[Any]] = []
-        self.documents = self.empty = self.ends = self.spelt_ends = self.lost = 0
-        self.spelling = tokenizer.decode([tokenizer.end])
-        self.continues = self.runs_on = False
-
-    def add(self, records: list[Record]) -> None:
-        self.rejected += [list(record) for record in records if isinstance(record, Bad)]
-        documents = [record for record in records if isinstance(record, Document)]
-        self.spelt_ends += sum(document.text.count(self.spelling) for document in documents)
-        self.lost += sum(self.tokenizer.count_lost(document.text) for document in documents)
-        encoded = zip(documents, self._encode(documents), strict=True)
-        for document, ids in self._divided(encoded) if self.parses else encoded:
-            if document.first and document.last and not len(ids):
-                self.empty += 1
-                continue
-            if document.first or not self.places:
-                self.places.extend((len(self.ids), document.file, document.line))
-                self.continues |= not document.first
-            if document.first:
-                self.documents += 1
-                if self.tokenizer.begin is not None:
-                    self.ids.append(self.tokenizer.begin)
-            if isinstance(ids, list):
-                self.ids.fromlist(ids)
-            else:
-                self.ids.frombytes(np.asarray(ids, self.dtype).tobytes())
-            self.runs_on = not document.last
-            if document.last:
-                self.ends += 1
-                self.ids.append(self.tokenizer.end)
-
-    def _encode(self, documents: list[Document]) -> Iterator[Sequence[int] | np.ndarray]:
-        # Some tokenizers put a space before a text. A later fragment must not get one, so it is
-        # encoded behind a digit, whose ids are then dropped.
-        texts = [document.text if document.first else f"0{document.text}" for document in documents]
-        encode = self.tokenizer.parse_batch if self.parses else self.tokenizer.encode_batch
-        for document, ids in zip(documents, encode(texts), strict=True):
-            if not document.first:
-                digit = self.tokenizer.encode("0")
-                apart = list(ids[: len(digit)]) == digit
-                ids = ids[len(digit) :] if apart else encode([document.text])[0]
-            yield ids
-
-    def _divided(self, encoded: Iterable[tuple[Document, Any]]) -> Iterator[tuple[Document, Any]]:
-        """A parsed end token ends a document. The frame that a text spells is not doubled."""
-        begin, end = self.tokenizer.begin, self.tokenizer.end
-        for document, ids in encoded:
-            edges = [-1, *(at for at, token in enumerate(ids) if token == end), len(ids)]
-            for low, high in pairwise(edges):
-                first, last = document.first or low >= 0, document.last or high < len(ids)
-                part = ids[low + 1 : high]
-                part = part[1:] if first and part[:1] == [begin] else part
-                if part or len(edges) == 2 or not (first and last):
-                    yield document._replace(first=first, last=last), part
-            self.spelt_ends -= len(edges) > 2 and edges[-2] == len(ids) - 1
-
-    def write(self, out: UPath, name: str) -> Receipt:
-        ids, shard = np.frombuffer(self.ids, self.dtype), None
-        begins = self.documents if self.tokenizer.begin == self.tokenizer.end else 0
-        if np.count_nonzero(ids == self.tokenizer.end) != self.ends + begins:
-            raise UserError(
-                f"The end token {self.spelling!r} also stands for "
-                "text in the documents. Set --end-token (tokenizer.end_token) to a special one."
-            )
-        if len(ids):
-            places = np.frombuffer(self.places, np.int64).reshape(-1, 3)
-            shard = {**write_shard(out, name, ids, places), "continues": self.continues}
-            shard |= write_stretches(out, name, ids, places[:, 0], self.continues, self.runs_on)
-        counts = {"documents": self.documents, "empty": self.empty, "spelt_ends": self.spelt_ends}
-        return {"shard": shard, **counts, "lost_bytes": self.lost, "rejected": self.rejected}
-
-
-# MERGED corpus.prepare
-
 # With less text, threads are done before processes make up their start.
 _WORTH_PROCESSES = 128 << 20
 _SHARD_FILE = re.compile(r"\.?\d{5,}-\d{3,}\.(bin|idx|sum|src|hsh)(\.partial)?")
+
+Receipt = dict[str, Any]
+"""Says that a shard is whole, and what was counted in it."""
 
 
 def prepare(
@@ -268,6 +95,33 @@ def prepare(
     if manifest["rejected"]:
         log.warning("bad records set aside in %s: %d.", out / REJECTED, manifest["rejected"])
     return manifest
+
+
+def prepare_texts(
+    texts: Iterable[str], tokenizer: Tokenizer, out: UPath, options: ReadOptions
+) -> dict[str, Any]:
+    """They pass through a temporary file, beside `out` if that is local. Returns the manifest."""
+    if isinstance(texts, str | bytes):
+        raise UserError("prepare takes documents, and this is one string. Put it in a list.")
+    if beside := Path(out.absolute().parent.path) if is_local(out) else None:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".jaxpt-", dir=beside) as folder:
+        with (path := Path(folder, "texts.jsonl")).open("wb") as file:
+            for number, text in enumerate(texts, start=1):
+                file.write(_json_line(number, text))
+        listing = list_files([str(path)])
+        named = [each._replace(name=_IN_MEMORY) for each in listing.files]
+        corpus = survey(listing._replace(name=_IN_MEMORY, files=named), options)
+        return prepare(corpus, tokenizer, out)
+
+
+def _json_line(number: int, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise UserError(f"{_IN_MEMORY}:{number}: is a {type(text).__name__}. Give each as a str.")
+    try:
+        return orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:
+        raise UserError(f"{_IN_MEMORY}:{number}: has a lone surrogate, which is no text.") from None
 
 
 def reopen_if_damaged(out: UPath) -> None:
@@ -338,7 +192,7 @@ def _receipts(
     pieces, cores = corpus.pieces, workers or loky.cpu_count()
     sizes = [sum(span.size for span in piece) for piece in pieces]
     log.info("Tokenizing %s (%.1f MB).", corpus.name, sum(sizes) / 1e6)
-    job = Job(
+    job = _Job(
         out.absolute(), tokenizer.fingerprint, corpus.options, corpus.piece_bytes, corpus.rules
     )
     large = len(pieces) > 1 and sum(span.text_size for span in corpus.spans) > _WORTH_PROCESSES
@@ -395,38 +249,229 @@ def _finish(corpus: Corpus, tokenizer: Tokenizer, out: UPath, receipts: Iterator
         "text_key": corpus.options.text_key,
         "shards": shards,
     }
-    manifest["seams"] = seams_of(out, manifest, tokenizer.vocab_size)
+    loose, offset = [], 0
+    for receipt in whole:
+        for text, start, stop, opens in receipt["loose_ends"]:
+            loose.append(LooseEnd(text, offset + start, offset + stop, opens))
+        offset += receipt["shard"]["tokens"] if receipt["shard"] else 0
+    parses = corpus.options.special_tokens == "parse"
+    manifest["seams"] = seams_of(out, manifest, loose, tokenizer, parses)
     write_json(out / MANIFEST, manifest)
 
 
-# MERGED corpus.from_memory
-# Tokenizing documents that a program makes, such as a streamed dataset's.
+@dataclass(frozen=True)
+class _Job:
+    """A worker's task: one piece of the corpus becomes shards, each with its receipt."""
 
-_NAME = "<texts>"
+    out: UPath
+    tokenizer: str
+    """The fingerprint of the one in `out`."""
+    options: ReadOptions
+    piece_bytes: int
+    rules: Rules
+
+    def run_elsewhere(self, advance: Advance, piece: tuple[int, list[Span]]) -> list[Receipt]:
+        """`run`, in a process that loads the tokenizer once for all of its pieces."""
+        return self.run(_load(self.out, self.tokenizer), advance, piece)
+
+    def run(
+        self, tokenizer: Tokenizer, advance: Advance, piece: tuple[int, list[Span]]
+    ) -> list[Receipt]:
+        """Write the shards of a piece that are not there yet. Stops at one bad record too many."""
+        number, spans = piece
+        settings = (self.piece_bytes, self.tokenizer, FORMAT_VERSION, list(self.rules))
+        key, end = digest_of(spans, self.options, *settings), tokenizer.decode([tokenizer.end])
+        records = chain.from_iterable(
+            read_records(span, self.options, advance, end) for span in spans
+        )
+        batches = grouped(_shortened(records), _weight, _BATCH_CHARACTERS)
+        receipts, allowed = [], self.options.max_bad
+        for part, first in enumerate(batches):
+            # A compressed file cannot be divided beforehand, so a piece may fill many shards.
+            own = chain([first], islice(batches, 3 * self.piece_bytes // (2 * _BATCH_CHARACTERS)))
+            receipts.append(self._shard(f"{number:05}-{part:03}", key, own, tokenizer, allowed))
+            if (allowed := allowed - len(receipts[-1]["rejected"])) < 0:
+                break
+        return receipts
+
+    def _shard(
+        self,
+        name: str,
+        key: str,
+        batches: Iterator[list[Record]],
+        tokenizer: Tokenizer,
+        allowed: int,
+    ) -> Receipt:
+        path = self.out / UNFINISHED / f"{name}.json"
+        builder = _ShardBuilder(tokenizer, parses=self.options.special_tokens == "parse")
+        if path.exists():
+            if (receipt := read_json(path))["key"] == key and self._holds(receipt, builder.dtype):
+                for _ in batches:
+                    pass  # The next shard starts after them.
+                return receipt
+            remove_file(path)
+        for batch in batches:
+            builder.add(batch)
+            if len(builder.rejected) > allowed:
+                return {"rejected": builder.rejected}
+        receipt = {"key": key, **builder.write(self.out, name)}
+        write_json(path, receipt)
+        return receipt
+
+    def _holds(self, receipt: Receipt, dtype: np.dtype) -> bool:
+        sizes = file_sizes(receipt["shard"], dtype) if receipt["shard"] else {}
+        paths = {self.out / name: size for name, size in sizes.items()}
+        return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
 
 
-def prepare_texts(
-    texts: Iterable[str], tokenizer: Tokenizer, out: UPath, options: ReadOptions
-) -> dict[str, Any]:
-    """They pass through a temporary file, beside `out` if that is local. Returns the manifest."""
-    if isinstance(texts, str | bytes):
-        raise UserError("prepare takes documents, and this is one string. Put it in a list.")
-    if beside := Path(out.absolute().parent.path) if is_local(out) else None:
-        beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".jaxpt-", dir=beside) as folder:
-        with (path := Path(folder, "texts.jsonl")).open("wb") as file:
-            for number, text in enumerate(texts, start=1):
-                file.write(_line(number, text))
-        listing = list_files([str(path)])
-        named = [each._replace(name=_NAME) for each in listing.files]
-        corpus = survey(listing._replace(name=_NAME, files=named), options)
-        return prepare(corpus, tokenizer, out)
+@lru_cache(maxsize=1)
+def _load(out: UPath, fingerprint: str) -> Tokenizer:
+    if not (out / UNFINISHED).exists():
+        raise UserError(f"{out}: a worker cannot see this folder. Use one that all machines share.")
+    tokenizer = load_tokenizer(out / "tokenizer")
+    if tokenizer.fingerprint != fingerprint:
+        raise UserError(f"{out}: another job is using this folder, with another tokenizer.")
+    return tokenizer
 
 
-def _line(number: int, text: object) -> bytes:
-    if not isinstance(text, str):
-        raise UserError(f"{_NAME}:{number}: is a {type(text).__name__}. Give each as a str.")
-    try:
-        return orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE)
-    except orjson.JSONEncodeError:
-        raise UserError(f"{_NAME}:{number}: has a lone surrogate, which is no text.") from None
+def _weight(record: Record) -> int:
+    """Characters, and an allowance for the memory that even an empty record takes."""
+    return 32 + len(record.text if isinstance(record, Document) else record.record)
+
+
+def _shortened(records: Iterable[Record]) -> Iterator[Record]:
+    """Long documents in fragments, since an encoder needs many times a text's size in memory."""
+    for record in records:
+        if isinstance(record, Bad) or len(record.text) <= _BATCH_CHARACTERS:
+            yield record
+        else:
+            yield from _as_fragments(record, list(fragments(record.text, _BATCH_CHARACTERS)))
+
+
+def _as_fragments(document: Document, texts: list[str]) -> Iterator[Document]:
+    for number, text in enumerate(texts, 1):
+        first, last = document.first and number == 1, document.last and number == len(texts)
+        yield Document(document.file, document.line, text, first, last)
+
+
+class _ShardBuilder:
+    """A shard in memory."""
+
+    def __init__(self, tokenizer: Tokenizer, *, parses: bool):
+        self.tokenizer, self.parses = tokenizer, parses
+        self.dtype = dtype_for(tokenizer.vocab_size)
+        self.ids = array(self.dtype.char)
+        self.origins = array("q")
+        self.rejected: list[list[Any]] = []
+        self.stretches = StretchFinder(tokenizer, parses=parses)
+        self.documents = self.empty = self.ends = self.spelt_ends = self.lost = 0
+        self.spelling = tokenizer.decode([tokenizer.end])
+        self.continues = self.runs_on = False
+
+    def add(self, records: list[Record]) -> None:
+        self.rejected += [list(record) for record in records if isinstance(record, Bad)]
+        documents = [record for record in records if isinstance(record, Document)]
+        # One character is found far faster than several.
+        suspects = [each.text for each in documents if self.spelling[:1] in each.text]
+        self.spelt_ends += sum(text.count(self.spelling) for text in suspects)
+        self.lost += sum(self.tokenizer.count_lost(document.text) for document in documents)
+        if not self.parses and _is_word_piece(self.tokenizer):
+            documents = list(_in_stretches(documents))
+        encoded = zip(documents, self._encode(documents), strict=True)
+        self._append(self._divided(encoded) if self.parses else encoded)
+        self.stretches.cut(np.frombuffer(self.ids, self.dtype), runs_on=self.runs_on)
+
+    def _append(self, encoded: Iterable[tuple[Document, Any]]) -> None:
+        """Each document's ids, between the begin token, if there is one, and the end token."""
+        begin, end = self.tokenizer.begin, np.array([self.tokenizer.end])
+        opening = np.array([] if begin is None else [begin], int)
+        parts, at = [end[:0]], len(self.ids)
+        for (file, line, text, first, last), ids in encoded:
+            if first and last and not len(ids):
+                self.empty += 1
+                continue
+            self.stretches.pending.append((text.encode(), at, first))
+            if first or not self.origins:
+                self.origins.extend((at, file, line))
+                self.continues |= not first
+            if first and begin is not None:
+                parts.append(opening)
+                at += 1
+            parts += (ids, end) if last else (ids,)
+            at += len(ids) + last
+            self.documents += first
+            self.ends += last
+            self.runs_on = not last
+        joined = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        self.ids.frombytes(joined.view(np.uint8).data)
+
+    def _encode(self, documents: list[Document]) -> Iterator[Sequence[int] | np.ndarray]:
+        # Some tokenizers put a space before a text. A later fragment must not get one, so it is
+        # encoded behind a digit, whose ids are then dropped.
+        texts = [document.text if document.first else f"0{document.text}" for document in documents]
+        encode = self.tokenizer.parse_batch if self.parses else self.tokenizer.encode_batch
+        digit = self.tokenizer.encode("0")
+        for document, ids in zip(documents, encode(texts), strict=True):
+            if not document.first:
+                apart = list(ids[: len(digit)]) == digit
+                ids = ids[len(digit) :] if apart else encode([document.text])[0]
+            yield ids
+
+    def _divided(self, encoded: Iterable[tuple[Document, Any]]) -> Iterator[tuple[Document, Any]]:
+        """A parsed end token ends a document. The frame that a text spells is not doubled."""
+        begin, end = self.tokenizer.begin, self.tokenizer.end
+        for document, ids in encoded:
+            edges = [-1, *(at for at, token in enumerate(ids) if token == end), len(ids)]
+            texts = iter(document.text.split(self.spelling, len(edges) - 2))
+            for low, high in pairwise(edges):
+                first, last = document.first or low >= 0, document.last or high < len(ids)
+                part, text = ids[low + 1 : high], next(texts, "")
+                part = part[1:] if first and part[:1] == [begin] else part
+                if part or len(edges) == 2 or not (first and last):
+                    yield document._replace(text=text, first=first, last=last), part
+            self.spelt_ends -= len(edges) > 2 and edges[-2] == len(ids) - 1
+
+    def write(self, out: UPath, name: str) -> Receipt:
+        ids, shard = np.frombuffer(self.ids, self.dtype), None
+        begins = self.documents if self.tokenizer.begin == self.tokenizer.end else 0
+        if np.count_nonzero(ids == self.tokenizer.end) != self.ends + begins:
+            raise UserError(
+                f"The end token {self.spelling!r} also stands for "
+                "text in the documents. Set --end-token (tokenizer.end_token) to a special one."
+            )
+        if len(ids):
+            origins = np.frombuffer(self.origins, np.int64).reshape(-1, 3)
+            shard = {**write_shard(out, name, ids, origins), "continues": self.continues}
+            shard |= write_stretches(out, name, np.concatenate(self.stretches.found))
+        tails = [(text.decode(), at, len(ids), opens) for text, at, opens in self.stretches.pending]
+        return {
+            "shard": shard,
+            "loose_ends": [*map(tuple, self.stretches.loose), *tails],
+            "documents": self.documents,
+            "empty": self.empty,
+            "spelt_ends": self.spelt_ends,
+            "lost_bytes": self.lost,
+            "rejected": self.rejected,
+        }
+
+
+def _is_word_piece(tokenizer: Tokenizer) -> bool:
+    """Whether it is like BERT's, which encodes each word alone and keeps no white space."""
+    if not isinstance(vocabulary := tokenizer.vocabulary, JsonVocabulary):
+        return False
+    has_phrases = any(" " in vocabulary.pieces[token] for token in vocabulary.added)
+    return vocabulary.spec.get("pre_tokenizer") == {"type": "BertPreTokenizer"} and not has_phrases
+
+
+def _in_stretches(documents: list[Document]) -> Iterator[Document]:
+    """In fragments that end where stretches do. That spares encoding them again to count them."""
+    texts = [document.text.encode() for document in documents]
+    content, bounds = b"".join(texts), np.cumsum([0, *map(len, texts)])
+    edges = edges_in(content, bounds)
+    numbers, offsets = edges.searchsorted(bounds).tolist(), edges.tolist()
+    for document, (first, last) in zip(documents, pairwise(numbers), strict=True):
+        spans = pairwise(offsets[first : last + 1])
+        if last - first > 1:
+            yield from _as_fragments(document, [content[a:b].decode() for a, b in spans])
+        else:
+            yield document

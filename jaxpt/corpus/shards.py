@@ -1,9 +1,18 @@
-"""The folder of prepared tokens: writing a shard, and reading them all with their checksums."""
+"""The folder of prepared tokens: writing a shard, and reading them all with their checksums.
 
+A shard also lists its stretches: its text in pieces of a few pages, each known by a hash. Where a
+stretch ends depends only on the bytes around it. So a text has the same stretches wherever it
+stands, and with any tokenizer. Stored runs name their held-out text by these hashes, so nothing
+that decides them may change.
+"""
+
+import math
+import re
 import struct
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, ClassVar, cast
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple, cast
 from zlib import crc32
 
 import numpy as np
@@ -11,9 +20,20 @@ import psutil
 import xxhash
 from upath import UPath
 
-from jaxpt.corpus import store as stretches
 from jaxpt.corpus.files import MANIFEST, REJECTED, UNFINISHED
-from jaxpt.corpus.store import Folder, Location, Range, Shard, SourceFile, TokenStore
+from jaxpt.corpus.store import (
+    HASHES,
+    LISTED_STRETCH,
+    STRETCH,
+    Folder,
+    Location,
+    Range,
+    Shard,
+    SourceFile,
+    Stretches,
+    TokenStore,
+    checks_of,
+)
 from jaxpt.errors import UserError
 from jaxpt.system.files import is_local, read_json, require_format, write_whole
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
@@ -29,6 +49,12 @@ _CHECKED_TOKENS = 2048  # Each run of this many has a checksum, so a read checks
 _MOST_KEPT_BYTES = max(1 << 30, psutil.virtual_memory().total // 32)
 _KEYS = {"documents", "tokens", "empty", "rejected", "tokenizer", "corpus", "files"}
 _BASE = 0x9E3779B97F4A7C15
+
+_SHORTEST, _LONGEST = 1024, 12 << 10  # Of a stretch, in bytes. A shorter document is one stretch.
+_LONGEST_LOOSE = 1 << 16
+_WORD_END = re.compile(rb"[^ \n][ \n]")
+_BLOCK = 64
+_AT_ONCE = 1 << 15  # Tokens, so that the work stays in the processor's cache.
 
 Entry = dict[str, Any]
 """A shard as the manifest lists it."""
@@ -50,9 +76,9 @@ def dtype_for(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<i4")
 
 
-def write_shard(out: UPath, name: str, ids: np.ndarray, places: np.ndarray) -> Entry:
-    """Store ids, whose documents each have a row in `places`: first token, file number, line."""
-    starts = places[:, 0]
+def write_shard(out: UPath, name: str, ids: np.ndarray, origins: np.ndarray) -> Entry:
+    """Store ids, whose documents each have a row in `origins`: first token, file number, line."""
+    starts = origins[:, 0]
     code = next(code for code, dtype in MEGATRON_TYPES.items() if ids.dtype == dtype)
     index = [
         MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, len(starts), len(starts) + 1),
@@ -60,7 +86,7 @@ def write_shard(out: UPath, name: str, ids: np.ndarray, places: np.ndarray) -> E
         (starts * ids.itemsize).astype("<i8").tobytes(),
         np.arange(len(starts) + 1, dtype="<i8").tobytes(),
     ]
-    sources = places.astype("<i8").tobytes()
+    sources = origins.astype("<i8").tobytes()
     write_whole(out / f"{name}.bin", cast(bytes, ids.data.cast("B")))  # No copy.
     write_whole(out / f"{name}.idx", b"".join(index))
     write_whole(out / f"{name}.sum", _checksums(ids))
@@ -74,35 +100,179 @@ def write_shard(out: UPath, name: str, ids: np.ndarray, places: np.ndarray) -> E
     }
 
 
-def write_stretches(
-    out: UPath, name: str, ids: np.ndarray, starts: np.ndarray, continues: bool, runs_on: bool
-) -> Entry:
-    """List a shard's stretches, but for any that it shares with the shard before or after it."""
-    edges = stretches.edges_of(ids, starts)
-    edges = edges[int(continues) : len(edges) - runs_on]
-    entries = stretches.listed(stretches.stretches_between(ids, edges))
+def write_stretches(out: UPath, name: str, stretches: np.ndarray) -> Entry:
+    entries = np.empty(len(stretches), LISTED_STRETCH)
+    entries[["hash", "start", "stop", "bytes"]] = stretches[stretches["hash"].argsort(stable=True)]
+    entries["check"] = checks_of(entries)
     write_whole(out / f"{name}.hsh", entries.tobytes())
     return {
         "stretches": len(entries),
-        "lowest_hash": int(entries["hash"].min(initial=stretches.HASHES)),
-        "listed": edges[[0, -1]].tolist() if len(edges) else None,
+        "listed_bytes": int(stretches["bytes"].sum()),
+        "lowest_hash": int(entries["hash"].min(initial=HASHES)),
     }
 
 
-def seams_of(path: UPath, manifest: dict[str, Any], vocab_size: int) -> list[list[int]]:
-    """The stretches that no shard lists, as hash, start and stop."""
-    store = TokenStore(_shards(path, manifest, end=-1, doubled=False), vocab_size, "")
-    seams: list[list[int]] = []
-    offset = listed = 0
-    for entry in manifest["shards"]:
-        if entry["listed"]:
-            first, last = (offset + edge for edge in entry["listed"])
-            if first > listed:
-                ids = store.read(listed, first)
-                found = stretches.stretches_between(ids, stretches.edges_of(ids, np.array([0])))
-                seams += [[key, listed + low, listed + high] for key, low, high in found.tolist()]
-            listed = last
-        offset += entry["tokens"]
+class LooseEnd(NamedTuple):
+    """Text at a shard's edge, whose stretch runs on into the next shard or from the last."""
+
+    text: str
+    start: int
+    stop: int
+    opens: bool
+    """Whether a stretch starts where it does."""
+
+
+class StretchFinder:
+    """Finds a shard's stretches, and their tokens, as its text is encoded."""
+
+    def __init__(self, tokenizer: Tokenizer, *, parses: bool):
+        self._encode = tokenizer.parse_batch if parses else tokenizer.encode_batch
+        self._frame = tokenizer.begin, tokenizer.end
+        self._token_bytes = tokenizer.token_bytes.astype(np.uint16)
+        for token in tokenizer.special_ids - set(self._frame) if parses else ():
+            self._token_bytes[token] = len(tokenizer.vocabulary.pieces[token].encode())
+        self.found = [np.empty(0, STRETCH)]
+        self.loose: list[LooseEnd] = []
+        self.pending: list[tuple[bytes, int, bool]] = []
+        """Each text that was encoded apart, its first token, and whether it opens a document."""
+
+    def cut(self, ids: np.ndarray, *, runs_on: bool) -> None:
+        """Cut the pending text, whose tokens end `ids`. If it `runs_on`, its end stays pending."""
+        if not self.pending:
+            return
+        texts, starts, opens = zip(*self.pending, strict=True)
+        content, text_bounds = b"".join(texts), np.cumsum([0, *map(len, texts)])
+        natural = edges_in(content, text_bounds[[True, *opens[1:], True]])
+        edges = _with_long_gaps_divided(content, natural)
+        tokens = self._tokens_at(edges, content, text_bounds, ids, np.array([*starts, len(ids)]))
+        first, last, self.pending = 0, len(edges) - 1, []
+        if last and runs_on and len(content) - natural[-2] <= _LONGEST_LOOSE:
+            last = int(edges.searchsorted(natural[-2]))
+            self.pending = [(content[edges[last] :], int(tokens[last]), bool(last) or opens[0])]
+        if last and not opens[0] and natural[1] <= _LONGEST_LOOSE:
+            first = int(edges.searchsorted(natural[1]))
+            head = content[: edges[first]].decode()
+            self.loose.append(LooseEnd(head, starts[0], int(tokens[first]), opens=False))
+        edges, tokens, view = edges[first : last + 1], tokens[first : last + 1], memoryview(content)
+        hashes = [xxhash.xxh3_64_intdigest(view[a:b]) >> 12 for a, b in pairwise(edges.tolist())]
+        found = np.empty(len(hashes), STRETCH)
+        found["hash"], found["bytes"] = hashes, np.diff(edges)
+        found["start"], found["stop"] = tokens[:-1], tokens[1:]
+        self.found.append(found)
+
+    def _tokens_at(
+        self,
+        edges: np.ndarray,
+        content: bytes,
+        text_bounds: np.ndarray,
+        ids: np.ndarray,
+        token_bounds: np.ndarray,
+    ) -> np.ndarray:
+        """The token at each of the bytes `edges`. The bounds are the texts' in bytes and tokens."""
+        owners = text_bounds.searchsorted(edges, side="right") - 1
+        tokens = token_bounds[owners]
+        if not len(inner := np.flatnonzero(edges > text_bounds[owners])):
+            return tokens
+        owners, first = owners[inner], token_bounds[0]
+        spelling = _Spelling(ids[first:], self._token_bytes, token_bounds - first)
+        # Counted from a text's end, since a tokenizer may put a space before it.
+        remaining = text_bounds[owners + 1] - edges[inner]
+        tokens[inner] = first + spelling.tokens_at(spelling.bounds[owners + 1] - remaining)
+        surplus = (np.diff(spelling.bounds) - np.diff(text_bounds))[owners]
+        for owner in np.unique(owners[(surplus < 0) | (surplus > 1)]):
+            own, (start, stop) = inner[owners == owner], token_bounds[owner : owner + 2]
+            bounds = [text_bounds[owner], *edges[own], text_bounds[owner + 1]]
+            parts = [content[low:high].decode() for low, high in pairwise(bounds)]
+            tokens[own] = start + self._tokens_before(parts, ids[start:stop])
+        return tokens
+
+    def _tokens_before(self, parts: list[str], ids: np.ndarray) -> np.ndarray:
+        """Where each later part starts, among ids that do not spell their text byte for byte."""
+        begin, end = self._frame
+        before, after = int(begin in ids[:1]), int(end in ids[-1:])
+        counts = np.cumsum([len(part) for part in self._encode(parts)])
+        return before + counts[:-1] * (len(ids) - before - after) // max(counts[-1], 1)
+
+
+class _Spelling:
+    """How many bytes of text some ids stand for. Adding them up one by one would slow preparing
+    by a twentieth, so they are added in blocks."""
+
+    def __init__(self, ids: np.ndarray, token_bytes: np.ndarray, bounds: np.ndarray):
+        parts = np.split(ids, range(_AT_ONCE, len(ids), _AT_ONCE))
+        self._lengths = np.concatenate([*map(token_bytes.take, parts), np.zeros(_BLOCK, np.uint16)])
+        self._starts = _each_once(np.append(bounds, np.arange(0, len(ids), _BLOCK)))
+        sums = np.add.reduceat(self._lengths, self._starts, dtype=np.uint32)
+        self._before = sums.cumsum(dtype=np.int64) - sums
+        self.bounds = self._before[self._starts.searchsorted(bounds)]
+        """The bytes before each of the tokens `bounds`, the last of which is the end."""
+
+    def tokens_at(self, offsets: np.ndarray) -> np.ndarray:
+        """The first token that starts at or after each of these bytes."""
+        blocks = np.maximum(self._before.searchsorted(offsets) - 1, 0)
+        starts, wanted = self._starts[blocks], offsets - self._before[blocks]
+        ends = self._lengths[starts[:, None] + np.arange(_BLOCK)].cumsum(axis=1, dtype=np.int32)
+        return starts + 1 + (ends < wanted[:, None]).sum(axis=1)
+
+
+def edges_in(content: bytes, documents: np.ndarray) -> np.ndarray:
+    """The bounds of the `documents`, and the word ends within them that their bytes choose."""
+    if np.diff(documents).max(initial=0) < 2 * _SHORTEST:
+        return _each_once(documents)
+    # Two hashes of the next 8 bytes mark one position in 2,048. The first rules out most at once.
+    text = mixed = np.frombuffer(content, np.uint8)
+    for width, factor in ((1, 5), (2, 59), (4, 157)):
+        mixed = mixed[:-width] * np.uint8(factor) + mixed[width:]
+    marks = np.flatnonzero(mixed == 77)
+    marks = marks[(text[marks + 2] + text[marks + 3] + text[marks + 5]) % 8 == 1]
+    marks = marks[np.diff(marks, append=len(text) + 8) > 8]  # A run of one character counts once.
+    cuts = _word_ends(content, marks, documents[documents.searchsorted(marks, side="right")])
+    following = documents.searchsorted(cuts, side="right")
+    previous = np.maximum(np.append(0, cuts)[:-1], documents[following - 1])
+    has_room = np.minimum(cuts - previous, documents[following] - cuts) >= _SHORTEST
+    return _each_once(np.append(documents, cuts[has_room]))
+
+
+def _with_long_gaps_divided(content: bytes, edges: np.ndarray) -> np.ndarray:
+    more = [edges]
+    for gap in np.flatnonzero(np.diff(edges) > _LONGEST + _SHORTEST):
+        marks = np.arange(edges[gap] + _LONGEST, edges[gap + 1] - _SHORTEST, _LONGEST)
+        more.append(_word_ends(content, marks, marks + _SHORTEST))
+    return _each_once(np.concatenate(more))
+
+
+def _word_ends(content: bytes, marks: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The first one after each mark, if it is near and comes before that mark's limit."""
+    limits = np.minimum(limits, marks + _SHORTEST)
+    found = map(partial(_WORD_END.search, content), marks.tolist(), limits.tolist())
+    return _each_once(np.array([each.end() - 1 for each in found if each], np.int64))
+
+
+def _each_once(offsets: np.ndarray) -> np.ndarray:
+    """`np.unique`, which takes many times as long over numbers that are nearly in order."""
+    offsets = np.sort(offsets, stable=True)
+    return offsets[np.diff(offsets, prepend=-1) > 0]
+
+
+def seams_of(
+    path: UPath, manifest: dict[str, Any], loose: list[LooseEnd], tokenizer: Tokenizer, parses: bool
+) -> list[Any]:
+    """The stretches that no shard lists, from their `loose` ends in the source's tokens."""
+    store = TokenStore(_shards(path, manifest, end=-1, doubled=False), tokenizer.vocab_size, "")
+    joined: list[LooseEnd] = []
+    for end in loose:
+        if joined and joined[-1].stop == end.start and not end.opens:
+            earlier = joined.pop()
+            end = earlier._replace(text=earlier.text + end.text, stop=end.stop)
+        joined.append(end)
+    finder, seams = StretchFinder(tokenizer, parses=parses), []
+    for text, offset, stop, _ in joined:
+        finder.pending = [(text.encode(), 0, True)]
+        finder.cut(store.read(offset, stop), runs_on=False)
+        found = finder.found.pop()
+        found["start"] += offset
+        found["stop"] += offset
+        seams += found.tolist()
     return seams
 
 
@@ -111,11 +281,11 @@ def file_sizes(entry: Entry, dtype: np.dtype) -> dict[str, int]:
     sizes = {
         f"{name}.bin": tokens * dtype.itemsize,
         f"{name}.idx": MEGATRON_HEADER.size + 20 * sequences + 8,
-        f"{name}.sum": -(-tokens // _CHECKED_TOKENS) * 8,
+        f"{name}.sum": 8 * _runs(tokens),
         f"{name}.src": 24 * sequences,
     }
     if "stretches" in entry:
-        sizes[f"{name}.hsh"] = stretches.ENTRY.itemsize * entry["stretches"]
+        sizes[f"{name}.hsh"] = LISTED_STRETCH.itemsize * entry["stretches"]
     return sizes
 
 
@@ -130,12 +300,17 @@ def fingerprint_of(entries: list[Entry]) -> str:
 
 def _polynomial(ids: np.ndarray) -> int:
     """The sum of ids[n] × BASE ** (n + 1), modulo 2 ** 64."""
-    step, total = 1 << 15, 0
+    step, total = _AT_ONCE, 0
     powers = np.full(step, _BASE, np.uint64).cumprod()
     for start in range(0, len(ids), step):
         part = ids[start : start + step].astype(np.uint64)
         total += int(part @ powers[: len(part)]) * pow(_BASE, start, 1 << 64)
     return total % (1 << 64)
+
+
+def _runs(tokens: int) -> int:
+    """How many checksums so many tokens have."""
+    return math.ceil(tokens / _CHECKED_TOKENS)
 
 
 def _checksums(ids: np.ndarray) -> bytes:
@@ -155,30 +330,26 @@ class _PreparedShard(Shard):
 
     def ranges(self, start: int, stop: int) -> list[Range]:
         """While memory allows, a shard's checksums are fetched whole and kept. That saves a
-        request for each later row."""
-        first, last = start // _CHECKED_TOKENS, -(-stop // _CHECKED_TOKENS)
+        request for each later sequence."""
+        first, last = start // _CHECKED_TOKENS, _runs(stop)
         ranges = super().ranges(first * _CHECKED_TOKENS, min(last * _CHECKED_TOKENS, self.tokens))
         if not self.keeps_sums and _PreparedShard._kept_bytes < _MOST_KEPT_BYTES:
-            _PreparedShard._kept_bytes += 8 * self._runs
+            _PreparedShard._kept_bytes += 8 * _runs(self.tokens)
             self.keeps_sums = True
         if not self._sums:
-            first, last = (0, self._runs) if self.keeps_sums else (first, last)
+            first, last = (0, _runs(self.tokens)) if self.keeps_sums else (first, last)
             ranges.append(Range(self.folder, f"{self.entry['name']}.sum", 8 * first, 8 * last))
         return ranges
-
-    @property
-    def _runs(self) -> int:
-        return -(-self.tokens // _CHECKED_TOKENS)
 
     def sums(self, first: int, last: int) -> bytes:
         name = f"{self.entry['name']}.sum"
         if not self.keeps_sums:
             return self.folder.read(name, 8 * first, 8 * last)
-        self._sums = self._sums or self.folder.read(name, 0, 8 * self._runs)
+        self._sums = self._sums or self.folder.read(name, 0, 8 * _runs(self.tokens))
         return self._sums[8 * first : 8 * last]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        first, last = start // _CHECKED_TOKENS, -(-stop // _CHECKED_TOKENS)
+        first, last = start // _CHECKED_TOKENS, _runs(stop)
         low = first * _CHECKED_TOKENS
         return _checked(self, first, last)[start - low : stop - low]
 
@@ -188,7 +359,7 @@ class _PreparedShard(Shard):
             starts = starts[self.read(start, stop)[starts - start] == self.separator]
         return starts[starts > 0] if start == 0 and self.entry["continues"] else starts
 
-    def places(self) -> np.ndarray:
+    def origins(self) -> np.ndarray:
         """A row for each document: its first token, its file's number and its line."""
         name = f"{self.entry['name']}.src"
         content = self.folder.read(name, 0, 24 * self.entry["sequences"])
@@ -197,13 +368,13 @@ class _PreparedShard(Shard):
         return np.frombuffer(content, "<i8").reshape(-1, 3)
 
     def locations(self, start: int, stop: int) -> list[Location]:
-        places = self.places()
-        first, last = places[:, 0].searchsorted([start, stop - 1], side="right")
-        rows = places[first - 1 : last].tolist()
+        origins = self.origins()
+        first, last = origins[:, 0].searchsorted([start, stop - 1], side="right")
+        rows = origins[first - 1 : last].tolist()
         return [Location(self.files[file], line) for _, file, line in rows]
 
 
-@lru_cache(maxsize=16)  # A row's tokens and then its document starts come from the same runs.
+@lru_cache(maxsize=16)  # A sequence's tokens and its document starts come from the same runs.
 def _checked(shard: _PreparedShard, first: int, last: int) -> np.ndarray:
     """The ids of some runs, once they have matched their checksums."""
     low, high = first * _CHECKED_TOKENS, min(last * _CHECKED_TOKENS, shard.tokens)
@@ -248,7 +419,7 @@ def read_manifest(folder: UPath) -> dict[str, Any]:
 
 
 def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = None) -> TokenStore:
-    """The tokens in a folder. `files` replaces the names that the text's files had then."""
+    """The tokens in a folder. `files` reorigins the names that the text's files had then."""
     manifest = read_manifest(path)
     used = manifest["tokenizer"]
     if used["fingerprint"] != tokenizer.fingerprint and not _has_grown(tokenizer, path, used):
@@ -267,10 +438,8 @@ def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = N
     return store
 
 
-def _stretches_in(path: UPath, manifest: dict[str, Any]) -> stretches.Stretches | None:
-    if "seams" not in manifest:
-        return None
-    return stretches.Stretches(Folder(path), manifest["shards"], manifest["seams"])
+def _stretches_in(path: UPath, manifest: dict[str, Any]) -> Stretches | None:
+    return Stretches(Folder(path), manifest) if "seams" in manifest else None
 
 
 def _text_files(manifest: dict[str, Any]) -> list[SourceFile]:
@@ -304,7 +473,7 @@ def damage_in(path: UPath) -> str | None:
         if is_local(path) and (listed := _stretches_in(path, manifest)):
             listed.check()
         for shard in _shards(path, manifest, end=-1, doubled=False) if is_local(path) else ():
-            shard.places()
+            shard.origins()
             for start in range(0, shard.tokens, step := 512 * _CHECKED_TOKENS):
                 shard.read(start, min(start + step, shard.tokens))
     except UserError as error:

@@ -9,6 +9,7 @@ A source's division is settled once, and recorded as one of these settings:
 - `end`: its last so many tokens, or with None its last `eval.holdout`.
 """
 
+import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,10 +19,12 @@ import numpy as np
 from jaxpt.corpus.store import HASHES, Stretches, TokenStore
 from jaxpt.data.objectives import Batch, Objective
 from jaxpt.data.sequences import Division, Row, RowAddress, Text, derive, read_rows
+from jaxpt.errors import UserError
 
 Settings = dict[str, Any]
 
 _WINDOW_TOKENS = 1024
+_BYTES_PER_TOKEN = 4  # What `max_tokens` counts for, so that every tokenizer scores the same text.
 
 
 def divide(
@@ -43,11 +46,11 @@ def divide(
         most = max(1, int(store.tokens * holdout)) if holdout else 0
         if twin := next((each for each in twins if not is_by_content(each)), None):
             settings[name] = twin
-        elif most and store.stretches and len(own := _lowest(store, most, max_tokens)):
+        elif most and store.stretches and len(own := _lowest(store.stretches, holdout, max_tokens)):
             sampled[name] = (store.stretches, *_unseen_by(parents, store.stretches, own))
         else:
             tokens = min(most, max_tokens)
-            settings[name] = {"windows": -(-tokens // _WINDOW_TOKENS), "tokens": tokens}
+            settings[name] = {"windows": math.ceil(tokens / _WINDOW_TOKENS), "tokens": tokens}
     settings |= _fitted(sampled, stores, settings)
     return {name: division_of(store, settings[name], holdout) for name, store in stores.items()}
 
@@ -58,12 +61,8 @@ def is_by_content(settings: Settings) -> bool:
 
 def division_of(store: TokenStore, settings: Settings, holdout: float) -> Division:
     if is_by_content(settings):
-        assert store.stretches, "only tokens with a list of stretches are divided by content"
-        found = store.stretches.among(_hashes(settings["withheld"]))
-        scored = found[np.isin(found["hash"], _hashes(settings["scored"]))]
-        scored = scored[np.sort(np.unique(scored["hash"], return_index=True)[1])]
-        withheld, held_out = (Text(each[["start", "stop"]].tolist()) for each in (found, scored))
-    elif "windows" in settings:
+        return _by_content(store, settings)
+    if "windows" in settings:
         count = settings["windows"]
         length = settings["tokens"] // max(count, 1)
         starts = [((2 * n + 1) * store.tokens // count - length) // 2 for n in range(count)]
@@ -75,24 +74,45 @@ def division_of(store: TokenStore, settings: Settings, holdout: float) -> Divisi
     return Division(withheld.rest_of(store.tokens), held_out, settings)
 
 
-def _lowest(store: TokenStore, most: int, max_tokens: int) -> np.ndarray:
-    """The lowest hashes, until they take `most` tokens from training or give `max_tokens` to score.
+def _by_content(store: TokenStore, settings: Settings) -> Division:
+    hashes = _hashes(settings["withheld"])
+    found = store.stretches.among(hashes) if store.stretches else None
+    if found is None or not np.isin(hashes, found["hash"]).all():
+        raise UserError(
+            "data.sources: a source has the run's tokens, but does not list the stretches of text "
+            "that the run holds out. Give the text as it was, or prepare that again."
+        )
+    scored = found[np.isin(found["hash"], _hashes(settings["scored"]))]
+    scored = scored[np.sort(np.unique(scored["hash"], return_index=True)[1])]
+    withheld, held_out = (Text(each[["start", "stop"]].tolist()) for each in (found, scored))
+    return Division(withheld.rest_of(store.tokens), held_out, settings, int(scored["bytes"].sum()))
 
-    There are none if they would take far more: the text is tiny, or all copies of one page.
+
+def tokens_to_score(division: Division, max_tokens: int) -> int:
+    """What `max_tokens` comes to in a source's own tokens."""
+    if not division.held_out_bytes:
+        return max_tokens
+    share = _BYTES_PER_TOKEN * max_tokens / division.held_out_bytes
+    return math.ceil(share * division.held_out.tokens)
+
+
+def _lowest(stretches: Stretches, holdout: float, max_tokens: int) -> np.ndarray:
+    """The lowest hashes, until they take their share from training or one more would be too much
+    to score. There are none if they would take far more: the text is tiny, or copies of one page.
     """
-    assert store.stretches
-    limit = 2 * HASHES * min(most, max_tokens) // store.tokens + 1
+    total = stretches.text_bytes
+    share, most = max(1, int(total * holdout)), _BYTES_PER_TOKEN * max_tokens
+    limit = 2 * HASHES * min(share, most) // total + 1
     while True:
-        found = store.stretches.below(limit)
+        found = stretches.below(limit)
         hashes, firsts, copies = np.unique(found["hash"], return_index=True, return_counts=True)
-        lengths = (found["stop"] - found["start"])[firsts]
+        lengths = found["bytes"][firsts]
         taken = (lengths * copies).cumsum()
-        is_enough = (taken >= most) | (lengths.cumsum() >= max_tokens)
-        if is_enough.any() or limit >= HASHES:
+        count = min(taken.searchsorted(share) + 1, max(1, (lengths.cumsum() <= most).sum()))
+        if count < len(hashes) or limit >= HASHES:
             break
         limit *= 4
-    last = int(is_enough.argmax())
-    return hashes[: last + 1] if 2 * taken[last] <= store.tokens + most else hashes[:0]
+    return hashes[:count] if 2 * taken[:count].max() <= total + share else hashes[:0]
 
 
 def _unseen_by(
@@ -154,7 +174,7 @@ class HeldOutRows:
         """Without a `text`, the whole store is scored."""
         text, (window, stride, _) = text or Text([(0, store.tokens)]), objective.cut
         starts = range(0, text.tokens - (window - stride), stride)
-        count = min(len(starts), -(-max_tokens // stride))
+        count = min(len(starts), math.ceil(max_tokens / stride))
         chosen = (starts[n * len(starts) // count] for n in range(count))
         spans = [text.spans(at, min(at + window, text.tokens)) for at in chosen]
         self._addresses = [RowAddress(store, s, derive("held out", s[0][0])) for s in spans]

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxpt.config.data import DataConfig, Timeline
 from jaxpt.config.plugins import is_registered
 from jaxpt.corpus.store import TokenStore
-from jaxpt.data.held_out import HeldOutRows
+from jaxpt.data.held_out import HeldOutRows, tokens_to_score
 from jaxpt.data.mixture import Draw, Mixture
 from jaxpt.data.objectives import (
     Batch,
@@ -77,8 +77,9 @@ class Batches:
         self, name: str, max_tokens: int, is_wanted: Callable[[int], bool] = lambda _: True
     ) -> Iterator[Batch[np.ndarray] | None]:
         if (key := (name, max_tokens)) not in self._held_out:
-            store, text = self.sources[name].store, self.sources[name].division.held_out
-            self._held_out[key] = HeldOutRows(store, self.objective, max_tokens, text)
+            store, division = self.sources[name].store, self.sources[name].division
+            most = tokens_to_score(division, max_tokens)
+            self._held_out[key] = HeldOutRows(store, self.objective, most, division.held_out)
         return self._held_out[key](is_wanted)
 
 

@@ -92,6 +92,8 @@ class Division(NamedTuple):
     held_out: Text
     settings: dict[str, Any]
     """What a run records, to divide the source in the same way again."""
+    held_out_bytes: int | None = None
+    """The length of the held-out text, if it was chosen by its content."""
 
 
 class Row(NamedTuple):
@@ -165,8 +167,9 @@ class Rows:
         the new epoch waits for as many rows as the unread text of the last one would fill."""
         self.store, self.division, self.start = store, division, start
         self.tokens, self.held_out = division.training.tokens, division.held_out.tokens
-        self.held_out_mark = f"{derive(division.held_out.spans(0, self.held_out)):x}"
-        """Tells apart the parts of one store that may be held out."""
+        held_out = division.settings.get("scored") or division.held_out.spans(0, self.held_out)
+        self.held_out_mark = f"{derive(held_out):x}"
+        """Tells apart the parts of one text that may be held out."""
         self._phases = [_Phase(0, cuts[0], start.epoch, start.turn)]
         for row in sorted(cuts)[1:]:
             self._phases.append(self._next_phase(row, cuts[row], fills=row in fills_epoch_at))

@@ -5,22 +5,27 @@ and the tests know text by those, not by jaxpt's hashes.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import sentencepiece
 
 import jaxpt
 from jaxpt import UserError
 from jaxpt.corpus import files, index, prepare
 from jaxpt.corpus.store import TokenStore
+from jaxpt.data.sequences import read_rows
 from jaxpt.job.inputs import open_inputs
 from jaxpt.job.wiring import open_evaluations
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 from tests import toy
 from tests.commands import invoke
+from tests.corpus.stores import write_byte_tokenizer
 
 WORDS, SPECIAL = 2000, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 CONFIG = """\
@@ -85,6 +90,14 @@ def scored(inputs, *names):
     return phrases(row for name in names for row in inputs.batches.held_out(name, 10**6))
 
 
+def words_in(inputs, part, name="main"):
+    """Of a source's "training" or "held_out" text, whatever the tokenizer."""
+    source = inputs.batches.sources[name]
+    text = getattr(source.division, part)
+    parts = (inputs.tokenizer.decode(source.store.read(*at)) for at in text.spans(0, text.tokens))
+    return re.findall(r"w\d+", " ".join(parts).lower())
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_no_held_out_text_is_trained_on(seed):
     rng = np.random.default_rng(seed)
@@ -104,6 +117,11 @@ def test_no_held_out_text_is_trained_on(seed):
     assert all(scored(first, name) for name in "abc")
     assert not scored(first) & trained(first)
 
+    bytewise = f"tokenizer.path={write_byte_tokenizer(Path('bytes'))}"
+    rival = opened(bytewise, "data.sources={a: text, b: other.jsonl}", keys[1])[1]
+    for name in "ab":
+        assert words_in(rival, "held_out", name) == words_in(first, "held_out", name)
+
     keys += ["data.sources.d={path: late.jsonl, weight: 0}", "eval.max_tokens=9000"]
     keys += ["data.stages=[{start_step: 3, weights: {d: 1}}]"]
     branch = recorded(*keys, "run_dir=branch", earlier="run", step=2)
@@ -120,16 +138,81 @@ def test_no_held_out_text_is_trained_on(seed):
     assert not scored(follower) & trained(first)
 
 
-def test_a_book_has_the_same_stretches_wherever_it_stands_and_however_shards_divide_it(monkeypatch):
+@pytest.mark.parametrize("max_tokens", [1500, 10**6])
+def test_every_tokenizer_holds_out_and_scores_the_same_text(max_tokens):
+    rng = np.random.default_rng(0)
+    # Only some tokenizers keep capitals and runs of white space.
+    texts = [text(rng, words) for words in rng.choice([10, 300, 9000], 20)]
+    texts = [each.replace(" w1", "\n\n W1").replace(" w2", "   w2") for each in texts]
+    texts.append("w1 w2  " * 3000)  # It has no edge of its own choosing.
+    write_texts("text", texts)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text(rng, 20) for _ in range(200)),
+        model_prefix="lossy",
+        vocab_size=60,
+        normalization_rule_name="nmt_nfkc_cf",
+        minloglevel=2,
+    )
+    tokenizers = ["words", write_byte_tokenizer(Path("bytes")), "lossy.model"]
+    choices = [f"tokenizer.path={path}" for path in tokenizers] + ["tokenizer={vocab_size: 300}"]
+    runs = [opened(choice, f"eval.max_tokens={max_tokens}") for choice in choices]
+
+    first = runs[0][1]
+    assert len(words_in(first, "held_out")) > 300
+    for _, inputs in runs:
+        source = inputs.batches.sources["main"]
+        assert words_in(inputs, "held_out") == words_in(first, "held_out")
+        assert words_in(inputs, "training") == words_in(first, "training")
+        targets = sum(each.weights.sum() for each in inputs.batches.held_out("main", max_tokens))
+        assert targets >= source.held_out - len(
+            source.division.held_out.spans(0, source.held_out)
+        ) - len(texts)
+        # Cutting the text has not changed its ids.
+        ids, tokenizer = source.store.read(0, source.store.tokens), inputs.tokenizer
+        whole = [id_ for each in texts for id_ in tokenizer.encode(each)]
+        assert ids[~np.isin(ids, [tokenizer.begin, tokenizer.end])].tolist() == whole
+    assert len({str(open_evaluations(*run)[0].scored_on(1)) for run in runs}) == 1
+
+
+def test_a_run_that_adds_tokens_to_its_parents_keeps_out_what_that_held_out():
+    rng = np.random.default_rng(0)
+    texts = [text(rng, words).replace(" w7 ", " <a> ") for words in rng.choice([900, 6000], 20)]
+    write_texts("text", texts)
+    parent = recorded()
+    keys = ["tokenizer.add_tokens=[<a>]", "data.sources.main={path: text, special_tokens: parse}"]
+    follower = opened(*keys, "run_dir=follower", "init_from=run", "eval.holdout=0.01")[1]
+
+    assert (
+        parent.record()["sources"]["main"]["tokens"]
+        != follower.record()["sources"]["main"]["tokens"]
+    )
+    assert words_in(follower, "held_out") == words_in(parent, "held_out") != []
+    assert words_in(follower, "training") == words_in(parent, "training")
+
+
+def test_other_text_with_the_same_tokens_does_not_move_what_a_run_holds_out():
+    write_texts("text", [book := text(np.random.default_rng(0), 20_000)])
+    recorded()
+    write_texts("text", [book.upper()])
+    with pytest.raises(UserError, match="Give the text as it was"):
+        opened(earlier="run", step=2)
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "bytes"])
+def test_a_book_has_the_same_stretches_wherever_it_stands_and_however_shards_divide_it(
+    tokenizer, monkeypatch
+):
+    write_byte_tokenizer(Path("bytes"))
+    Path("c.yaml").write_text(CONFIG.replace("path: words", f"path: {tokenizer}"))
     rng = np.random.default_rng(0)
     book = text(rng, 40_000)
     write_texts("text", [book])
     whole = opened()[1].batches.sources["main"].store
     for module, name in [(files, "BLOCK_BYTES"), (prepare, "_BATCH_CHARACTERS")]:
         monkeypatch.setattr(module, name, 1 << 12)
-    corpus = index.survey_files
+    corpus = index._index_files
     monkeypatch.setattr(
-        "jaxpt.corpus.index.survey_files",
+        "jaxpt.corpus.index._index_files",
         lambda *given: index.Corpus(**vars(corpus(*given)) | {"piece_bytes": 1 << 12}),
     )
     write_texts("divided", [book])
@@ -140,7 +223,7 @@ def test_a_book_has_the_same_stretches_wherever_it_stands_and_however_shards_div
 
     assert len(divided._shards) > 20 and found[0].tolist() == found[1].tolist()
     lengths = found[0]["stop"] - found[0]["start"]
-    assert lengths.sum() == whole.tokens and lengths.max() <= 2048
+    assert lengths.sum() == whole.tokens and found[0]["bytes"].max() < 14_000
     assert len(np.setdiff1d(found[0]["hash"], found[2]["hash"])) <= 2
 
 
@@ -148,12 +231,32 @@ def test_held_out_text_comes_from_all_over_and_is_little_more_than_is_scored(mon
     rng = np.random.default_rng(0)
     jaxpt.prepare((text(rng, 8) for _ in range(4000)), tokenizer="words", out="tokens")
     monkeypatch.setattr("jaxpt.corpus.sources.check_unknown", lambda *_: None)
-    monkeypatch.setattr(TokenStore, "read", None)  # Opening reads no token.
-    rows = opened("data.sources=tokens", "eval.max_tokens=2000")[1].batches.sources["main"]
+    with monkeypatch.context() as patch:
+        patch.setattr(TokenStore, "read", None)  # Opening reads no token.
+        inputs = opened("data.sources=tokens", "eval.max_tokens=2000")[1]
+    rows = inputs.batches.sources["main"]
 
     starts = [start for start, _ in rows.division.held_out.spans(0, rows.held_out)]
-    assert (rows.held_out, rows.tokens) == (2000, 38_000)
-    assert np.histogram(starts, 4, (0, 40_000))[0].min() > 30
+    assert 7900 < len(" ".join(words_in(inputs, "held_out"))) - rows.held_out // 10 <= 8000
+    assert np.histogram(starts, 4, (0, 40_000))[0].min() > 25
+
+
+def test_a_host_reads_only_its_own_held_out_sequences_and_only_once():
+    write_texts("text", [text(np.random.default_rng(0), 20_000)])
+    batches = opened()[1].batches
+    with mock.patch("jaxpt.data.held_out.read_rows", wraps=read_rows) as read:
+        for _ in range(2):
+            found = [
+                each is not None for each in batches.held_out("main", 10**6, lambda n: n % 3 == 0)
+            ]
+            assert found[:6] == [1, 0, 0] * 2
+    assert [len(call.args[0]) for call in read.mock_calls] == [sum(found), 0]
+
+
+def test_a_lower_max_tokens_scores_less_of_what_a_run_holds_out():
+    write_texts("text", [text(np.random.default_rng(0), 20_000)])
+    # 1,000 bytes are under 200 of these words.
+    assert len(list(opened()[1].batches.held_out("main", max_tokens=250))) == 1
 
 
 def test_other_tools_tokens_give_even_windows_and_may_not_overlap_in_part():

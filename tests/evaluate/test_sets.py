@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.sequences import read_rows
-from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy
 from tests.evaluate.items import items, log_probabilities, metrics, write
@@ -77,15 +75,6 @@ def test_a_wrong_set_stops_the_run_before_it_starts(config, monkeypatch, setting
     config.with_name("bad.jsonl").write_text('{"body": "arma"}\n')
     with pytest.raises(jaxpt.UserError, match=message):
         toy.train(config, setting)
-
-
-def test_a_host_reads_only_its_own_held_out_rows_and_only_once(config):
-    batches = open_inputs(jaxpt.load_config(config)).batches
-    with mock.patch("jaxpt.data.held_out.read_rows", wraps=read_rows) as read:
-        for _ in range(2):
-            rows = batches.held_out("main", 6 * 32, lambda n: n % 3 == 0)
-            assert [row is not None for row in rows] == [1, 0, 0] * 2
-    assert [len(call.args[0]) for call in read.mock_calls] == [2, 0]
 
 
 @pytest.mark.release

@@ -133,9 +133,8 @@ def test_a_basis_moves_with_the_scored_text_and_the_objective_and_nothing_else(c
         return [each.scored_on(12) for each in open_evaluations(loaded, open_inputs(loaded))[:2]]
 
     held_out, of_set = bases()
-    assert bases("seed=1", "data.seq_len=16") == [held_out, of_set]
-    for key in ("tokenizer.vocab_size=290", "eval.holdout=0.2"):  # Each holds out other text.
-        assert (found := bases(key))[0] != held_out and found[1] == of_set
+    assert bases("seed=1", "data.seq_len=16", "tokenizer.vocab_size=290") == [held_out, of_set]
+    assert (found := bases("eval.holdout=0.2"))[0] != held_out and found[1] == of_set
     assert all(each not in (held_out, of_set) for each in bases("model.family=bert"))
 
 
