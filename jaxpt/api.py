@@ -17,8 +17,9 @@ Name = str | os.PathLike[str]
 def load_config(path_or_name: Name, overrides: Iterable[str] = ()) -> "Config":
     """A YAML file or a recipe, with `KEY=VALUE` overrides. Raises UserError with every mistake."""
     from jaxpt.config.load import load
+    from jaxpt.runs.folder import given_in
 
-    return load(path_or_name, overrides, _sections_of)
+    return load(path_or_name, overrides, _sections_of, given_in)
 
 
 def train(
@@ -30,9 +31,10 @@ def train(
     logged. Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
     """
     from jaxpt.config.load import from_keys, validated
+    from jaxpt.runs.folder import given_in
 
     if isinstance(config, dict):
-        config = from_keys(config, _sections_of)
+        config = from_keys(config, _sections_of, given_in)
     config = load_config(config) if isinstance(config, str | os.PathLike) else validated(config)
     from jaxpt.job.train import train
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jobset import DIGEST, GPUS, RUN_LABEL, TPUS, Job, Manifest, manifests, nodes_of
-from pod_config import for_hosts, private_paths
+from pod_config import config_in, for_hosts, private_paths
 from ruamel.yaml import YAML
 
 from jaxpt.errors import RunError, Stop, UserError
@@ -133,7 +133,7 @@ def check(options: argparse.Namespace, target: str) -> dict[str, Any]:
     if result.returncode:
         say("The check failed, so nothing was submitted.")
         sys.exit(result.returncode)
-    return json.loads(result.stdout)["config"]
+    return config_in(json.loads(result.stdout))
 
 
 def as_yaml(objects: list[Manifest]) -> str:

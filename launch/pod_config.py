@@ -46,6 +46,11 @@ def private_paths(config: dict, mounts: Collection[str]) -> dict[str, str]:
     return {key: path for key, path in paths_in(config).items() if not is_shared(path, mounts)}
 
 
+def config_in(checked: dict) -> dict:
+    """Of `jaxpt check --json`. The model has no defaults, since a begun run keeps its own."""
+    return {**checked["config"], "model": checked["given"].get("model", {})}
+
+
 def for_hosts(config: dict) -> dict:
     # The default for a local run_dir is each host's own cache, which only the first would fill.
     cache = {"cache_dir": config["data"]["cache_dir"] or config["run_dir"] + "/cache"}
@@ -74,7 +79,7 @@ def print_extras(platform: str) -> None:
 
 
 def print_for_hosts(mount: str) -> None:
-    config = json.load(sys.stdin)["config"]
+    config = config_in(json.load(sys.stdin))
     private = private_paths(config, [mount])
     for key, path in private.items():
         print(f"{key}: the TPU's hosts do not share {path!r}. Use gs://BUCKET/...", file=sys.stderr)

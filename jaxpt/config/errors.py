@@ -1,7 +1,11 @@
-"""pydantic's findings, reworded as: where, which key, what is wrong, and the fix."""
+"""A config's mistakes, each as: where, which key, what is wrong, and the fix.
+
+Most are pydantic's findings, reworded. The rest are settings that are valid, yet would not do what
+they seem to say. Those are no part of the schema, because a run that began with one must open.
+"""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
@@ -11,13 +15,10 @@ from pydantic_core import ErrorDetails
 
 from jaxpt.config import plugins
 from jaxpt.config.layers import Draft
-from jaxpt.config.run import SOURCES, Config, fields_at
+from jaxpt.config.run import CORPORA, Config, fields_at
 from jaxpt.config.yaml_file import Key, flatten
 from jaxpt.families import FAMILIES
-from jaxpt.system.console import log
 from jaxpt.system.files import locate
-
-# MERGED config.mistakes
 
 # What other trainers call our keys.
 _OTHER_NAMES = {
@@ -43,27 +44,24 @@ _OTHER_NAMES = {
     "task_limit": ["limit"],
     "init_from": ["pretrained", "model_name_or_path"],
 }
-# A key of one of these sections is about that section: `eval.steps` does not mean `train.steps`.
-_SELF_CONTAINED = ("eval", "log", "checkpoint", "tokenizer")
-# Nor does `model.path` mean `tokenizer.path`.
-_VAGUE = ("path", "name", "every", "data", "keep")
-_VALIDATION_DATA = r"(\b|_)(e?val|valid|validation|test)(\b|_).*(source|data|path|file|set|split)"
+_NAMES_A_PATH = ("_dir", "_from", ".path", ".wandb")
+_VARIABLE = re.compile(r"(\$\{[^}]*\}?|\$\([^)]*\)?|\$[A-Z_]\w+)[^/]*")
 
 
-def describe(error: ValidationError, draft: Draft) -> list[str]:
+def describe(error: ValidationError, merged: Draft) -> list[str]:
     lines = []
     for found in error.errors():
         key = tuple(map(str, found["loc"]))
         if found["type"] == "in_key":
             key = (*key, found["ctx"]["key"])
-        lines.append(draft.mistake(key, _explain(found, key, draft)))
+        lines.append(merged.mistake(key, _explain(found, key)))
     return lines
 
 
-def _explain(found: ErrorDetails, key: Key, draft: Draft) -> str:
+def _explain(found: ErrorDetails, key: Key) -> str:
     kind, value = found["type"], found["input"]
     if kind == "extra_forbidden":
-        return _unknown(key, draft)
+        return _unknown(key)
     if kind in ("value_error", "in_key"):
         return found["msg"].removeprefix("Value error, ")
     if kind == "missing":
@@ -75,8 +73,8 @@ def _explain(found: ErrorDetails, key: Key, draft: Draft) -> str:
         if ".".join(key) in plugins.KEYS.values():
             fix += f" {plugins.HOW_TO_REGISTER}"
         return f"{_short(value)} is not a choice. {fix}"
-    if kind == "model_type" and key[:-1] == SOURCES and key[-1] in fields_at(key):
-        return _belongs_to_a_source(key[-1], draft)
+    if kind == "model_type" and key[:-1] in CORPORA and key[-1] in fields_at(key):
+        return f"this is a key of one source. Write {'.'.join(key[:-1])}.NAME.{key[-1]}."
     if kind == "string_type" and value is None:
         return "has no value. Give it one; a lone ~ is YAML's null, but ~/NAME is a path."
     if kind == "model_type":
@@ -89,45 +87,22 @@ def _explain(found: ErrorDetails, key: Key, draft: Draft) -> str:
     return f"{wanted[0].lower()}{wanted[1:]}, not {_short(value)}."
 
 
-def _unknown(key: Key, draft: Draft) -> str:
+def _unknown(key: Key) -> str:
+    name = key[-1]
     if key == ("model", "vocab_size"):
-        tokenizer = draft.keys.get("tokenizer")
-        size = tokenizer.get("vocab_size") if isinstance(tokenizer, dict) else None
-        return f"remove this key; the size comes from the tokenizer{f' ({size})' if size else ''}."
-    if key[:2] == ("optimizer", "groups") and "*" in key[-1]:
+        return "remove this key; the size comes from the tokenizer."
+    if key[:2] == ("optimizer", "groups") and "*" in name:
         return "a pattern with a dot needs a block: optimizer.groups={'embed.*': {lr_scale: 4}}."
-    if "." in key[-1]:
-        whole = key[-1] if fields_at((key[-1].partition(".")[0],)) else ".".join(key)
-        return f"a dotted key starts at the top level, unindented: {whole}."
-    if key[:2] != ("eval", "sets") and re.search(_VALIDATION_DATA, ".".join(key).lower()):
-        return (
-            "unknown key. Validation files go in eval.sets, as in {wiki: val_wiki.txt}, and "
-            "eval.holdout is the share of each source that is held out."
-        )
-    if key[:-1] == ("data",) and key[-1] in fields_at((*SOURCES, "")).keys() - {"path"}:
-        return _belongs_to_a_source(key[-1], draft)
-    here = {name: name for name in fields_at(key[:-1])}
-    elsewhere = {} if key[0] in _SELF_CONTAINED or key[-1] in _VAGUE else _dotted_names()
-    for known, cutoff in ((here, 0.7), (elsewhere, 0.85), (here, 0.55)):
-        known = known | {old: known[new] for new in known for old in _OTHER_NAMES.get(new, [])}
-        if close := get_close_matches(key[-1].lower(), known, n=1, cutoff=cutoff):
-            return f"unknown key. Did you mean {known[close[0]]}?"
+    if "." in name:
+        return "only a key at the top level, unindented, may be dotted."
+    here = fields_at(key[:-1])
+    known = {each: each for each in here}
+    known |= {other: each for each in here for other in _OTHER_NAMES.get(each, [])}
+    if len(key) == 1:
+        known = {inner: f"{top}.{inner}" for top in here for inner in fields_at((top,))} | known
+    if close := get_close_matches(name.lower(), known, n=1, cutoff=0.7):
+        return f"unknown key. Did you mean {known[close[0]]}?"
     return f"unknown key. The keys here: {', '.join(here)}."
-
-
-def _dotted_names() -> dict[str, str]:
-    """The way to write each key at the top level."""
-    inner = {name: f"{top}.{name}" for top in fields_at(()) for name in fields_at((top,))}
-    return inner | {
-        top: f"{top}, at the top level" for top in fields_at(()) if not fields_at((top,))
-    }
-
-
-def _belongs_to_a_source(option: str, draft: Draft) -> str:
-    sources = draft.keys["data"].get("sources")
-    named = sources.items() if isinstance(sources, dict) else ()
-    name = next((name for name, source in named if isinstance(source, dict)), "main")
-    return f"this is a key of one source. Write data.sources.{name}.{option}."
 
 
 def _missing(key: Key) -> str:
@@ -145,21 +120,13 @@ def _short(value: Any) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-# MERGED config.sanity_checks
-# Settings that are valid, yet would not do what they seem to say.
-#
-# These are no part of the schema, because a run that was started with one must still open.
-
-_NAMES_A_PLACE = ("_dir", "_from", ".path", ".wandb")
-_VARIABLE = re.compile(r"(\$\{[^}]*\}?|\$\([^)]*\)?|\$[A-Z_]\w+)[^/]*")
-
-
-def unexpanded_variables(draft: Draft) -> Iterator[str]:
+def unexpanded_variables(merged: Draft) -> Iterator[str]:
     """`$HOME` or `${optimizer.lr}` in a path, unless something really has that name."""
-    for key, value in flatten(draft.keys).items():
-        found = key.endswith(_NAMES_A_PLACE) and _VARIABLE.search(str(value))
-        if found and not _exists(found.string[: found.end()]):
-            yield draft.mistake(
+    stored = flatten(merged.stored)
+    for key, value in flatten(merged.keys).items():
+        found = key.endswith(_NAMES_A_PATH) and _VARIABLE.search(str(value))
+        if found and value != stored.get(key) and not _exists(found.string[: found.end()]):
+            yield merged.mistake(
                 tuple(key.split(".")),
                 f"jaxpt does not expand {found[1]}. Write its value out, or give {key}=... on the "
                 "command line, where the shell expands its own variables.",
@@ -172,67 +139,34 @@ def _exists(name: str) -> bool:
     return False
 
 
-def ineffective(config: Config, draft: Draft) -> Iterator[str]:
-    """Mistakes in a new run. One that has begun with them goes on."""
-    yield from _lost_decay(config, draft)
-    yield from _replaced_in_every_layer(config, draft)
-
-
-def _lost_decay(config: Config, draft: Draft) -> Iterator[str]:
-    """A decay that is over before it starts, so that the rest of the run learns next to nothing."""
-    if not (steps := config.train.steps):
-        return
+def ineffective(config: Config, parent: Config | None = None) -> Iterator[str]:
+    """Mistakes in a new run, or in a branch of `parent`. A run that began with them goes on."""
+    steps, model = config.train.steps, config.model
     end, warmup = config.schedule.end(steps), config.schedule.warmup(steps)
     if end <= warmup < steps:
-        yield draft.mistake(
-            ("schedule", "decay_end"),
-            f"step {end} is within the {warmup} steps of warm-up, so the rate would drop from its "
-            f"peak straight to min_lr. Use a step after {warmup}, or a shorter warm-up.",
+        yield (
+            f"schedule.decay_end: step {end} is within the {warmup} steps of warm-up, so the rate "
+            f"would drop from its peak straight to min_lr. Use a step after {warmup}, or a shorter "
+            "warm-up."
         )
-
-
-def _replaced_in_every_layer(config: Config, draft: Draft) -> Iterator[str]:
-    """Keys of the model that were chosen, though its pattern leaves no layer to inherit them."""
-    model = config.model
     defaults = {"rope_theta": 10_000.0} | FAMILIES[model.family].preset
     for key in ("window", "rope_theta", "rope_scaling"):
-        value = getattr(model, key)
-        is_inherited = (config.init_from or config.branch_from) and (
-            "model",
-            key,
-        ) not in draft.places
-        is_chosen = value and value != defaults.get(key) and not is_inherited
+        value, inherited = getattr(model, key), parent and getattr(parent.model, key)
+        is_chosen = key in model.model_fields_set and value not in (
+            None,
+            defaults.get(key),
+            inherited,
+        )
         if is_chosen and all(getattr(spec, key) != value for spec in model.layer_specs):
-            yield draft.mistake(
-                ("model", key),
-                "no layer would use it, since each layer of model.pattern has its own. "
-                "Remove it, or set it there.",
+            yield (
+                f"model.{key}: no layer would use it, since each layer of model.pattern has its "
+                "own. Remove it, or set it there."
             )
-
-
-def with_room_to_learn(config: Config, earlier: Callable[[], Config | None]) -> Config:
-    """A recipe that is shortened to less than its warm-up gets the warm-up of a run that short.
-
-    A few steps only try a recipe out, and a run that has begun keeps the warm-up that it has.
-    """
-    steps, schedule = config.train.steps or 0, config.schedule
-    shorter = schedule.model_copy(update={"warmup_steps": "auto"})
-    if not shorter.warmup(steps) or schedule.warmup(steps) <= steps:
-        return config
-    if (run := earlier()) and run.schedule.warmup_steps != "auto":
-        return config
-    log.info(
-        "The run has %d steps, so its warm-up takes %d and not %d.",
-        *(steps, shorter.warmup(steps), schedule.warmup(steps)),
-    )
-    return config.model_copy(update={"schedule": shorter})
 
 
 def cut_short(config: Config) -> Iterator[str]:
     """What the run is too short for. That is as meant when a long recipe is only tried out."""
-    if not (steps := config.train.steps):
-        return  # The config is checked again once its budget has been turned into steps.
-    schedule = config.schedule
+    steps, schedule = config.train.steps, config.schedule
     warmup, end = schedule.warmup(steps), schedule.end(steps)
     if warmup > steps:
         yield (

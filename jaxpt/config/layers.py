@@ -1,32 +1,45 @@
-"""The layers of a config: a file or a recipe, what it extends, and KEY=VALUE overrides."""
+"""The layers of a config, merged: a file or a recipe, what it extends, and KEY=VALUE overrides.
+
+A sweep's `--over` gives each of its runs one more layer of overrides.
+"""
 
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_origin
 
 import xxhash
-from pydantic import ValidationError
 from upath import UPath
 
-from jaxpt.config import plugins
-from jaxpt.config.data import SourceConfig
-from jaxpt.config.run import CORPORA, Config, fields_at, is_text, type_at
+from jaxpt.config.run import CORPORA, Config, fields_at, is_text, type_at, valid_config
 from jaxpt.config.yaml_file import MAX_DEPTH, Key, Parsed, config_text, parse_yaml
 from jaxpt.errors import UserError
 from jaxpt.system.console import without_secrets
 from jaxpt.system.files import locate
 
-# MERGED config.recipes
-# The configs that ship with jaxpt.
+GivenIn = Callable[[UPath], dict[str, Any]]
+"""Reads the keys that the run in a folder was given."""
 
+MAX_RUNS = 1000
+_LONGEST_NAME = 120
 _PACKAGE = Path(__file__).parent.parent
+_COMMAND_LINE = "command line"
+
+_BUDGETS = [("train", key) for key in ("steps", "tokens", "epochs")]
+_DISPLACES: dict[Key, list[Key]] = {
+    **dict.fromkeys(_BUDGETS, _BUDGETS),
+    ("tokenizer", "path"): [("tokenizer", "vocab_size")],
+    ("tokenizer", "vocab_size"): [("tokenizer", "path"), ("tokenizer", "end_token")],
+    ("init_from",): [
+        ("model",),
+        *(("tokenizer", key) for key in ("path", "vocab_size", "end_token")),
+    ],
+}
+"""The keys of earlier layers that setting a key drops."""
 
 
 def recipes() -> dict[str, Path]:
@@ -35,31 +48,17 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(home.glob("configs/*.yaml"))}
 
 
-# MERGED config.draft
-# A config before it is checked: files and overrides merged, and where each key was set.
-
-_DISPLACES: dict[Key, list[Key]] = {
-    ("tokenizer", "path"): [("tokenizer", "vocab_size")],
-    ("tokenizer", "vocab_size"): [("tokenizer", "path"), ("tokenizer", "end_token")],
-    ("train", "steps"): [("train", "tokens"), ("train", "epochs")],
-    ("train", "tokens"): [("train", "steps"), ("train", "epochs")],
-    ("train", "epochs"): [("train", "steps"), ("train", "tokens")],
-    ("init_from",): [
-        ("model",),
-        *(("tokenizer", key) for key in ("path", "vocab_size", "end_token")),
-    ],
-}
-
-
 @dataclass
 class Draft:
+    """A config before it is checked: the layers so far, and where each key was set."""
+
     name: str
     keys: dict[str, Any] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
-    stored: Config | None = None
-    """The run's config.yaml that the draft began as, until another `init_from` replaces it."""
-    defaults: set[Key] = field(default_factory=set)
-    """The keys of sections that nobody chose: their values are only defaults, written out."""
+    given_in: GivenIn | None = None
+    """Without it, every key of a run's config.yaml counts as given."""
+    stored: dict[str, Any] = field(default_factory=dict)
+    """The run's config.yaml that is the first layer, until another `init_from` replaces it."""
     displaced_model: Any = None
     """The `model` that `init_from` has dropped."""
     missing: str | None = None
@@ -75,24 +74,19 @@ class Draft:
         return f"{self.place(key)}: {'.'.join(key)}: {message}"
 
     def config(self) -> Config | None:
-        """What the keys amount to, if they are valid."""
-        try:
-            with plugins.unchecked():
-                return Config.model_validate(self.keys)
-        except ValidationError:
-            return None
+        return valid_config(self.keys)
 
     def apply(self, settings: list[tuple[Key, Any]]) -> None:
         """Lay one file's settings, or the command line's, over what is there."""
         for key in _keys_set_by(settings):
+            if key in (("init_from",), ("branch_from",)):
+                for origin in ("init_from", "branch_from"):
+                    if self.keys.get(origin) == self.stored.get(origin):
+                        self.remove((origin,))  # It tells how that run began, not this one.
             if key == ("init_from",):
-                self.displaced_model = self.keys.get("model", self.displaced_model)
+                self.displaced_model, self.stored = self.keys.get("model", self.displaced_model), {}
             for other in _DISPLACES.get(key, []):
                 self.remove(other)
-            if key == ("init_from",) and self.stored:
-                if self.keys.get("branch_from") == self.stored.branch_from:
-                    self.remove(("branch_from",))  # It tells how that run began, not this one.
-                self.stored = None
         for key, value in settings:
             self.keys = self._put(self.keys, key, 0, value)
 
@@ -114,8 +108,8 @@ class Draft:
             name = key[depth]
             return {**section, name: self._put(section.get(name), key, depth + 1, value)}
         value = _long_form(key, value)
-        if _is_replaced_whole(key) or not isinstance(value, dict):
-            self.defaults = {other for other in self.defaults if other[:depth] != key[:2]}
+        is_replaced_whole = key == ("tokenizer",) or get_origin(type_at(key)) is dict
+        if is_replaced_whole or not isinstance(value, dict):
             return value
         for name, inner in value.items():
             old = self._put(old, (*key, str(name)), depth, inner)
@@ -141,158 +135,64 @@ def _keys_set_by(settings: list[tuple[Key, Any]]) -> Iterator[Key]:
             yield key
 
 
-def _is_replaced_whole(key: Key) -> bool:
-    return key == ("tokenizer",) or get_origin(type_at(key)) is dict
-
-
 def _long_form(key: Key, value: Any) -> Any:
     """Spell out a bare path, so that a later `data.sources.main.split=line` has a place to go."""
     if key in CORPORA and isinstance(value, str):
-        return {"main": {"path": value}}
+        value = {"path": value}
     if key in CORPORA and isinstance(value, dict):
-        others = [_is_option(name, each) for name, each in value.items() if name != "path"]
-        if isinstance(value.get("path"), str) and others and all(others):
-            return {"main": value}
-        return {str(name): _long_source(name, each) for name, each in value.items()}
-    if key[:-1] in CORPORA and key[-1] != "path":
-        return _long_source(key[-1], value)
-    return {"path": value} if key == ("tokenizer",) and isinstance(value, str) else value
+        named = {"main": value} if isinstance(value.get("path"), str) else value
+        return {str(name): _long_form((*key, str(name)), each) for name, each in named.items()}
+    is_a_corpus = key[:-1] in CORPORA and key[-1] not in fields_at(key)
+    is_a_path = isinstance(value, str) and (is_a_corpus or key == ("tokenizer",))
+    return {"path": value} if is_a_path else value
 
 
-def _long_source(name: str, value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) and not _is_option(name, value) else value
-
-
-def _is_option(name: str, value: Any) -> bool:
-    """Whether this reads as a source's key, like `split: line`, and not as a name and a path."""
-    is_word = isinstance(value, str) and not re.search(r"/|\.[A-Za-z]", value)
-    return is_word and name != "path" and name in SourceConfig.model_fields
-
-
-# MERGED config.inherit
-# What a config takes from a run's config.yaml or from `init_from`, and what it derives again.
-
-Sections = dict[str, Any]
-"""The `model` and the `tokenizer` of a trained model, as keys of a config."""
-
-_CONTEXT_KEYS = ("max_positions", "rope_scaling", "rope_theta")
-
-
-def written_defaults(config: Config) -> set[Key]:
-    """The keys that could be left out of `config` and would come back with the same values."""
-    trial = Draft("", config.model_dump())
-    found: set[Key] = set()
-    for top, section in trial.keys.items():
-        for name in list(section) if isinstance(section, dict) else ():
-            value = section.pop(name)
-            if trial.config() == config:
-                found.add((top, name))
-            else:
-                section[name] = value
-    return found
-
-
-def derive_again(draft: Draft, earlier: Callable[[], Config | None]) -> None:
-    """Drop the written defaults, so that each follows the keys that it comes from.
-
-    Release 0.1 kept them. An `earlier` run that it started so keeps the model as written.
-    """
-    if not draft.defaults:
-        return
-    keys, as_written = deepcopy(draft.keys), draft.config()
-    for key in draft.defaults:
-        draft.remove(key)
-    run = earlier() if as_written and as_written != draft.config() else None
-    if run and as_written and run.model == as_written.model:
-        draft.keys = keys
-
-
-def keep_balance(draft: Draft, earlier: Callable[[], Config | None]) -> None:
-    """Experts go on with the balance that they began with, whatever the default is by now."""
-    if (config := draft.config()) and config.model.experts:
-        own = draft.keys["model"].get("experts") or {}
-        if "balance" not in own and (run := earlier()) and run.model.experts:
-            experts = own | {"balance": run.model.experts.balance}
-            draft.keys["model"] = draft.keys["model"] | {"experts": experts}
-
-
-def _scaling_to_build_on(model: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A first scaling stretches the model's context. One of another type keeps only that."""
-    old = model["rope_scaling"] or {}
-    kind = str(own.get("type", old.get("type", "llama3"))).lower()
-    if kind == old.get("type"):
-        return dict(old)
-    context = old.get("original_max_positions") or model["max_positions"]
-    return {} if kind == "linear" else {"original_max_positions": context}
-
-
-def stretch_parents_context(draft: Draft, earlier: Callable[[], Config | None]) -> None:
-    """A branch's first `rope_scaling` starts from the context that its parent had."""
-    model = draft.keys.get("model")
-    if not isinstance(model, dict) or not isinstance(scaling := model.get("rope_scaling"), dict):
-        return
-    if scaling and (run := earlier()):
-        key, built = (
-            "original_max_positions",
-            _scaling_to_build_on(run.whole_model.model_dump(), scaling),
-        )
-        if built.get(key):
-            draft.keys["model"] = model | {"rope_scaling": {key: built[key]} | scaling}
-
-
-def _context_extension(draft: Draft, origin: dict[str, Any]) -> dict[str, Any]:
-    """A config that extends the origin's context keeps the keys that do so, despite `init_from`."""
-    dropped = draft.displaced_model
-    with suppress(KeyError, TypeError, ValueError):  # The schema says what is wrong.
-        is_longer = float(draft.keys["data"]["seq_len"]) > origin["max_positions"]
-        if is_longer and dropped["rope_scaling"] and origin["positions"] == "rope":
-            return {key: dropped[key] for key in _CONTEXT_KEYS if key in dropped}
-    return {}
-
-
-def inherit(draft: Draft, origin: Sections) -> None:
-    """Lay the draft's own `model` and `tokenizer` over the origin's, key by key."""
-    own = {name: draft.keys.get(name, {}) for name in origin}
-    if not all(isinstance(section, dict) for section in own.values()):
-        return  # The schema says what is wrong.
-    if "max_positions" not in own["model"]:
-        own["model"] = _context_extension(draft, origin["model"]) | own["model"]
-    merged = Draft("", deepcopy(origin))
-    if isinstance(scaling := own["model"].get("rope_scaling"), dict) and scaling:
-        merged.keys["model"]["rope_scaling"] = _scaling_to_build_on(origin["model"], scaling)
-    if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
-        del merged.keys["tokenizer"]
-    merged.apply([((top, name), value) for top in own for name, value in own[top].items()])
-    draft.keys |= merged.keys
-
-
-# MERGED config.layers
-
-_COMMAND_LINE = "command line"
-_BUDGETS = [("train", key) for key in ("steps", "tokens", "epochs")]  # The last one counts.
-
-
-def apply_file(draft: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
-    """Lay a file, a recipe or a run's config.yaml over the draft, after what it extends."""
+def apply_file(merged: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
+    """Lay a file, a recipe or a run's config.yaml over the rest, after what it extends."""
     if not (path := _find(name)):
         close = get_close_matches(name, recipes(), n=1)
         fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
         here = locate(".").absolute()
-        draft.missing = f"{place}{name} is not a recipe, nor a file in {here}. {fix}"
+        merged.missing = f"{place}{name} is not a recipe, nor a file in {here}. {fix}"
         return
     if path.resolve() in seen or len(seen) > MAX_DEPTH:
         raise UserError(f"{place}{name} ends up extending itself. Remove one of the extends.")
     keys, lines = _read(path)
     if (parent := keys.pop("extends", None)) is not None:
         where = f"{path}:{lines.get(('extends',), 1)}: extends: "
-        apply_file(draft, str(parent), where, (*seen, path.resolve()))
-    if is_stored := path.name == "config.yaml" and path.with_name("run.json").is_file():
-        keys["run_dir"] = str(path.parent)  # Wherever the run has been moved to.
-    draft.places |= _places(path, lines)
-    draft.apply(settings_in(keys))
-    if is_stored:
-        draft.stored = draft.config()
-        draft.defaults = written_defaults(draft.stored) if draft.stored else set()
+        apply_file(merged, str(parent), where, (*seen, path.resolve()))
+    merged.places |= _places(path, lines)
+    if path.name == "config.yaml" and path.with_name("run.json").is_file():
+        _apply_stored(merged, path.parent, keys)
+    else:
+        merged.apply(settings_in(keys))
+
+
+def _apply_stored(merged: Draft, folder: UPath, written: dict[str, Any]) -> None:
+    """A run's defaults are left out, so that each follows the keys that it is derived from."""
+    keys = written
+    if merged.given_in:
+        given = merged.given_in(folder)
+        inherited = {"model": written.get("model")} if written.get("init_from") else {}
+        if resolved := valid_config(given | inherited):
+            keys = _without_defaults(written, given, resolved.model_dump(mode="json"))
+    merged.apply(settings_in(keys | {"run_dir": str(folder)}))  # Wherever it has been moved to.
+    merged.stored = written | {"run_dir": str(folder)}
+
+
+def _without_defaults(
+    written: dict[str, Any], given: dict[str, Any], resolved: dict[str, Any], at: Key = ()
+) -> dict[str, Any]:
+    """A key that was not given stays if it was edited since, or if its default has changed."""
+    kept = {}
+    for name, value in written.items():
+        key = (*at, name)
+        if name not in given and name in resolved and value == resolved[name]:
+            continue
+        if fields_at(key) and isinstance(value, dict) and resolved[name]:
+            value = _without_defaults(value, given.get(name) or {}, resolved[name], key)
+        kept[name] = value
+    return kept
 
 
 def settings_in(keys: dict[str, Any]) -> list[tuple[Key, Any]]:
@@ -341,8 +241,8 @@ def _is_bare(key: Key, value: Any) -> bool:
     return value is None and len(key) == 1 and bool(fields_at(key))
 
 
-def apply_overrides(draft: Draft, overrides: Iterable[str]) -> list[str]:
-    """Lay KEY=VALUE settings over the draft. Returns the mistakes of those that cannot be read."""
+def apply_overrides(merged: Draft, overrides: Iterable[str]) -> list[str]:
+    """Lay KEY=VALUE settings over the rest. Returns the mistakes of those that cannot be read."""
     settings, mistakes = [], []
     for override in overrides:
         name, equals, text = override.partition("=")
@@ -354,11 +254,12 @@ def apply_overrides(draft: Draft, overrides: Iterable[str]) -> list[str]:
         except UserError as error:
             mistakes.append(str(error))
     for key, _ in settings:
-        draft.places = {old: at for old, at in draft.places.items() if old[: len(key)] != key}
-    prefixes = {key[:n] for key, _ in settings for n in range(1, len(key))} - draft.places.keys()
-    draft.places |= dict.fromkeys([*prefixes, *(key for key, _ in settings)], _COMMAND_LINE)
+        merged.places = {old: at for old, at in merged.places.items() if old[: len(key)] != key}
+    prefixes = {key[:n] for key, _ in settings for n in range(1, len(key))} - merged.places.keys()
+    merged.places |= dict.fromkeys([*prefixes, *(key for key, _ in settings)], _COMMAND_LINE)
+    # Of several budgets the last one counts, whereas in a file they contradict each other.
     budgets = [setting for setting in settings if setting[0] in _BUDGETS and setting[1]]
-    draft.apply([setting for setting in settings if not any(setting is b for b in budgets[:-1])])
+    merged.apply([setting for setting in settings if not any(setting is b for b in budgets[:-1])])
     return mistakes
 
 
@@ -378,13 +279,6 @@ def _value(key: Key, text: str) -> Any:
             return text  # A name such as `[2026] draft`.
         raise
     return text if type_at(key) is str and isinstance(value, list | dict) else value
-
-
-# MERGED config.grid
-# `--over KEY=A,B`: the overrides and the folder of each run of a sweep.
-
-MAX_RUNS = 1000
-_LONGEST_NAME = 120
 
 
 def grid(axes: Sequence[str]) -> list[tuple[str, ...]]:

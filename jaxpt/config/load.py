@@ -1,194 +1,163 @@
-"""From a file or a recipe's name, and KEY=VALUE overrides, to a checked config."""
+"""From a file or a recipe's name, and KEY=VALUE overrides, to a checked config.
+
+It reads only what the config names: its files, and its `init_from`. What a run that has begun adds
+to that is for `config/resume.py`. The one exception is a file or an `init_from` that is gone, for
+which the run in `run_dir` stands in.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from copy import deepcopy
 from typing import Any
 
 from pydantic import ValidationError
 
-from jaxpt.config import errors, plugins
-from jaxpt.config.errors import describe
-from jaxpt.config.layers import (
-    Draft,
-    Sections,
-    apply_file,
-    apply_overrides,
-    derive_again,
-    inherit,
-    keep_balance,
-    settings_in,
-    stretch_parents_context,
-)
+from jaxpt.config import plugins
+from jaxpt.config.errors import describe, unexpanded_variables
+from jaxpt.config.layers import Draft, GivenIn, apply_file, apply_overrides, settings_in
+from jaxpt.config.resume import scaling_to_build_on
 from jaxpt.config.run import Config
-from jaxpt.config.section import Section
-from jaxpt.errors import UserError
+from jaxpt.config.section import Section, mark_given
+from jaxpt.errors import Stop, UserError
 from jaxpt.system.console import log
 from jaxpt.system.files import locate
+
+Sections = dict[str, Any]
+"""The `model` and the `tokenizer` of a trained model, as keys of a config."""
+SectionsOf = Callable[[str], Sections]
+"""Finds those of the model that `init_from` names."""
+
+_CONTEXT_KEYS = ("max_positions", "rope_scaling", "rope_theta")
 
 
 def load(
     name: str | os.PathLike[str],
     overrides: Iterable[str] = (),
-    sections_of: Callable[[str], Sections] | None = None,
-    given_in: Callable[[Any], dict[str, Any]] | None = None,
+    sections_of: SectionsOf | None = None,
+    given_in: GivenIn | None = None,
 ) -> Config:
-    """Load a config, or raise one UserError that lists all of its mistakes.
-
-    `sections_of` gives the `model` and `tokenizer` of the model that `init_from` names.
-    """
+    """Load a config, or raise one UserError that lists all of its mistakes."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    draft = Draft(str(name))
-    apply_file(draft, str(name))
-    mistakes = apply_overrides(draft, overrides)
-    if draft.missing:
-        if not (run := _EarlierRuns(draft).own):
-            raise UserError(draft.missing)
-        own = str(locate(run.run_dir) / "config.yaml")
-        log.warning("%s\nThe run has begun, so %s stands in for it.", draft.missing, own)
-        apply_file(draft := Draft(str(name)), own)
-        apply_file(draft, str(name))
-        mistakes = apply_overrides(draft, overrides)
-    return _finish(draft, mistakes, sections_of)
+    merged = Draft(str(name), given_in=given_in)
+    apply_file(merged, str(name))
+    mistakes = apply_overrides(merged, overrides)
+    if merged.missing:
+        if not (own := _config_file_in(merged.keys.get("run_dir"))):
+            raise UserError(merged.missing)
+        log.warning("%s\nThe run has begun, so %s stands in for it.", merged.missing, own)
+        merged = Draft(str(name), given_in=given_in)
+        apply_file(merged, own)
+        apply_file(merged, str(name))
+        mistakes = apply_overrides(merged, overrides)
+    return _checked(merged, mistakes, sections_of)
 
 
 def from_keys(
-    keys: dict[str, Any],
-    sections_of: Callable[[str], Sections] | None = None,
-    given_in: Callable[[Any], dict[str, Any]] | None = None,
+    keys: dict[str, Any], sections_of: SectionsOf | None = None, given_in: GivenIn | None = None
 ) -> Config:
     """A dictionary, read as a YAML file's keys are."""
-    draft, keys = Draft("config"), _as_keys(keys)
+    merged, keys = Draft("config", given_in=given_in), _as_keys(keys)
     if parent := keys.pop("extends", None):
-        apply_file(draft, str(parent))
-    if draft.missing:
-        raise UserError(draft.missing)
-    draft.apply(settings_in(keys))
-    return _finish(draft, [], sections_of)
+        apply_file(merged, str(parent))
+    if merged.missing:
+        raise UserError(merged.missing)
+    merged.apply(settings_in(keys))
+    return _checked(merged, [], sections_of)
 
 
 def validated(config: Config) -> Config:
     """Check a config as `load` does. `model_copy(update=...)` checks and derives nothing."""
-    draft = Draft("config")
-    draft.apply([((name,), value) for name, value in _as_keys(config).items()])
-    for top, section in vars(config).items():
-        if isinstance(section, Section):
-            draft.defaults |= {
-                (top, name) for name in vars(section).keys() - section.model_fields_set
-            }
-    return _finish(draft, [], None)
+    merged, given = Draft("config"), _as_keys(config)
+    keys = given | {"model": _as_keys(config.model, whole=True)} if config.init_from else given
+    merged.apply([((name,), value) for name, value in keys.items()])
+    mark_given(checked := _checked(merged, [], None), given)
+    return checked
 
 
-def _as_keys(value: Any) -> Any:
-    """Like `model_dump`, but it keeps misspelt keys and values of the wrong type."""
-    if isinstance(value, Section | dict):
-        return {name: _as_keys(inner) for name, inner in dict(value).items()}
+def _as_keys(value: Any, *, whole: bool = False) -> Any:
+    """The given keys, or all if `whole`. Unlike a dump, it keeps misspelt ones and wrong types."""
+    if isinstance(value, Section):
+        value = {name: inner for name, inner in value if whole or name in value.model_fields_set}
+    if isinstance(value, dict):
+        return {name: _as_keys(inner, whole=whole) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_keys(inner) for inner in value]
+        return [_as_keys(inner, whole=whole) for inner in value]
     return str(value) if isinstance(value, os.PathLike) else value
 
 
-class _EarlierRuns:
-    """The runs that a draft would go on from. Each may be in a bucket, so is read only if asked."""
-
-    def __init__(self, draft: Draft):
-        self._run_dir, self._branch_from = draft.keys.get("run_dir"), draft.keys.get("branch_from")
-
-    @cached_property
-    def own(self) -> Config | None:
-        """The run in `run_dir`, once it has a checkpoint."""
-        return _trained_run(self._run_dir)
-
-    def latest(self) -> Config | None:
-        """That run, or else the parent of a branch."""
-        parent = self._branch_from and re.sub(r"checkpoints/\d+/?$", ".", str(self._branch_from))
-        return self.own or _trained_run(parent)
-
-
-def _trained_run(folder: str | None) -> Config | None:
-    # The job explains a folder that cannot be read, when it opens it. But an outage is no answer.
-    with suppress(UserError, OSError, ValueError, TypeError, ImportError):
-        if folder and any(p.name.isdecimal() for p in (locate(folder) / "checkpoints").iterdir()):
-            apply_file(draft := Draft(folder), str(locate(folder) / "config.yaml"))
-            return draft.stored
-    return None
-
-
-def _finish(
-    draft: Draft, mistakes: list[str], sections_of: Callable[[str], Sections] | None
-) -> Config:
-    earlier = _EarlierRuns(draft)
-    _import_plugins(draft)
-    # A run's config.yaml was checked when the run began, and must open whatever came since.
-    is_as_stored = draft.stored and draft.stored == draft.config()
-    if not is_as_stored:
-        if (variables := list(errors.unexpanded_variables(draft))) and not earlier.own:
-            raise UserError("\n".join(mistakes + variables))
-        _require_one_origin(draft, earlier)
-    derive_again(draft, earlier.latest)
-    if origin := _origin(draft, earlier, sections_of):
-        inherit(draft, origin)
-    keep_balance(draft, earlier.latest)
-    if draft.keys.get("branch_from"):
-        stretch_parents_context(draft, earlier.latest)
-    try:
-        config = Config.model_validate(draft.keys)
-    except ValidationError as error:
-        raise UserError("\n".join(mistakes + describe(error, draft))) from None
-    if not is_as_stored:
-        config = errors.with_room_to_learn(config, earlier.latest)
-    lost = [] if is_as_stored else list(errors.ineffective(config, draft))
-    if lost and not earlier.own:
-        mistakes += lost
-    if mistakes:
-        raise UserError("\n".join(mistakes))
-    if not is_as_stored:
-        _warn(config.run_dir, *lost, *errors.cut_short(config))
-    return config
-
-
-def _import_plugins(draft: Draft) -> None:
-    if plugins.are_checked() and isinstance(names := draft.keys.get("plugins"), list | tuple):
+def _checked(merged: Draft, mistakes: list[str], sections_of: SectionsOf | None) -> Config:
+    if plugins.are_checked() and isinstance(names := merged.keys.get("plugins"), list | tuple):
         try:
             plugins.import_all(map(str, names))
         except UserError as error:
-            raise UserError(draft.mistake(("plugins",), str(error))) from error.__cause__
-
-
-def _require_one_origin(draft: Draft, earlier: _EarlierRuns) -> None:
-    """A branch may carry `init_from` only as a record of how its parent began."""
-    origin, branch = draft.keys.get("init_from"), draft.keys.get("branch_from")
-    if not (origin and branch and (run := earlier.latest())) or run.init_from == origin:
-        return
-    if draft.stored:  # Nobody asked for it: it came with another run's config.yaml.
-        draft.keys["init_from"] = run.init_from
-    elif not earlier.own:
-        raise UserError(
-            draft.mistake(
-                ("init_from",),
-                f"the run cannot start both from {origin} and from branch_from ({branch}). Add "
-                "branch_from=null for the first, or remove init_from for the second.",
-            )
-        )
-
-
-def _origin(
-    draft: Draft, earlier: _EarlierRuns, sections_of: Callable[[str], Sections] | None
-) -> Sections | None:
-    """What `init_from` stands for. A run that began from it knows, and it may be gone by now."""
-    if not (isinstance(name := draft.keys.get("init_from"), str) and name):
-        return None
-    if (run := draft.stored or earlier.latest()) and run.init_from == name:
-        return run.model_dump(include={"model", "tokenizer"})
+            raise UserError(merged.mistake(("plugins",), str(error))) from error.__cause__
+    if variables := list(unexpanded_variables(merged)):
+        raise UserError("\n".join(mistakes + variables))
+    own_model = None
+    if origin := _origin(merged, sections_of):
+        own_model = _inherit(merged, origin)
     try:
-        return sections_of(name) if sections_of else None
-    except UserError as error:
-        raise UserError(draft.mistake(("init_from",), str(error))) from None
+        config = Config.model_validate(merged.keys)
+    except ValidationError as error:
+        mistakes = mistakes + describe(error, merged)
+    if mistakes:
+        raise UserError("\n".join(mistakes))
+    if config.init_from and own_model is not None:
+        mark_given(config.model, own_model)
+    return config
 
 
-@lru_cache(maxsize=1)  # `train` checks the config that was just loaded. It need not hear it twice.
-def _warn(run_dir: str, *warnings: str) -> None:
-    for warning in warnings:
-        log.warning("%s", warning)
+def _origin(merged: Draft, sections_of: SectionsOf | None) -> Sections | None:
+    """What `init_from` stands for. A run that began from it knows too, and needs it no more."""
+    if merged.stored.get("init_from"):
+        return {"model": merged.stored.get("model", {}), "tokenizer": {}}
+    if not (isinstance(name := merged.keys.get("init_from"), str) and name and sections_of):
+        return None
+    try:
+        return sections_of(name)
+    except Stop as error:
+        parent = re.sub(r"checkpoints/\d+/?$", ".", str(merged.keys.get("branch_from") or ""))
+        for file in filter(None, map(_config_file_in, (merged.keys.get("run_dir"), parent))):
+            with plugins.unchecked():
+                if (run := load(file)).init_from == name:
+                    return run.model_dump(include={"model", "tokenizer"})
+        raise type(error)(merged.mistake(("init_from",), str(error))) from None
+
+
+def _config_file_in(folder: Any) -> str | None:
+    """If it holds a run. The job explains a folder that cannot be read, but not an outage."""
+    with suppress(UserError, OSError, ValueError, TypeError, ImportError):
+        if folder and all(
+            (locate(folder) / each).is_file() for each in ("run.json", "config.yaml")
+        ):
+            return str(locate(folder) / "config.yaml")
+    return None
+
+
+def _inherit(merged: Draft, origin: Sections) -> dict[str, Any] | None:
+    """Lay the config's own `model` and `tokenizer` over the origin's. Returns that own `model`."""
+    own = {name: merged.keys.get(name, {}) for name in origin}
+    if not all(isinstance(section, dict) for section in own.values()):
+        return None  # The schema says what is wrong.
+    if "max_positions" not in own["model"]:
+        own["model"] = _context_extension(merged, origin["model"]) | own["model"]
+    base = Draft("", deepcopy(origin))
+    if isinstance(scaling := own["model"].get("rope_scaling"), dict) and scaling:
+        base.keys["model"]["rope_scaling"] = scaling_to_build_on(origin["model"], scaling)
+    if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
+        del base.keys["tokenizer"]
+    base.apply([((top, name), value) for top in own for name, value in own[top].items()])
+    merged.keys |= base.keys
+    return own["model"]
+
+
+def _context_extension(merged: Draft, origin: dict[str, Any]) -> dict[str, Any]:
+    """A config that extends the origin's context keeps the keys that do so, despite `init_from`."""
+    dropped = merged.displaced_model
+    with suppress(KeyError, TypeError, ValueError):  # The schema says what is wrong.
+        is_longer = float(merged.keys["data"]["seq_len"]) > origin["max_positions"]
+        if is_longer and dropped["rope_scaling"] and origin["positions"] == "rope":
+            return {key: dropped[key] for key in _CONTEXT_KEYS if key in dropped}
+    return {}

@@ -1,61 +1,145 @@
-"""Which changes would rewrite a run's past, and what to do in place of each.
+"""How a config continues a stored run: what it takes from it, and what would rewrite its past."""
 
-Advice is given as settings to add to the end of the command that was refused.
-"""
-
-import re
 import shlex
 from typing import Any
 
-from jaxpt.config.data import DataConfig
-from jaxpt.config.run import Config
-from jaxpt.config.section import MayChange, Section
-from jaxpt.config.yaml_file import to_yaml
-from jaxpt.system.console import without_secrets
+from jaxpt.config.run import Config, fields_at, valid_config
+from jaxpt.config.section import MayChange, Section, mark_given
+from jaxpt.config.yaml_file import Key, to_yaml
+from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import locate
 
-Weights = dict[str, float]
+Keys = dict[str, Any]
+
+_AFRESH = "Set it back, or start afresh: in a new run_dir, with no branch_from."
+_TWO_ORIGINS = (
+    "A run has one origin. Remove the key, or start from that one alone in a new run_dir."
+)
+_BY_A_STAGE = (
+    "A later item of data.stages can make the change. Until then a new source has weight 0."
+)
+
+
+def continuing(old: Config, given_then: Keys, new: Config) -> Config:
+    """`new` as it resumes or branches from `old`, which was given the keys `given_then`.
+
+    A key that neither was given keeps the value that it had, whatever its default is by now and
+    whatever has become of `init_from`. A first `rope_scaling` stretches the context that it had.
+    """
+    given = new.given
+    keys = _with_old_defaults(old.model_dump(), given_then, new.model_dump(), given)
+    if scaling := given.get("model", {}).get("rope_scaling"):
+        base = scaling_to_build_on(old.whole_model.model_dump(), scaling)
+        if (key := "original_max_positions") in base and key not in scaling:
+            keys["model"]["rope_scaling"][key] = base[key]
+    if not (continued := valid_config(keys)):
+        return new  # A given key contradicts the old ones, and `rewrites` names it.
+    mark_given(continued, given)
+    return continued
+
+
+def _with_old_defaults(was: Keys, given_then: Keys, now: Keys, given: Keys, at: Key = ()) -> Keys:
+    keys = dict(now)
+    for name in now:
+        key = (*at, name)
+        if name not in given and name not in given_then:
+            keys[name] = was[name]
+        elif fields_at(key) and was[name] and now[name] and name != "rope_scaling":
+            inner_then, inner = given_then.get(name) or {}, given.get(name) or {}
+            keys[name] = _with_old_defaults(was[name], inner_then, now[name], inner, key)
+    return keys
+
+
+def scaling_to_build_on(model: Keys, scaling: Keys) -> Keys:
+    """A first scaling stretches the model's context. One of another type keeps only that."""
+    old = model["rope_scaling"] or {}
+    kind = str(scaling.get("type", old.get("type", "llama3"))).lower()
+    if kind == old.get("type"):
+        return dict(old)
+    context = old.get("original_max_positions") or model["max_positions"]
+    return {} if kind == "linear" else {"original_max_positions": context}
+
+
+def with_room_to_learn(config: Config, old: Config | None = None) -> Config:
+    """A recipe that is shortened to less than its warm-up gets the warm-up of a run that short.
+
+    A few steps only try a recipe out, and a run that continues `old` keeps the warm-up that it had.
+    """
+    steps, schedule = config.train.steps, config.schedule
+    shorter = schedule.model_copy(update={"warmup_steps": "auto"})
+    if not shorter.warmup(steps) or schedule.warmup(steps) <= steps:
+        return config
+    if old and old.schedule.warmup_steps != "auto":
+        return config
+    log.info(
+        "The run has %d steps, so its warm-up takes %d and not %d.",
+        *(steps, shorter.warmup(steps), schedule.warmup(steps)),
+    )
+    return config.model_copy(update={"schedule": shorter})
 
 
 def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[str]:
-    """Each difference that contradicts what the run did up to `step`: both values, then advice."""
-    folder = new.run_dir.rstrip("/")
+    """Each change that contradicts what the run did up to `step`: both values, and the way out."""
     was, now = _values(old, MayChange.NEVER), _values(new, MayChange.NEVER)
-    if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
-        was["tokenizer.vocab_size"] = old.tokenizer.vocab_size
-        now["tokenizer.vocab_size"] = new.tokenizer.vocab_size
-        was["tokenizer.add_tokens"] = list(old.tokenizer.add_tokens)
-        now["tokenizer.add_tokens"] = list(new.tokenizer.add_tokens)
-    if not branching and new.init_from:
-        was["init_from"], now["init_from"] = without_secrets([old.init_from, new.init_from])
-    changes = _differences(was, now, afresh(new, branching=branching))
-    if not branching and _names_another_parent(old, new):
-        changes += _differences(
-            {"branch_from": old.branch_from},
-            {"branch_from": new.branch_from},
-            "A branch needs a folder of its own. For that, add: "
-            + typed({"run_dir": f"{folder}-branch"}),
-        )
+    for config, values in ((old, was), (new, now)):
+        if old.tokenizer.vocab_size and new.tokenizer.vocab_size:
+            values["tokenizer.vocab_size"] = config.tokenizer.vocab_size
+            values["tokenizer.add_tokens"] = list(config.tokenizer.add_tokens)
+        if new.init_from:
+            values["init_from"] = without_secrets(config.init_from)
+        if not branching and _names_another_parent(old, new):
+            values["branch_from"] = config.branch_from
+        if branching and old.model.positions == "learned":  # The table has a row for each.
+            values["model.max_positions"] = config.whole_model.max_positions
+    changes = []
+    for key in _changed(was, now):
+        way_out = _TWO_ORIGINS if key in ("init_from", "branch_from") else _AFRESH
+        changes.append(_change(key, was[key], now[key], way_out))
+
     if not branching:
-        branch = {"run_dir": f"{folder}-branch", "branch_from": f"{old.run_dir}/checkpoints/{step}"}
-        longer = "" if new.train.steps > step else "raise train.steps and "
-        changes += _differences(
-            _values(old, MayChange.IN_A_BRANCH),
-            _values(new, MayChange.IN_A_BRANCH),
-            f"To change it from step {step + 1} on, in a branch, {longer}add: {typed(branch)}",
+        was, now = _values(old, MayChange.IN_A_BRANCH), _values(new, MayChange.IN_A_BRANCH)
+        way_out = (
+            f"Set it back, or change it from step {step + 1} on in a branch: a new run_dir, with "
+            f"branch_from={old.run_dir}/checkpoints/{step}."
         )
-    if old.model.positions == "learned" and branching:  # The table has a row for each position.
-        was, now = ({"model.max_positions": each.whole_model.max_positions} for each in (old, new))
-        changes += _differences(was, now, afresh(new, branching=True))
-    changes += _skip_rewrites(old, new, step) + _batch_rewrites(old.data, new.data, step)
-    return changes + _mixture_rewrites(old.data, new.data, step)
+        changes += [_change(key, was[key], now[key], way_out) for key in _changed(was, now)]
+
+    was, now = _past(old, step), _past(new, step)
+    for key in _changed(was, now):
+        how = "Branch from an earlier step to take them again." if "skip" in key else _BY_A_STAGE
+        way_out = f"Leave the steps up to {step} as they were. {how}"
+        changes.append(_change(key, was.get(key), now.get(key), way_out))
+    return changes
 
 
-def afresh(new: Config, *, branching: bool) -> str:
-    """The advice for a change that no run can go on with."""
-    settings: dict[str, Any] = {} if branching else {"run_dir": f"{new.run_dir.rstrip('/')}-new"}
-    settings |= {"branch_from": None} if new.branch_from else {}
-    return f"To train afresh with it, add: {typed(settings)}"
+def _change(key: str, was: Any, now: Any, way_out: str) -> str:
+    return f"{key}: was {was}, is now {now}.\n    {way_out}"
+
+
+def _changed(was: Keys, now: Keys) -> list[str]:
+    """The order of the groups counts, since the later of two that match a weight decides."""
+    return [
+        key
+        for key in was | now
+        if was.get(key) != now.get(key)
+        or (key == "optimizer.groups" and [*was[key]] != [*now[key]])
+    ]
+
+
+def _past(config: Config, step: int) -> Keys:
+    """What the keys that may change for later steps say about the steps up to `step`."""
+    stages = [stage for stage in config.data.stages if stage.start_step <= step]
+    past: Keys = {
+        "train.skip_steps": sorted({each for each in config.train.skip_steps if each <= step}),
+        "data.stages (batch sizes by step)": {
+            stage.start_step: stage.batch_size for stage in stages if stage.batch_size
+        },
+    }
+    for start, weights in config.data.weights_by_stage().items():
+        if start <= step:
+            key = "data.sources (weights)" if start == 1 else f"data.stages (at step {start})"
+            past[key] = {name: weight for name, weight in weights.items() if weight}
+    return past
 
 
 def _names_another_parent(old: Config, new: Config) -> bool:
@@ -81,95 +165,6 @@ def _values(
         elif rule.for_key(field) is wanted:
             values[name] = value
     return values
-
-
-def _differences(was: dict[str, Any], now: dict[str, Any], advice: str) -> list[str]:
-    """The order of the groups counts, since the later of two that match a weight decides."""
-    return [
-        f"{key}: was {was[key]}, is now {now[key]}.\n"
-        f"    To go on as before, add: {typed({key: was[key]})}\n    {advice}"
-        for key in was
-        if was[key] != now[key] or (key == "optimizer.groups" and [*was[key]] != [*now[key]])
-    ]
-
-
-def _skip_rewrites(old: Config, new: Config, step: int) -> list[str]:
-    was, now = (sorted({n for n in each.train.skip_steps if n <= step}) for each in (old, new))
-    if was == now:
-        return []
-    kept = {"train.skip_steps": was + [n for n in new.train.skip_steps if n > step]}
-    return [
-        f"train.skip_steps: was {was}, is now {now}.\n"
-        f"    To leave the steps up to {step} as they were, add: {typed(kept)}\n"
-        "    To take them again, give a new run_dir a branch_from before step "
-        f"{min({*was} ^ {*now})}."
-    ]
-
-
-def _batch_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
-    was, now = (
-        {s.start_step: s.batch_size for s in data.stages if s.batch_size and s.start_step <= step}
-        for data in (old, new)
-    )
-    if was == now:
-        return []
-    stages = [s for s in old.stages if s.start_step <= step]
-    stages += [s for s in new.stages if s.start_step > step]
-    fix = {"data.stages": [stage.model_dump(exclude_none=True) for stage in stages]}
-    return [
-        f"data.stages (batch sizes by step): was {was}, is now {now}.\n"
-        f"    To leave the steps up to {step} as they were, add: {typed(fix)}"
-    ]
-
-
-def _mixture_rewrites(old: DataConfig, new: DataConfig, step: int) -> list[str]:
-    was, now = _mixtures(old, step), _mixtures(new, step)
-    if was == now:
-        return []
-    changed = sorted(start for start in was | now if was.get(start) != now.get(start))
-    lines = [
-        f"{'data.sources (weights)' if start == 1 else f'data.stages (at step {start})'}: "
-        f"was {was.get(start)}, is now {now.get(start)}."
-        for start in changed
-    ]
-    wanted = now.get(changed[-1]) or now[max(now)]
-    later = {start: weights for start, weights in new.weights_by_stage().items() if start > step}
-    stages: dict[int, dict[str, Any]] = {
-        each.start_step: {"batch_size": each.batch_size} for each in new.stages if each.batch_size
-    }
-    for start, weights in sorted((was | {step + 1: wanted} | later).items())[1:]:
-        stages[start] = {"weights": weights, **stages.get(start, {})}
-    fix = _sources_as_they_began(old, new, was)
-    fix["data.stages"] = [{"start_step": start, **stages[start]} for start in sorted(stages)]
-    advice = f"\n    To change the mixture from step {step + 1} on, add: {typed(fix)}"
-    return [*lines[:-1], lines[-1] + advice]
-
-
-def _mixtures(data: DataConfig, step: int) -> dict[int, Weights]:
-    """The positive weights of each stage that has begun by `step`."""
-    return {
-        start: {name: weight for name, weight in weights.items() if weight}
-        for start, weights in data.weights_by_stage().items()
-        if start <= step
-    }
-
-
-def _sources_as_they_began(
-    old: DataConfig, new: DataConfig, was: dict[int, Weights]
-) -> dict[str, Any]:
-    """Settings that bring back each source that was read, and the weights of step 1."""
-    read = {name: old.sources[name] for weights in was.values() for name in weights}
-    whole: dict[str, Any] = {}
-    settings: dict[str, Any] = {}
-    for name, source in (read | new.sources).items():
-        weight = was[1].get(name, 0)
-        whole[name] = source.model_dump(exclude_defaults=True) | {"weight": weight}
-        if name not in new.sources:
-            settings[f"data.sources.{name}"] = whole[name]
-        elif source.weight != weight:
-            settings[f"data.sources.{name}.weight"] = weight
-    can_be_dotted = all(re.fullmatch(r"[\w-]+", name) for name in whole)
-    return settings if can_be_dotted else {"data.sources": whole}
 
 
 def typed(settings: dict[str, Any]) -> str:

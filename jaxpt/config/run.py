@@ -1,11 +1,12 @@
-"""The whole config of a run, and the rules that span its sections."""
+"""The whole config of a run, the rules that span its sections, and what it expects at a key."""
 
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
+from jaxpt.config import plugins
 from jaxpt.config.data import DataConfig, EvalConfig, TokenizerConfig
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.section import MayChange, Name, Section, Whole
@@ -21,8 +22,6 @@ from jaxpt.config.training import (
     WatchdogConfig,
 )
 from jaxpt.config.yaml_file import Key
-
-# MERGED config.run
 
 
 def _mistake(key: str, message: str) -> PydanticCustomError:
@@ -64,6 +63,11 @@ class Config(Section):
     @property
     def starts_from_scratch(self) -> bool:
         return not (self.init_from or self.branch_from)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys that somebody chose. The others are defaults, or came with `init_from`."""
+        return self.model_dump(mode="json", exclude_unset=True)
 
     @property
     def whole_model(self) -> ModelConfig:
@@ -127,12 +131,17 @@ class Config(Section):
         return schedule
 
 
-# MERGED config.schema
-# What the schema expects at a key.
-
-SOURCES = ("data", "sources")
-CORPORA = (SOURCES, ("eval", "sets"))
+CORPORA = (("data", "sources"), ("eval", "sets"))
 """The keys that hold corpora by name, where a bare path will do for one."""
+
+
+def valid_config(keys: dict[str, Any]) -> Config | None:
+    """What the keys amount to, if they are valid. No plug-in that they name need be registered."""
+    try:
+        with plugins.unchecked():
+            return Config.model_validate(keys)
+    except ValidationError:
+        return None
 
 
 def type_at(key: Key) -> Any:

@@ -1,4 +1,4 @@
-"""What every block of the config has in common."""
+"""What every block of the config has in common, and the types of its keys."""
 
 import re
 from contextlib import suppress
@@ -19,8 +19,6 @@ from pydantic import (
     model_validator,
 )
 from pydantic.fields import FieldInfo
-
-# MERGED config.section
 
 
 class MayChange(Enum):
@@ -54,17 +52,25 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _choices_take_any_case(cls, value: Any, info: ValidationInfo) -> Any:
-        is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
-        choices = get_args(cls.model_fields[str(info.field_name)].annotation) if is_choice else ()
+        kind = cls.model_fields[str(info.field_name)].annotation
+        choices = get_args(kind) if get_origin(kind) is Literal else ()
         return value.lower() if isinstance(value, str) and value.lower() in choices else value
 
     @model_validator(mode="wrap")
     @classmethod
     def _know_which_keys_were_given(cls, keys: Any, validate: Any) -> Any:
         section = validate(keys)
-        if isinstance(keys, dict):  # pydantic also counts those that a preset filled in.
-            section.model_fields_set.intersection_update(keys)
+        if isinstance(keys, dict):  # pydantic also counts those that a validator filled in.
+            mark_given(section, keys)
         return section
+
+
+def mark_given(section: Section, keys: dict[str, Any]) -> None:
+    """Count no others than `keys` as given, at any depth. `exclude_unset` then dumps only them."""
+    section.model_fields_set.intersection_update(keys)
+    for name in section.model_fields_set:
+        if isinstance(inner := getattr(section, name), Section) and isinstance(keys[name], dict):
+            mark_given(inner, keys[name])
 
 
 def _number(value: Any) -> Any:
@@ -115,10 +121,6 @@ def divisors(number: int) -> str:
     """The divisors of a number, as a message lists them."""
     low = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return ", ".join(map(str, sorted({*low, *(number // n for n in low)})))
-
-
-# MERGED config.amounts
-# Amounts as people write them: 10B tokens, or 1% of the steps.
 
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}

@@ -1,7 +1,10 @@
-"""What a run starts from, and whether this config may start from it."""
+"""What a run starts from: random weights, `init_from`, `branch_from`, or its own last checkpoint.
+
+`last_step_before` finds the checkpoint, and `origin_of` settles the config against it.
+"""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,25 +12,24 @@ import numpy as np
 
 from jaxpt.config import plugins
 from jaxpt.config.data import Shape, Timeline
-from jaxpt.config.resume import rewrites
+from jaxpt.config.errors import ineffective
+from jaxpt.config.resume import continuing, rewrites, with_room_to_learn
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.convert.hf_weights import Pretrained, resized
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
-from jaxpt.infer.stored import StoredModel, find_model
+from jaxpt.infer.stored import find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
+from jaxpt.job.plugins import with_whole_paths
 from jaxpt.model.network import Network
 from jaxpt.runs.checkpoints import Checkpoints, Tree
-from jaxpt.runs.folder import RunDir, split_step
-from jaxpt.system.console import log
+from jaxpt.runs.folder import RunDir, given_in, split_step
+from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import huggingface
 from jaxpt.training.optimizer import BranchPoint, Optimizer, branch_point, learning_rate
 from jaxpt.training.step import State, TrainStep
-
-# MERGED job.stored_step
-# The checkpoint that a run resumes or branches from.
 
 
 class StoredStep(NamedTuple):
@@ -71,34 +73,49 @@ def last_step_before(config: Config) -> StoredStep | None:
     return StoredStep(parent, step, is_own=False)
 
 
-# MERGED job.origin
+def origin_of(config: Config, stored: StoredStep | None) -> "Origin":
+    """A config that cannot start from there is refused. Its budget must be in steps by now."""
+    if not stored:
+        return FromWeights(config) if config.init_from else Origin(config)
+    return (Resume if stored.is_own else Branch)(config, stored.run, stored.step)
 
 
 class Origin:
     """A fresh start, from random weights. The other origins say how they differ from it."""
 
     run: RunDir | None = None
-    """The run whose tokenizer, place in the data and metrics carry over, up to `step`."""
+    """The run whose tokenizer, position in the data and metrics carry over, up to `step`."""
     step: int = 0
     keeps_folder = False
     """Whether the run folder has its tokenizer and its earlier starts already."""
     branch_point: BranchPoint | None = None
+
+    def __init__(self, config: Config):
+        self.config = with_room_to_learn(config)
+        """As the run is to have it."""
+        if not config.branch_from:  # Sized for elsewhere, a branch is left to its hosts to judge.
+            _refuse(ineffective(self.config))
 
     @functools.cached_property
     def missed_updates(self) -> dict[str, int]:
         """How many updates were made before each weight thawed. Every host must ask."""
         return {}
 
-    def require_compatible(self, config: Config, inputs: Inputs) -> None:
+    def require_compatible(self, inputs: Inputs) -> None:
         """Refuse weights that do not suit the model. Every host must call this."""
 
-    def recorded(self, config: Config) -> Config:
+    def recorded(self) -> Config:
         """The config as the run folder is to hold it."""
-        return config
+        return with_whole_paths(self.config)
 
-    def record(self, config: Config) -> dict[str, Any]:
-        """For run.json: what decides a later start's learning rates, and the Hub's commits."""
-        record: dict[str, Any] = {}
+    def spare_weights(self) -> dict[str, np.ndarray]:
+        """Those that the run does not train, and keeps for its exports."""
+        return self.run.spare_weights() if self.run else {}
+
+    def record(self) -> dict[str, Any]:
+        """For run.json: what decides a later start's config and rates, and the Hub's commits."""
+        config = self.config
+        record: dict[str, Any] = {"given": without_secrets(self.recorded().given)}
         if self.branch_point:
             record["branch_point"] = self.branch_point._asdict()
         commits = huggingface.commits_of([config.init_from, config.tokenizer.path])
@@ -106,45 +123,40 @@ class Origin:
             record["commits"] = commits
         return record
 
-    def protect(self, config: Config) -> None:
+    def protect(self) -> None:
         """Before the run folder is written to, put by whatever this start would cost it."""
-        if (run := RunDir(locate(config.run_dir))).started:
+        if (run := RunDir(locate(self.config.run_dir))).started:
             _keep_earlier_attempt(run, self.step)
 
-    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+    def initial_state(self, train_step: TrainStep) -> tuple[int, State]:
         """How many steps are done, and the state after them."""
-        return 0, train_step.start(seed)
+        return 0, train_step.start(self.config.seed)
 
 
-@dataclass
 class FromWeights(Origin):
     """`init_from`: another model's weights, with a new optimizer."""
 
-    name: str
-
-    @functools.cached_property
-    def _stored(self) -> StoredModel:
-        return find_model(self.name)
-
     @functools.cached_property
     def _model(self) -> Pretrained:
-        return self._stored.open()
+        return find_model(str(self.config.init_from)).open()
 
-    def require_compatible(self, config: Config, inputs: Inputs) -> None:
-        hosts.first_then_others(
-            lambda commit: huggingface.pin(self.name, commit), lambda commit: commit
-        )
+    def require_compatible(self, inputs: Inputs) -> None:
+        pin = functools.partial(huggingface.pin, str(self.config.init_from))
+        hosts.first_then_others(pin, lambda commit: commit)
         model = self._model  # Opening a run needs the devices, so it cannot be done `together`.
         with hosts.together():
             model.verify()
 
-    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+    def spare_weights(self) -> dict[str, np.ndarray]:
+        return self._model.spare()
+
+    def initial_state(self, train_step: TrainStep) -> tuple[int, State]:
         network = train_step.network
 
         def grown(name: str) -> np.ndarray:
             return resized(self._model.weight(name), network.real_shape(name)[0])
 
-        return 0, train_step.start(seed, network.place(grown, train_step.mesh))
+        return 0, train_step.start(self.config.seed, network.place(grown, train_step.mesh))
 
 
 class Branch(Origin):
@@ -156,6 +168,8 @@ class Branch(Origin):
         """A config that contradicts what `run` did up to `step` is refused."""
         self.run, self.step = run, step
         self._old = old = run.config()
+        self._given_then = given_in(run.path)
+        self.config = config = with_room_to_learn(continuing(old, self._given_then, config), old)
         if changes := rewrites(old, config, step, branching=not self.keeps_folder):
             raise rewritten_history(run, step, changes)
         if config.train.steps < (step if self.keeps_folder else step + 1):
@@ -163,6 +177,8 @@ class Branch(Origin):
                 f"train.steps: {config.train.steps} is not past step {step}, which "
                 f"{run.path} has reached. Raise it, or branch from an earlier step."
             )
+        if not self.keeps_folder:
+            _refuse(ineffective(config, old))
         record = run.record()
         now: dict[str, Any] = {
             "until": step,
@@ -193,22 +209,22 @@ class Branch(Origin):
         progress = Checkpoints(self.run.checkpoints).restore(self.step, like)["progress"]
         return missed | dict.fromkeys(sorted(self._frozen), int(progress["updates"]))
 
-    def record(self, config: Config) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         missed = self.missed_updates
-        return super().record(config) | ({"missed_updates": missed} if missed else {})
+        return super().record() | ({"missed_updates": missed} if missed else {})
 
-    def require_compatible(self, config: Config, inputs: Inputs) -> None:
-        size = inputs.batches.timeline.at(self.step + 1).batch_size
+    def require_compatible(self, inputs: Inputs) -> None:
+        config, size = self.config, inputs.batches.timeline.at(self.step + 1).batch_size
         is_staged = any(
             each.start_step == self.step + 1 and each.batch_size for each in config.data.stages
         )
         if not (self.keeps_folder or is_staged) and size != config.train.batch_size:
             stage = {"start_step": self.step + 1, "batch_size": config.train.batch_size}
-            place = sum(each.start_step <= self.step for each in config.data.stages)
+            index = sum(each.start_step <= self.step for each in config.data.stages)
             log.warning(
                 "the branch keeps the batch size of %d that a stage gave its parent. For "
                 "train.batch_size to count again, put %s in data.stages, as item %d.",
-                *(size, to_yaml(stage, one_line=True).strip(), place),
+                *(size, to_yaml(stage, one_line=True).strip(), index),
             )
 
     def _join_schedules(self, config: Config) -> BranchPoint | None:
@@ -245,7 +261,7 @@ class Branch(Origin):
             )
         return point
 
-    def initial_state(self, train_step: TrainStep, seed: int) -> tuple[int, State]:
+    def initial_state(self, train_step: TrainStep) -> tuple[int, State]:
         checkpoints, like = Checkpoints(self.run.checkpoints), train_step.state_like
         if plugins.is_registered("optimizer", name := train_step.optimizer.config.name):
             saved = checkpoints.fields(self.step, "optimizer")
@@ -279,24 +295,33 @@ class Resume(Branch):
         )
         return self._from_its_rate(config, raised=config.train.steps > steps)
 
-    def record(self, config: Config) -> dict[str, Any]:
-        is_same = self._lengths[-1]["steps"] == config.train.steps
-        earlier = self._lengths[:-1] if is_same else self._lengths
-        return super().record(config) | ({"earlier_lengths": earlier} if earlier else {})
+    def record(self) -> dict[str, Any]:
+        record = super().record()
+        record["given"]["model"] = self._given_then.get("model", {})  # No resume changes it.
+        is_same = self._lengths[-1]["steps"] == self.config.train.steps
+        if earlier := self._lengths[:-1] if is_same else self._lengths:
+            record["earlier_lengths"] = earlier
+        return record
 
-    def recorded(self, config: Config) -> Config:
+    def recorded(self) -> Config:
         """A resume need not repeat how the run began."""
+        config = super().recorded()
         origin = {key: getattr(self._old, key) for key in ("init_from", "branch_from")}
         return config.model_copy(update={k: v for k, v in origin.items() if not getattr(config, k)})
 
-    def protect(self, config: Config) -> None:
-        old = self._old
-        if self.step == old.train.steps < config.train.steps and old.schedule.decay != "constant":
+    def protect(self) -> None:
+        old, steps = self._old, self.config.train.steps
+        if self.step == old.train.steps < steps and old.schedule.decay != "constant":
             Checkpoints(self.run.checkpoints).keep(self.step)
             log.info("Step %d ended the decay, so its checkpoint is kept for good.", self.step)
 
     def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
         return checkpoints.newest(lambda step: checkpoints.restore(step, like))
+
+
+def _refuse(mistakes: Iterable[str]) -> None:
+    if message := "\n".join(mistakes):
+        raise UserError(message)
 
 
 def _keep_earlier_attempt(run: RunDir, step: int) -> None:
@@ -307,9 +332,3 @@ def _keep_earlier_attempt(run: RunDir, step: int) -> None:
             "Its metrics and config so far are kept in %s.",
             *(run.path, reached, step, run.copy_history()),
         )
-
-
-def origin_of(config: Config, stored: StoredStep | None) -> Origin:
-    if not stored:
-        return FromWeights(config.init_from) if config.init_from else Origin()
-    return (Resume if stored.is_own else Branch)(config, stored.run, stored.step)

@@ -12,6 +12,7 @@ from typing import Any, cast
 import jax
 
 from jaxpt.config.data import Shape, Timeline
+from jaxpt.config.errors import cut_short
 from jaxpt.config.plugins import import_all
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import flatten
@@ -207,7 +208,8 @@ def plan(
     Unless `strict`, a run is sized even if a source is missing or its folder is in use.
     """
     run, problems = run_folder(config), list[UserError]()
-    hosts.require_agreement(flatten(as_given := config.model_dump(mode="json")))
+    as_loaded = config
+    hosts.require_agreement(flatten(config.model_dump(mode="json")))
     import_all(config.plugins)  # Another config, of the same sweep, may have been loaded since.
     with hosts.together():
         if here and hosts.is_first():
@@ -234,8 +236,11 @@ def plan(
     config = budget.with_steps(config, timeline, data)
     with hosts.together():
         origin = origin_of(config, stored)
+        config = origin.config
         if here:
             check_copies(run, range(origin.step + 1, config.train.steps + 1))
+    for warning in cut_short(config):
+        log.warning("%s", warning)
     if inputs := data():
         _check_inputs(config, origin, inputs)
     evaluations = open_evaluations(config, inputs) if inputs else []
@@ -254,7 +259,8 @@ def plan(
         wiring.kernel_error(work.network, fit.layout.compute)
     plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
     summary = summarise(config, work, machine, fit, inputs, timeline)
-    summary["config"] = as_given  # Launchers hand it on, and the hosts may know better.
+    # Launchers hand these on, and the hosts may know better: they see the run's folder.
+    summary["config"], summary["given"] = as_loaded.model_dump(mode="json"), as_loaded.given
     chosen = ("fits", "mesh", "micro_batch_size", "remat")
     hosts.require_agreement({key: summary[key] for key in chosen})
     problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
@@ -294,6 +300,6 @@ def _agreed_inputs(config: Config, stored: StoredStep | None, timeline: Timeline
 def _check_inputs(config: Config, origin: Origin, inputs: Inputs) -> None:
     for format, obstacle in export_obstacles(config.whole_model, inputs.tokenizer).items():
         log.warning("this run cannot be exported as %s: %s", format, obstacle)
-    origin.require_compatible(config, inputs)
+    origin.require_compatible(inputs)
     for warning in warnings_about_data(config, inputs.batches):
         log.warning("%s", warning)

@@ -225,7 +225,7 @@ def _train(
         log.info("Loading the weights of step %d.", plan.origin.step)
     elif not config.init_from:
         log.info("Making the initial weights.")
-    done, state = plan.origin.initial_state(step, config.seed)
+    done, state = plan.origin.initial_state(step)
     file, best, sinks = None, None, []
     with hosts.together():
         if hosts.is_first():
@@ -363,16 +363,16 @@ def _write_folder(plan: Plan, run: RunDir, inputs: Inputs, done: int) -> None:
                 "devices": devices | plan.summary["mesh"],
             }
         )
-    record = {**inputs.record(), **plan.origin.record(plan.config), "starts": starts}
+    record = {**inputs.record(), **plan.origin.record(), "starts": starts}
     if plan.inherited_shapes:
         record["shapes"] = [shape._asdict() for shape in plan.inherited_shapes]
     if used := plugins.in_use(plan.config):
         record["plugins"] = used
-    plan.origin.protect(plan.config)
-    config = plugins.with_whole_paths(plan.origin.recorded(plan.config))
-    run.write(config.model_dump(mode="json"), record)
+    plan.origin.protect()
+    run.write(plan.origin.recorded().model_dump(mode="json"), record)
     if not plan.origin.keeps_folder:
         run.save_tokenizer(inputs.tokenizer)
+        run.save_spare_weights(plan.origin.spare_weights())
     run.checkpoints.mkdir(exist_ok=True)
     Checkpoints(run.checkpoints).set_aside_after(done)
 

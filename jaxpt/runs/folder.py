@@ -1,4 +1,7 @@
-"""What a run folder holds, and where."""
+"""A run folder: what it holds and where, and its lock.
+
+One process at a time trains in a folder: by a file lock, or in a bucket by a lease.
+"""
 
 import fcntl
 import functools
@@ -11,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
 import orjson
 import psutil
+import safetensors.numpy
 from filelock import FileLock, Timeout
 from upath import UPath
 
@@ -21,7 +26,7 @@ from jaxpt.config.data import Shape, Timeline
 from jaxpt.config.load import load
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import RunError, UserError
-from jaxpt.runs.migrate import FORMAT_VERSION, migrated
+from jaxpt.runs.migrate import FORMAT_VERSION, infer_given, migrated
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import (
     in_cloud_storage,
@@ -35,8 +40,6 @@ from jaxpt.system.files import (
 )
 from jaxpt.system.lease import Lease
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
-
-# MERGED runs.folder
 
 if TYPE_CHECKING:
     from jaxpt.config.run import Config
@@ -88,6 +91,14 @@ class RunDir:
         return self.path / "config.yaml"
 
     @property
+    def metrics_file(self) -> UPath:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def spare_file(self) -> UPath:
+        return self.path / "spare.safetensors"
+
+    @property
     def log_file(self) -> UPath:
         return self.path / "log.txt"
 
@@ -134,17 +145,31 @@ class RunDir:
         remove_folder(self.tokenizer)  # A start that saved no checkpoint may have left another.
         tokenizer.save(self.tokenizer)
 
+    def spare_weights(self) -> dict[str, np.ndarray]:
+        """Those that came with `init_from` and are not trained, such as BERT's pooler."""
+        if not self.spare_file.exists():
+            return {}
+        try:
+            return safetensors.numpy.load(self.spare_file.read_bytes())
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{self.spare_file}: is damaged ({error}). Copy it again.") from None
+
+    def save_spare_weights(self, weights: dict[str, np.ndarray]) -> None:
+        if weights:
+            write_whole(self.spare_file, safetensors.numpy.save(weights))
+        elif self.spare_file.exists():  # A start that saved no checkpoint may have left another's.
+            remove_file(self.spare_file)
+
     def record(self) -> dict[str, Any]:
-        """run.json: the fingerprints, and each start with its versions and devices."""
+        """run.json: the given keys, the fingerprints, and each start."""
         return migrated(read_json(self.path / "run.json"), self.path)
 
     def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
+        self.write_record(record)
         write_whole(self.config_file, to_yaml(without_secrets(config)).encode())
 
-    @property
-    def metrics_file(self) -> UPath:
-        return self.path / "metrics.jsonl"
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The lines of metrics.jsonl that jaxpt wrote."""
@@ -177,18 +202,15 @@ class RunDir:
 
 
 def given_in(folder: UPath) -> dict[str, Any]:
-    """The keys that were chosen for a run, as against those that its config.yaml spells out."""
-    return RunDir(folder).record().get("given", {})
+    """The keys that were chosen for a run, of all those that its config.yaml spells out."""
+    run = RunDir(folder)
+    return run.record().get("given") or infer_given(run.config().model_dump(mode="json"))
 
 
 def split_step(name: str) -> tuple[str, int | None]:
     """`RUN/checkpoints/STEP` as the run and the step. Any other name has no step."""
     found = re.fullmatch(r"(?:(.*)/)?checkpoints/(\d+)/?", name)
     return (found[1] or ".", int(found[2])) if found else (name, None)
-
-
-# MERGED runs.lock
-# One process at a time trains in a run folder: by a file lock, or in a bucket by a lease.
 
 
 def is_in_use(run: RunDir) -> bool:

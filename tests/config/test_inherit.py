@@ -6,7 +6,7 @@ import pytest
 from jaxpt import UserError, load_config
 from jaxpt.config.load import validated
 from tests.commands import ROOT
-from tests.config.runs import refusal, start
+from tests.config.runs import refusal, resolved, start
 
 SCALING = "model.rope_scaling={factor: 2, original_max_positions: 16, high_freq_factor: 2}"
 
@@ -42,16 +42,43 @@ def test_a_released_folder_gives_a_real_gpt2():
     assert (model.qk_norm, model.rope_theta, model.init_std) == (False, None, 0.02)
 
 
-@pytest.mark.parametrize(("started_with", "head_size"), [(["model.head_size=32"], 32), ([], 64)])
-def test_the_same_command_continues_a_run_whether_or_not_its_sizes_followed(
-    started_with, head_size
-):
-    start("tiny", "run_dir=a")
-    stale = ["model.mlp_width=384", f"model.init_std={128**-0.5}"] if started_with else []
-    begun = start("a", "run_dir=b", "model.width=256", *started_with, *stale)
+def test_a_size_that_was_chosen_stays_even_if_it_is_the_default():
+    start("tiny", "run_dir=a", "model.head_size=32")
+    assert load_config("a", ["run_dir=b", "model.width=256"]).model.head_size == 32
 
-    assert load_config("a", ["run_dir=b", "model.width=256"]) == begun
-    assert begun.model.head_size == head_size
+
+def test_the_same_command_continues_a_run_whose_sizes_followed():
+    start("tiny", "run_dir=a")
+    begun = start("a", "run_dir=b", "model.width=256")
+    assert resolved("a", "run_dir=b", "model.width=256").config == begun
+
+
+def test_an_edit_of_a_runs_config_counts_whether_or_not_the_key_was_given():
+    start("tiny", "run_dir=a")
+    path = Path("a/config.yaml")
+    path.write_text(path.read_text().replace("max_in_a_row: 10", "max_in_a_row: 7"))
+    assert load_config("a").spikes.max_in_a_row == 7
+
+
+@pytest.mark.parametrize("change", [None, lambda keys: None], ids=["today's", "released"])
+def test_a_key_that_was_given_and_is_now_left_out_is_a_change(change):
+    start("tiny", "model.dropout=0.1", change=change)
+    assert "model.dropout: was 0.1, is now 0.0" in refusal("tiny")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["model.experts={count: 4, active: 2}"],
+        ["init_from=a", "train.steps=20"],
+        ["branch_from=gs://bucket/a/checkpoints/4", "model.rope_scaling.factor=2"],
+    ],
+)
+def test_loading_a_config_opens_neither_its_run_dir_nor_its_parent(keys, monkeypatch):
+    start("tiny", "run_dir=a")
+    monkeypatch.setattr("jaxpt.config.load.locate", lambda name: pytest.fail(f"{name} was opened"))
+    config = validated(load_config("tiny", ["run_dir=gs://bucket/run", *keys]))
+    assert config.run_dir == "gs://bucket/run"
 
 
 @pytest.mark.parametrize(("parent", "expected"), [([SCALING], (8, 16, 2)), ([], (8, 128, 4))])
@@ -100,12 +127,20 @@ def test_a_run_with_no_checkpoint_yet_asks_its_origin_again():
     assert load_config("tiny", ["run_dir=b", "init_from=a"]).model.dropout == 0
 
 
+def test_a_started_run_keeps_its_model_when_its_origin_has_become_another():
+    start("tiny", "run_dir=a", "model.width=64")
+    begun = start("tiny", "run_dir=b", "init_from=a")
+    shutil.rmtree("a")
+    start("tiny", "run_dir=a")
+    assert resolved("tiny", "run_dir=b", "init_from=a").config == begun
+
+
 def test_two_origins_are_refused_and_either_fix_works():
     start("tiny", "run_dir=a")
     start("tiny", "run_dir=other", "model.width=64")
     both = ["run_dir=b", "branch_from=a/checkpoints/4", "init_from=other"]
 
-    assert "Add branch_from=null for the first, or remove init_from" in refusal("tiny", *both)
+    assert "init_from: was None, is now other.\n    A run has one origin" in refusal("tiny", *both)
     assert load_config("tiny", [*both, "branch_from=null"]).model.width == 64
     assert load_config("tiny", both[:2]).model.width == 128
 
@@ -129,7 +164,6 @@ def changed(config, section, **update):
         ("optimizer", {"name": "lion"}, "optimizer.name: 'lion' is not a choice"),
         ("train", {"stpes": 3}, "train.stpes: unknown key. Did you mean steps?"),
         ("model", {"heads": 3}, "a width of 128 does not split into 3 heads"),
-        ("schedule", {"decay_end": 2}, "within the 36 steps of warm-up"),
     ],
 )
 def test_a_copy_with_a_mistake_is_refused(section, update, expected):

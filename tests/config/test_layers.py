@@ -62,16 +62,10 @@ def test_one_source_needs_no_name():
     assert (name, source.path, source.split, source.weight) == ("main", "a", "line", 0.5)
 
 
-@pytest.mark.parametrize("sources", [{"path": "a"}, {"path": "a", "format": "b.txt", "c": "c"}])
-def test_a_source_may_still_be_named_like_a_key(sources):
-    config = load_config(written(f"data: {{sources: {json.dumps(sources)}}}"))
-    assert {name: source.path for name, source in config.data.sources.items()} == sources
-
-
-@pytest.mark.parametrize("key", ["data.sources.split", "data.split"])
-def test_a_sources_key_in_the_wrong_place_leads_to_the_right_one(key):
-    right = refusal("tiny", f"{key}=line").partition("Write ")[2].removesuffix(".")
-    assert load_config("tiny", [f"{right}=line"]).data.sources["main"].split == "line"
+def test_a_source_that_is_named_like_a_key_is_written_as_a_block():
+    config = load_config(written("data: {sources: {path: {path: a}, format: {path: b}, c: c}}"))
+    paths = {name: source.path for name, source in config.data.sources.items()}
+    assert paths == {"path": "a", "format": "b", "c": "c"}
 
 
 def test_changing_a_source_leaves_its_alias_alone():
@@ -94,12 +88,10 @@ def test_a_suggested_dotted_key_works_as_a_line_of_the_file():
     [
         ("train.steps: 5\ntrain: {steps: 6}", "my.yaml:3: train.steps: also set at my.yaml:2"),
         ("train.steps: 0", "my.yaml:2: train.steps: should be greater than 0"),
-        ("optimizer: {schedule.min_lr: 0}", "top level, unindented: schedule.min_lr."),
-        ("data: {sources.main.split: line}", "top level, unindented: data.sources.main.split."),
-        ("train: {seed: 1}", "Did you mean seed, at the top level?"),
+        ("optimizer: {schedule.min_lr: 0}", "only a key at the top level, unindented, may be"),
         ("data: {path: a}", "Did you mean sources?"),
-        ("eval: {sources: valid.txt}", "go in eval.sets"),
-        ("data: {val_sources: valid.txt}", "go in eval.sets"),
+        ("data.sources.split: line", "Write data.sources.NAME.split."),
+        ("eval: {valid: valid.txt}", "unknown key. The keys here: every, "),
         ("data.stages.1.start_step: 4", "the next one is data.stages.0."),
     ],
 )

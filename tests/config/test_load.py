@@ -38,7 +38,7 @@ steps: 3
         "command line: log.every: should be greater than 0, not 0.",
         "run.yaml:5: model.kv_heads: 12 query heads cannot share 5 key/value heads evenly. "
         "Use one of 1, 2, 3, 4, 6, 12.",
-        "run.yaml:6: model.vocab_size: remove this key; the size comes from the tokenizer (2048).",
+        "run.yaml:6: model.vocab_size: remove this key; the size comes from the tokenizer.",
         "run.yaml:8: optimizer.learning_rte: unknown key. Did you mean lr?",
         "run.yaml:9: steps: unknown key. Did you mean train.steps?",
     ]

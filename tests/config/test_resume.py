@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from jaxpt import load_config
 from jaxpt.config.resume import rewrites
-from tests.config.runs import advice, start
+from tests.config.runs import start
 
 TWO = "data.sources={prose: p.txt, verse: {path: 'v #1.txt', split: line, weight: 3}}"
 STAGE = "data.stages=[{start_step: 3, weights: {verse: 1}}]"
@@ -16,27 +18,22 @@ def changes(old, *overrides):
 
 @pytest.mark.parametrize("how", [[], BRANCH], ids=["resume", "branch"])
 @pytest.mark.parametrize(
-    ("begun", "change", "weights"),
+    ("begun", "change", "expected"),
     [
-        ([], ["data.sources.verse.weight=5"], {"prose": 1, "verse": 5}),
-        ([], ["data.sources.new=it's new.txt"], {"prose": 1, "verse": 3, "new": 1}),
-        ([], ["data.sources={prose: p.txt}"], {"prose": 1}),
-        ([], ["data.sources={prose: p.txt, v1.5: v.txt}"], {"prose": 1, "v1.5": 1}),
-        ([], [STAGE], {"verse": 1}),
-        ([STAGE], ["data.stages=[]"], {"prose": 1, "verse": 3}),
-        ([STAGE], ["data.stages.0.weights={prose: 2}"], {"prose": 2}),
+        ([], "data.sources.verse.weight=5", "(weights): was {'prose': 1.0, 'verse': 3.0}, is now"),
+        ([], "data.sources.new=new.txt", "is now {'prose': 1.0, 'verse': 3.0, 'new': 1.0}"),
+        ([], "data.sources={prose: p.txt}", "is now {'prose': 1.0}"),
+        ([], STAGE, "(at step 3): was None, is now {'verse': 1.0}"),
+        ([STAGE], "data.stages=[]", "(at step 3): was {'verse': 1.0}, is now None"),
     ],
 )
-def test_the_advice_on_a_new_mixture_brings_it_in_at_the_next_step(how, begun, change, weights):
+def test_a_new_mixture_may_come_only_at_a_later_step(how, begun, change, expected):
     old = start("tiny", "run_dir=a", TWO, *begun)
-    message = changes(old, *how, *change)
-    [fix] = advice(message)
+    message = changes(old, *how, change)
+    assert expected in message and "A later item of data.stages" in message
 
-    assert "branch" not in message
-    assert changes(old, *how, *change, *fix) == ""
-    data = load_config("a", [*how, *change, *fix]).data
-    assert data.weights_by_stage()[5] == weights
-    assert data.sources["verse"].path == "v #1.txt" and data.sources["verse"].split == "line"
+    later = f"data.stages.{len(begun)}={{start_step: 5, weights: {{new: 1}}}}"
+    assert changes(old, *how, "data.sources.new={path: new.txt, weight: 0}", later) == ""
 
 
 @pytest.mark.parametrize(
@@ -58,23 +55,17 @@ def test_the_advice_on_a_new_mixture_brings_it_in_at_the_next_step(how, begun, c
 )
 def test_a_branch_is_advised_only_where_it_helps(change, branch_helps):
     old = start("tiny", "run_dir=a")
-    back, onward = advice(changes(old, change))
+    message = changes(old, change)
 
-    assert load_config("a", [change, *back]) == old
-    assert load_config("a", [change, *onward]).run_dir != "a"
-    assert ("branch_from=a/checkpoints/4" in onward) == branch_helps
+    assert re.search(r": was .*, is now .*\.\n    Set it back, or ", message)
+    assert ("branch_from=a/checkpoints/4" in message) == branch_helps
     assert (changes(old, change, *BRANCH) == "") == branch_helps
 
 
-def test_a_branch_that_cannot_have_the_change_is_told_to_start_afresh():
-    old = start("tiny", "run_dir=a")
-    assert advice(changes(old, *BRANCH, "seed=3")) == [["seed=0"], ["branch_from=null"]]
-
-
-def test_the_advice_on_a_skip_in_the_past_keeps_the_later_ones():
+def test_only_later_steps_may_be_skipped():
     old = start("tiny", "run_dir=a", "train.skip_steps=[2]")
-    message = changes(old, "train.skip_steps=[2, 3, 9]")
-    assert advice(message) == [["train.skip_steps=[2, 9]"]] and "before step 3" in message
+    assert "train.skip_steps: was [2], is now [2, 3]" in changes(old, "train.skip_steps=[2, 3, 9]")
+    assert changes(old, "train.skip_steps=[2, 9]") == ""
 
 
 def test_how_a_run_is_computed_and_watched_may_change():

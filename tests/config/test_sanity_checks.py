@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from jaxpt import load_config
+from jaxpt.config.errors import cut_short
 from jaxpt.config.layers import recipes
-from jaxpt.config.load import validated
-from tests.config.runs import refusal, start
+from tests.config.runs import refusal, resolved, start
 
 
 @pytest.mark.parametrize(
@@ -37,17 +37,17 @@ def test_a_folder_that_really_has_a_dollar_in_its_name_is_used():
 def test_a_shortened_recipe_leaves_its_warm_up_unless_it_has_begun_with_the_long_one():
     keys = ["gpt2-124m", "train.steps=200"]
     begun = start(*keys)
-    assert begun.schedule.warmup(200) == 20 and load_config(keys[0], keys[1:]) == begun
+    assert begun.schedule.warmup(200) == 20 and resolved(*keys).config == begun
 
     keys.append("run_dir=older")
     start(*keys, change=lambda keys: keys["schedule"].update(warmup_steps=700))
-    assert load_config(keys[0], keys[1:]).schedule.warmup(200) == 700
+    assert resolved(*keys).config.schedule.warmup(200) == 700
 
 
 @pytest.mark.parametrize(("key", "value"), [("window", 8), ("rope_theta", 500)])
 def test_a_key_that_every_layer_replaces_is_refused(key, value):
-    load_config("tiny", [f"model.{key}={value}", f"model.pattern=[{{{key}: 4}}, {{}}]"])
-    load_config("tiny", [f"model.pattern=[{{{key}: 4}}]"])
+    resolved("tiny", f"model.{key}={value}", f"model.pattern=[{{{key}: 4}}, {{}}]")
+    resolved("tiny", f"model.pattern=[{{{key}: 4}}]")
     message = refusal("tiny", f"model.{key}={value}", f"model.pattern=[{{{key}: 4}}]")
     assert f"model.{key}: no layer would use it" in message
 
@@ -57,20 +57,21 @@ def test_the_default_balance_keeps_up_with_depth_and_a_started_run_keeps_its_own
     keys = ["tiny", "model.experts={count: 4, active: 2}", f"model.layers={layers}"]
     begun = start(*keys, change=lambda keys: keys["model"]["experts"].update(balance=0.01))
     assert begun.model.experts.balance == balance
-    for more in ([], ["run_dir=b", "branch_from=runs/tiny/checkpoints/4"]):
-        assert load_config(keys[0], [*keys[1:], *more]).model.experts.balance == 0.01
+    branch = [*keys, "run_dir=b", "branch_from=runs/tiny/checkpoints/4"]
+    for command in (keys, ["runs/tiny"], keys, branch, branch):  # Each start rewrites the record.
+        assert start(*command).model.experts.balance == 0.01
+    assert "balance: was 0.01, is now 0.3" in refusal(*keys, "model.experts.balance=0.3")
 
 
-def test_a_recipe_that_is_only_tried_out_loads_with_one_warning(messages):
-    validated(load_config("gpt2-124m", ["train.steps=7"]))
-    assert len(messages.records) == 1
-    assert "(700) is above train.steps (7), so the rate rises only to 6e-06" in messages.text
+def warnings_of(*command):
+    return "\n".join(cut_short(resolved(*command).config))
 
-    messages.clear()
-    load_config("gpt2-124m", ["train.steps=7", "schedule.warmup_steps=auto"])
-    for name in recipes():
-        load_config(name)
-    assert not messages.text
+
+def test_a_recipe_that_is_only_tried_out_keeps_its_warm_up_with_a_warning():
+    warning = warnings_of("gpt2-124m", "train.steps=7")
+    assert "(700) is above train.steps (7), so the rate rises only to 6e-06" in warning
+    assert not warnings_of("gpt2-124m", "train.steps=7", "schedule.warmup_steps=auto")
+    assert not any(warnings_of(name) for name in recipes() if load_config(name).train.steps)
 
 
 @pytest.mark.parametrize(
@@ -82,16 +83,13 @@ def test_a_recipe_that_is_only_tried_out_loads_with_one_warning(messages):
         ("log.profile_steps=[400, 401]", "log.profile_steps names step 400"),
     ],
 )
-def test_what_the_run_is_too_short_for_is_named(override, expected, messages):
-    load_config("tiny", [override])
-    assert expected in messages.text
+def test_what_the_run_is_too_short_for_is_named(override, expected):
+    assert expected in warnings_of("tiny", override)
 
 
-def test_a_decay_within_the_warm_up_is_refused_unless_the_run_has_begun(messages):
+def test_a_decay_within_the_warm_up_is_refused_unless_the_run_has_begun():
     assert "Use a step after 36" in refusal("tiny", "schedule.decay_end=20")
-    assert load_config("tiny", ["schedule.decay_end=37"]).schedule.decay_end == 37
+    assert resolved("tiny", "schedule.decay_end=37").config.schedule.decay_end == 37
 
     start("tiny", change=lambda keys: keys["schedule"].update(decay_end=20))
-    assert load_config("runs/tiny") == load_config("tiny", ["schedule.decay_end=20"])
-    assert load_config("runs/tiny", ["train.steps=400"]).schedule.decay_end == 20
-    assert "within the 40 steps of warm-up" in messages.text
+    assert resolved("runs/tiny").config == resolved("tiny", "schedule.decay_end=20").config

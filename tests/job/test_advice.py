@@ -76,11 +76,10 @@ def test_a_branchs_rate_rises_by_a_warm_up(finished, step, keys, peak, length):
 
 def test_a_branch_needs_a_folder_of_its_own_and_a_started_run_keeps_its_origin(finished, tmp_path):
     asked = [f"branch_from={finished}/checkpoints/4", "train.steps=5"]
-    as_before, onward = advice(refusal(finished, *asked))
-    assert planned(finished, asked[0], *as_before).origin.step == 12
-    train(finished, *asked, *onward)
+    assert "branch_from: was None, is now " in refusal(finished, *asked)
+    branch = tmp_path / "branch"
+    train(finished, *asked, f"run_dir={branch}")
 
-    branch = tmp_path / "finished-branch"
     for other in ("nowhere", f"{finished}/checkpoints/8"):
         assert "branch_from: was" in refusal(branch, f"branch_from={other}")
     train(branch, "branch_from=null")
@@ -187,5 +186,4 @@ def test_groups_in_another_order_are_a_change(config):
         for order in (groups, groups[::-1])
     )
     [change] = rewrites(old, new, 4, branching=False)
-    as_before = jaxpt.load_config(config, advice(change)[0])
-    assert not rewrites(old, as_before, 4, branching=False)
+    assert change.startswith("optimizer.groups: was {'*'")

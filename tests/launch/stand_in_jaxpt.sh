@@ -14,7 +14,7 @@ try:
 except UserError as error:
     print(error, file=sys.stderr)
     sys.exit(2)
-shown = {"config": config.model_dump(mode="json")}
+shown = {"config": config.model_dump(mode="json"), "given": config.given}
 print(json.dumps(shown if "--show-secrets" in sys.argv else without_secrets(shown)))' "${@:2}" >"$answer" || exit
   exec cat "$answer"
 fi
