@@ -37,11 +37,10 @@ class Interrupted(Stop):
 class Diverged(RunError):
     """The weights are ruined. Those before step `last_good_step` were not."""
 
-    OPENING = "The run has diverged"
     on_every_host = True
 
     def __init__(self, reason: str, last_good_step: int):
-        super().__init__(f"{self.OPENING}: {reason}.")
+        super().__init__(f"The run has diverged: {reason}.")
         self.last_good_step = last_good_step
 
 

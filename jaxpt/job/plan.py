@@ -1,6 +1,7 @@
 """Everything that a run will do, checked. `train` starts a plan, and `check` describes one."""
 
 import functools
+import math
 import os
 import shutil
 from collections.abc import Sequence
@@ -23,151 +24,24 @@ from jaxpt.devices.machine import Machine
 from jaxpt.errors import RunError, UserError
 from jaxpt.evaluate.scoring import samples
 from jaxpt.fit.search import Fit, does_not_fit, fit_batch_sizes
-from jaxpt.job import inputs as budget
 from jaxpt.job import plugins, wiring
-from jaxpt.job.inputs import Inputs, given_tokenizer, open_inputs, warnings_about_data
+from jaxpt.job.inputs import (
+    Inputs,
+    given_tokenizer,
+    is_declared_elsewhere,
+    open_inputs,
+    warnings_about_data,
+    with_steps,
+)
 from jaxpt.job.origin import Origin, StoredStep, last_step_before, origin_of, timeline_of
 from jaxpt.job.summary import Summary, summarise
 from jaxpt.job.wiring import Evaluation, model_at, open_evaluations
 from jaxpt.runs.checkpoints import Checkpoints, checksums
-from jaxpt.runs.folder import RunDir, require_unused
+from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import is_out_of_memory, log, size
 from jaxpt.system.files import in_cloud_storage, locate
-from jaxpt.system.watchdog import is_restarted_on_failure, watchdog
+from jaxpt.system.watchdog import watchdog
 from jaxpt.training.step import State, TrainStep
-
-# MERGED job.storage
-# Whether the run folder can be written, and has room for the checkpoints.
-
-
-def run_folder(config: Config) -> RunDir:
-    """It touches nothing, so it also serves for a run that is to be elsewhere."""
-    for key, name in (("run_dir", config.run_dir), ("branch_from", config.branch_from or "")):
-        protocol, is_url, rest = name.partition("://")
-        if is_url and protocol != "gs":
-            fix = {"gcs": f"Write gs://{rest}.", "file": f"Write {rest}."}.get(protocol.lower())
-            raise UserError(
-                f"{key}: checkpoints can be kept in a local folder or under gs://, but not under "
-                f"{protocol}://. {fix or 'Use one of those, or mount the storage as a folder.'}"
-            )
-    return RunDir(locate(config.run_dir))
-
-
-def keep_compiled_programs_in(run: RunDir) -> None:
-    """On a cluster, unless the user has chosen a place. Call it before anything is compiled.
-
-    Only the first host writes JAX's cache. If the others could not read it, they alone would
-    compile after a restart, and on GPUs wait for ever for the first to share its autotuning.
-    """
-    is_shared = is_restarted_on_failure() or in_cloud_storage(run.path)
-    if is_shared and jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(run.cache.absolute() / "compiled"))
-        if in_cloud_storage(run.path):  # XLA's own caches need a local folder.
-            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-
-
-def state_of(run: RunDir) -> object:
-    """It changes whenever a process starts to train in the folder, or saves there."""
-    return run.started and (run.record(), Checkpoints(run.checkpoints).steps())
-
-
-def check_folder(run: RunDir, *, unused: bool) -> None:
-    """Without making or changing anything."""
-    if in_cloud_storage(run.path):
-        cast(Any, run.path.fs).require_bucket(run.path.path)
-    if not run.started:
-        ours = ("config.yaml", "metrics.jsonl", "tokenizer")
-        found = [name for name in ours if (run.path / name).exists()]
-        found += [f"checkpoints/{step}" for step in Checkpoints(run.checkpoints).steps()]
-        if found:
-            raise UserError(
-                f"run_dir: {run.path} has no run.json, so it is not a run, and its {found[0]} "
-                "would be overwritten. Choose another folder."
-            )
-    if nearest := _nearest_existing(run):
-        if not nearest.is_dir():
-            raise UserError(f"run_dir: {nearest} is a file, not a folder. Choose another place.")
-        if not os.access(nearest, os.W_OK):
-            raise RunError(f"run_dir: cannot write to {nearest}. Fix that, or choose another.")
-    if unused:
-        require_unused(run)
-
-
-def check_copies(run: RunDir, steps: range) -> None:
-    """A checkpoint that was copied under another number is never used, pruned or overwritten."""
-    for number, step in Checkpoints(run.checkpoints).copies().items():
-        problem = f"{run.checkpoints / str(number)} holds step {step}"
-        if number in steps:
-            raise UserError(
-                f"{problem}, and is in the way of step {number}. Give it back its number, or a "
-                f"name that is none, such as copy-of-{step}."
-            )
-        log.warning("%s, so it is left alone.", problem)
-
-
-def check_room(config: Config, checkpoint_bytes: int) -> None:
-    run, keep = RunDir(locate(config.run_dir)), config.checkpoint
-    if not (nearest := _nearest_existing(run)):
-        return
-    free, there = shutil.disk_usage(nearest).free, len(Checkpoints(run.checkpoints).steps())
-    # One more than are kept, because the oldest goes only once the newest is complete.
-    saves = config.train.steps if keep.every_minutes else -(-config.train.steps // keep.every)
-    kept = min(keep.keep + 1, saves)
-    milestones = config.train.steps // keep.keep_every if keep.keep_every else 0
-    best = keep.keep_best and config.eval.every < config.train.steps
-    if free < (needed := max(1, kept + best + milestones - there) * checkpoint_bytes):
-        problem = (
-            f"run_dir: the disk of {run.path} has {size(free)} free, and the checkpoints will need "
-            f"{size(needed)}, at {size(checkpoint_bytes)} each. Make room, or keep fewer."
-        )
-        if free < checkpoint_bytes:
-            raise RunError(problem)
-        log.warning("%s", problem)
-
-
-def _nearest_existing(run: RunDir) -> Path | None:
-    if not isinstance(run.path, Path):
-        return None
-    return next(path for path in (run.path, *run.path.absolute().parents) if path.exists())
-
-
-# MERGED job.rehearsal
-# What a run does on its devices beside the step, done once before step 1 to see that it fits.
-
-
-class _Launched(Exception):
-    """An evaluation's first launch has finished. Its others need no more memory."""
-
-
-def rehearse(
-    config: Config, evaluations: Sequence[Evaluation], inputs: Inputs, step: TrainStep, state: State
-) -> None:
-    """Each prompt, each evaluation and a save's checksums."""
-    model = model_at(state, step, inputs, between_launches=_stop)
-    for prompt in config.eval.prompts:
-        try:
-            with suppress(_Launched):
-                samples(model, prompts=[prompt], tokens=config.eval.sample_tokens)
-        except (ValueError, jax.errors.JaxRuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(  # No other layout of the step would leave it more room.
-                "eval.prompts: a sample does not fit on the devices beside the run's state. "
-                "Lower eval.sample_tokens, or set eval.prompts=[] and use jaxpt sample."
-            ) from None
-    rows = step.batch_shape[0] // step.passes
-    for evaluation in evaluations:
-        with suppress(_Launched):
-            evaluation.run(model, config.train.steps, batch_size=rows, scored=step.scored)
-    jax.block_until_ready(checksums(state._asdict()))
-
-
-def _stop(result: Any) -> None:
-    jax.block_until_ready(result)
-    raise _Launched
-
-
-# MERGED job.plan
 
 
 @dataclass(frozen=True)
@@ -175,8 +49,6 @@ class Plan:
     config: Config
     machine: Machine
     run: RunDir
-    folder_state: object
-    """The run folder as the plan found it."""
     origin: Origin
     inherited_shapes: list[Shape]
     inputs: Inputs | None
@@ -205,7 +77,7 @@ def plan(
 ) -> Plan:
     """Writes nothing to the run folder, and looks at it only if the run is to be `here`.
 
-    Unless `strict`, a run is sized even if a source is missing or its folder is in use.
+    Unless `strict`, a run is sized even if a source is missing.
     """
     run, problems = run_folder(config), list[UserError]()
     as_loaded = config
@@ -213,9 +85,7 @@ def plan(
     import_all(config.plugins)  # Another config, of the same sweep, may have been loaded since.
     with hosts.together():
         if here and hosts.is_first():
-            check_folder(run, unused=strict)  # It may wait for an earlier job to end.
-    with hosts.together():
-        folder_state = here and state_of(run)
+            check_folder(run)
         stored = last_step_before(config) if here else None
         shapes, timeline = timeline_of(config, stored)
 
@@ -223,7 +93,7 @@ def plan(
     def data() -> Inputs | None:
         """It may take hours, so it comes after the config's checks unless the budget needs it."""
         try:
-            is_wanted = with_data and (strict or not budget.is_declared_elsewhere(config))
+            is_wanted = with_data and (strict or not is_declared_elsewhere(config))
             return _agreed_inputs(config, stored, timeline) if is_wanted else None
         except MissingSource as missing:
             if strict:
@@ -233,12 +103,12 @@ def plan(
 
     if config.branch_from and not (here or config.train.steps):
         log.warning("the steps are counted as if the parent run had this batch size and context.")
-    config = budget.with_steps(config, timeline, data)
+    config = with_steps(config, timeline, data)
     with hosts.together():
         origin = origin_of(config, stored)
         config = origin.config
         if here:
-            check_copies(run, range(origin.step + 1, config.train.steps + 1))
+            _check_copies(run, range(origin.step + 1, config.train.steps + 1))
     for warning in cut_short(config):
         log.warning("%s", warning)
     if inputs := data():
@@ -252,7 +122,7 @@ def plan(
     watchdog.expect("Compiling the step")
     own = timeline.shapes[max(0, len(shapes) - 1) :]  # A parent's earlier shapes are over.
     sizes = [shape.batch_size for shape in own if shape.start_step <= config.train.steps]
-    rehearsal = functools.partial(rehearse, config, evaluations, inputs) if inputs else None
+    rehearsal = functools.partial(_rehearse, config, evaluations, inputs) if inputs else None
     fits = fit_batch_sizes(work, machine, sizes, rehearsal)
     fit = fits[timeline.at(min(origin.step + 1, config.train.steps)).batch_size]
     if here and machine.chip.platform != "cpu":
@@ -264,12 +134,12 @@ def plan(
     chosen = ("fits", "mesh", "micro_batch_size", "remat")
     hosts.require_agreement({key: summary[key] for key in chosen})
     problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
-    if here and fit.fits:
+    if here and fit.fits and origin.step < config.train.steps:
         with hosts.together():
-            if origin.step < config.train.steps:
-                check_room(config, summary["checkpoint_bytes"])
-    parts = (origin, shapes, inputs, evaluations, fit, fits)
-    return Plan(config, machine, run, folder_state, *parts, summary, problems)
+            _check_room(config, origin.step, summary["checkpoint_bytes"])
+    return Plan(
+        config, machine, run, origin, shapes, inputs, evaluations, fit, fits, summary, problems
+    )
 
 
 def _vocab_size(config: Config, origin: Origin, inputs: Inputs | None) -> int:
@@ -298,8 +168,113 @@ def _agreed_inputs(config: Config, stored: StoredStep | None, timeline: Timeline
 
 
 def _check_inputs(config: Config, origin: Origin, inputs: Inputs) -> None:
-    for format, obstacle in export_obstacles(config.whole_model, inputs.tokenizer).items():
-        log.warning("this run cannot be exported as %s: %s", format, obstacle)
+    for format, reason in export_obstacles(config.whole_model, inputs.tokenizer).items():
+        log.warning("this run cannot be exported as %s: %s", format, reason)
     origin.require_compatible(inputs)
     for warning in warnings_about_data(config, inputs.batches):
         log.warning("%s", warning)
+
+
+def run_folder(config: Config) -> RunDir:
+    """It touches nothing, so it also serves for a run that is to be elsewhere."""
+    for key, name in (("run_dir", config.run_dir), ("branch_from", config.branch_from or "")):
+        protocol, is_url, rest = name.partition("://")
+        if is_url and protocol != "gs":
+            fix = {"gcs": f"Write gs://{rest}.", "file": f"Write {rest}."}.get(protocol.lower())
+            raise UserError(
+                f"{key}: checkpoints can be kept in a local folder or under gs://, but not under "
+                f"{protocol}://. {fix or 'Use one of those, or mount the storage as a folder.'}"
+            )
+    return RunDir(locate(config.run_dir))
+
+
+def check_folder(run: RunDir) -> None:
+    """Without making or changing anything."""
+    if in_cloud_storage(run.path):
+        cast(Any, run.path.fs).require_bucket(run.path.path)
+    if not run.started:
+        ours = ("config.yaml", "metrics.jsonl", "tokenizer")
+        found = [name for name in ours if (run.path / name).exists()]
+        found += [f"checkpoints/{step}" for step in Checkpoints(run.checkpoints).steps()]
+        if found:
+            raise UserError(
+                f"run_dir: {run.path} has no run.json, so it is not a run, and its {found[0]} "
+                "would be overwritten. Choose another folder."
+            )
+    if nearest := _nearest_existing(run):
+        if not nearest.is_dir():
+            raise UserError(f"run_dir: {nearest} is a file, not a folder. Choose another place.")
+        if not os.access(nearest, os.W_OK):
+            raise RunError(f"run_dir: cannot write to {nearest}. Fix that, or choose another.")
+
+
+def _check_copies(run: RunDir, steps: range) -> None:
+    """A checkpoint that was copied under another number is never used, pruned or overwritten."""
+    for number, step in Checkpoints(run.checkpoints).copies().items():
+        problem = f"{run.checkpoints / str(number)} holds step {step}"
+        if number in steps:
+            raise UserError(
+                f"{problem}, and is in the way of step {number}. Give it back its number, or a "
+                f"name that is none, such as copy-of-{step}."
+            )
+        log.warning("%s, so it is left alone.", problem)
+
+
+def _check_room(config: Config, done: int, checkpoint_bytes: int) -> None:
+    """A run that would fill its disk is refused now, since it would lose steps then."""
+    run, keep, steps = RunDir(locate(config.run_dir)), config.checkpoint, config.train.steps
+    if not (nearest := _nearest_existing(run)):
+        return
+    milestones = steps // keep.keep_every - done // keep.keep_every if keep.keep_every else 0
+    has_best = keep.keep_best and config.eval.every < steps
+    # One more than are kept, because the oldest goes only once the newest is complete.
+    rotating = max(1, keep.keep + 1 + has_best - len(Checkpoints(run.checkpoints).steps()))
+    saves = steps - done  # The clock may ask for one at any step.
+    if not keep.every_minutes:
+        saves = math.ceil(steps / keep.every) - done // keep.every + 2 * has_best + milestones
+    needed = min(rotating + milestones, saves) * checkpoint_bytes
+    if (free := shutil.disk_usage(nearest).free) < needed:
+        raise RunError(
+            f"run_dir: the disk of {run.path} has {size(free)} free, and the checkpoints will need "
+            f"{size(needed)}, at {size(checkpoint_bytes)} each. Make room, or keep fewer by "
+            "checkpoint.keep, keep_every and keep_best."
+        )
+
+
+def _nearest_existing(run: RunDir) -> Path | None:
+    if not isinstance(run.path, Path):
+        return None
+    return next(path for path in (run.path, *run.path.absolute().parents) if path.exists())
+
+
+class _Launched(Exception):
+    """An evaluation's first launch has finished. Its others need no more memory."""
+
+
+def _rehearse(
+    config: Config, evaluations: Sequence[Evaluation], inputs: Inputs, step: TrainStep, state: State
+) -> None:
+    """To see that they fit beside the step: each prompt, each score and a save's checksums."""
+    model = model_at(state, step, inputs, between_launches=_stop)
+    for prompt in config.eval.prompts:
+        try:
+            with suppress(_Launched):
+                samples(model, prompts=[prompt], tokens=config.eval.sample_tokens)
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(  # No other layout of the step would leave it more room.
+                "eval.prompts: a sample does not fit on the devices beside the run's state. "
+                "Lower eval.sample_tokens, or set eval.prompts=[] and use jaxpt sample."
+            ) from None
+    batch_size, last = step.batch_shape[0] // step.passes, config.train.steps
+    for evaluation in evaluations:
+        if evaluation.scored_on(last):  # Samples are no score.
+            with suppress(_Launched):
+                evaluation.run(model, last, batch_size=batch_size, scored=step.scored)
+    jax.block_until_ready(checksums(state._asdict()))
+
+
+def _stop(result: Any) -> None:
+    jax.block_until_ready(result)
+    raise _Launched

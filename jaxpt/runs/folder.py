@@ -4,7 +4,6 @@ One process at a time trains in a folder: by a file lock, or in a bucket by a le
 """
 
 import fcntl
-import functools
 import os
 import re
 import time
@@ -230,14 +229,6 @@ def shows_a_lock(run: RunDir) -> bool:
     return not is_local(run.path) or (run.path / ".lock").exists()
 
 
-def require_unused(run: RunDir) -> None:
-    if in_cloud_storage(run.path):
-        if holder := Lease(run.path).living_holder():
-            _refuse(run, holder)
-    elif is_in_use(run):
-        _refuse(run)
-
-
 @contextmanager
 def locked(run: RunDir) -> Iterator[None]:
     """Make the folder and keep other processes out. If no run starts in it, it goes again."""
@@ -253,7 +244,7 @@ def locked(run: RunDir) -> Iterator[None]:
         try:
             yield
         finally:
-            if new and is_local(run.path) and not run.started:
+            if is_local(run.path) and not run.started:
                 with suppress(OSError):
                     (run.path / ".lock").unlink()
                     for folder in new:
@@ -299,16 +290,15 @@ class HeldFolder:
 
 
 def _lock(run: RunDir) -> AbstractContextManager[object]:
+    def refuse(holder: str = "") -> NoReturn:
+        raise UserError(
+            f"{run.path} is in use by another jaxpt process{holder and ' on '}{holder}. "
+            "Stop it, or change run_dir."
+        ) from None
+
     if in_cloud_storage(run.path):
-        return Lease(run.path).held(when_in_use=functools.partial(_refuse, run))
+        return Lease(run.path).held(when_in_use=refuse)
     try:  # `is_in_use` holds it for an instant.
         return FileLock(str(run.path / ".lock")).acquire(timeout=0.2)
     except Timeout:
-        _refuse(run)
-
-
-def _refuse(run: RunDir, holder: str = "") -> NoReturn:
-    raise UserError(
-        f"{run.path} is in use by another jaxpt process{holder and ' on '}{holder}. "
-        "Stop it, or change run_dir."
-    ) from None
+        refuse()

@@ -1,4 +1,12 @@
-"""Writing metrics.jsonl, so that no checkpoint is ever ahead of it."""
+"""What a run writes as it goes, and the scores that are read from it.
+
+metrics.jsonl is written so that no checkpoint is ever ahead of it. log.txt has each start, how it
+ended, its warnings, and every host's errors.
+
+A score belongs to one step, one text and one objective, and only scores of one basis compare. An
+evaluation's line has `scored_on`: the basis of `eval_loss`, of each `eval_sets.NAME` and of each
+`eval_tasks.NAME`. A set's basis leaves out the tokenizer, so that its bits per byte compare.
+"""
 
 import logging
 import math
@@ -9,7 +17,7 @@ import tempfile
 import textwrap
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -21,8 +29,6 @@ from jaxpt.runs.folder import EVALUATION_KEYS, RunDir
 from jaxpt.system.console import log, printable, without_secrets
 from jaxpt.system.files import append, is_local, read_json, remove_file, write_json, write_whole
 from jaxpt.system.watchdog import before_abort
-
-# MERGED runs.metrics
 
 Line = dict[str, Any]
 
@@ -57,30 +63,28 @@ class MetricsFile:
 
     def hold(self, line: Line) -> None:
         """Keep a line, and all before it, safe from a crash until it is appended and released."""
-        self._sync()
+        with self._unless_the_bucket_fails():
+            self._sync()
         with self._unless_the_bucket_fails():
             write_json(self._run().path / _HELD, line)
 
-    def release(self) -> None:
-        if self._sync():
-            with self._unless_the_bucket_fails():
-                remove_file(self._run().path / _HELD)
+    def release(self, *, is_last: bool) -> None:
+        """No later upload makes up for the last one, so the run has not finished if that fails."""
+        with nullcontext() if is_last else self._unless_the_bucket_fails():
+            self._sync()
+            remove_file(self._run().path / _HELD)
 
     def close(self) -> None:
         if not self._file.closed:
-            with self._file:
+            with self._file, self._unless_the_bucket_fails():
                 self._sync()
 
-    def _sync(self) -> bool:
-        """Whether every line is now stored."""
-        with self._unless_the_bucket_fails():
-            if is_local(self._path):
-                os.fsync(self._file.fileno())
-            else:
-                self._file.seek(0)
-                write_whole(self._path, self._file.read())
-            return True
-        return False
+    def _sync(self) -> None:
+        if is_local(self._path):
+            os.fsync(self._file.fileno())
+        else:
+            self._file.seek(0)
+            write_whole(self._path, self._file.read())
 
     @contextmanager
     def _unless_the_bucket_fails(self) -> Iterator[None]:
@@ -108,9 +112,6 @@ def replace_line(run: RunDir, line: Line) -> None:
 def _encode(line: Line) -> bytes:
     return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
 
-
-# MERGED runs.log
-# log.txt: each start of a run, how it ended, its warnings, and every host's errors.
 
 KILLED = "was killed, or lost its first host."
 
@@ -203,14 +204,6 @@ class RunLog(logging.Handler):
         self._ended.set()
         if self.has_started:
             self._writer.join(_LAST_FLUSH_SECONDS)
-
-
-# MERGED runs.scores
-# A score belongs to one step, one text and one objective. Only scores of one basis compare.
-#
-# An evaluation's line has `scored_on`: the basis of `eval_loss`, of each `eval_sets.NAME` and of
-# each
-# `eval_tasks.NAME`. A set's basis leaves out the tokenizer, so that its bits per byte compare.
 
 
 if TYPE_CHECKING:

@@ -1,4 +1,8 @@
-"""How a run is doing, from its folder alone."""
+"""How runs are doing, from their folders alone, and their ranking as a table, best first.
+
+Only scores of one basis are ranked together. Runs that differ only in their seed share a row, and
+a lead is weighed against the seeds' noise.
+"""
 
 import functools
 import math
@@ -24,11 +28,8 @@ from jaxpt.runs.metrics import (
 from jaxpt.system.console import duration
 from jaxpt.system.files import locate
 
-# MERGED runs.status
-
 _CLEAN_STOPS = (0, 129, 130, 143)
 _SCORES = ("eval_loss", "eval_bits_per_byte", "eval_sets", "eval_tasks")
-_NOT_YET = "A new run shows there once its text is tokenized and its step is compiled."
 _UNKNOWN_AT_FIRST = (
     *("steps", "loss", *_SCORES, "eval_step", "scored_on", "masked", "tokenizer"),
     *("best_step", "best_loss", "seconds_left", "checkpoint_step", "ended"),
@@ -44,11 +45,11 @@ def find_runs(names: Sequence[str]) -> list[RunDir]:
         if _is_run(RunDir(path)):
             runs.append(RunDir(path))
         elif not path.exists():
-            raise UserError(f"{name}: no such folder. {_NOT_YET}")
+            raise UserError(f"{name}: no such folder.")
         elif inner := _runs_in(RunDir(path)):
             runs += inner
         elif path.parent not in folders:
-            raise UserError(f"{name}: not a run folder, nor a folder of runs. {_NOT_YET}")
+            raise UserError(f"{name}: not a run folder, nor a folder of runs.")
     return runs
 
 
@@ -155,12 +156,6 @@ def caution(statuses: Sequence[dict[str, Any]]) -> str | None:
     return None
 
 
-# MERGED runs.ranking
-# Runs as a table, best first. Those that differ only in their seed share a row.
-#
-# Only scores of one basis are ranked together, and a lead is weighed against the seeds' noise.
-
-
 class Entry(NamedTuple):
     settings: Mapping[str, str]
     """The keys in which the runs differ."""
@@ -199,9 +194,9 @@ def ranking(entries: Sequence[Entry]) -> Ranking:
     deciding = columns[decider] if decider else {}
 
     def rank(row: _Row) -> tuple[bool, float, float]:
-        for place, by_row in enumerate(deciding.values()):
+        for index, by_row in enumerate(deciding.values()):
             if values := by_row.get(row):
-                return len(values) < len(rows[row]), place, statistics.fmean(values)
+                return len(values) < len(rows[row]), index, statistics.fmean(values)
         return True, math.inf, math.inf
 
     order = sorted(rows, key=rank)
@@ -241,7 +236,7 @@ def verdict(rows: Sequence[Sequence[float]]) -> str:
     noise = [spread * math.sqrt(variance / 2 * (1 / len(first) + 1 / len(s))) for s in others]
     gaps = [statistics.fmean(seeds) - statistics.fmean(first) for seeds in others]
     lead = f"The first row leads by {gaps[0]:.4f}, and seeds alone give gaps up to {noise[0]:.4f}"
-    tied = [place for place, gap in enumerate(gaps) if gap <= noise[place]]
+    tied = [index for index, gap in enumerate(gaps) if gap <= noise[index]]
     if tied:
         return f"{lead}: the first {tied[-1] + 2} rows cannot be told apart. Add seeds."
     return f"{lead}: the lead is more than noise."
@@ -319,16 +314,16 @@ def _decider(columns: Mapping[str, _Column]) -> str | None:
 
 def _cell(column: _Column, row: _Row) -> str:
     parts = [
-        _spread(by_row[row]) + (f" ({_letters(place)})" if len(column) > 1 else "")
-        for place, by_row in enumerate(column.values())
+        _spread(by_row[row]) + (f" ({_letters(index)})" if len(column) > 1 else "")
+        for index, by_row in enumerate(column.values())
         if row in by_row
     ]
     return ", ".join(parts) or "–"
 
 
-def _letters(place: int) -> str:
+def _letters(index: int) -> str:
     """From a to z, and then aa."""
-    return (_letters(place // 26 - 1) if place >= 26 else "") + chr(ord("a") + place % 26)
+    return (_letters(index // 26 - 1) if index >= 26 else "") + chr(ord("a") + index % 26)
 
 
 def _spread(values: list[float]) -> str:

@@ -1,10 +1,12 @@
-"""The training loop."""
+"""The training loop, and when it saves."""
 
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,161 +27,10 @@ from jaxpt.system.watchdog import watchdog
 from jaxpt.training.metrics import Every, MetricsLogger
 from jaxpt.training.step import State
 
-# MERGED training.checkpointer
-# When a run saves: by step, by the clock, at a new best, and before a signal or error ends it.
-
-
-class _Signalled(BaseException):
-    """Leaves an evaluation. It is no failure of one, so it is no Exception."""
-
-
-class Checkpointer:
-    def __init__(
-        self,
-        saver: Saver,
-        metrics: MetricsFile | None,
-        steps: range,
-        mesh: Mesh,
-        best: HeldOutLoss | None,
-    ):
-        """For the `steps` that are still to run. Only the first host has `metrics`."""
-        self._saver, self._metrics = saver, metrics
-        self.best = best if saver.config.keep_best else None
-        self._saved_step, self._last_step = steps.start - 1, steps.stop - 1
-        config = saver.config
-        self._steps = Every((config.every, config.keep_every), self._last_step)
-        self._interval = 60 * (config.every_minutes or np.inf)
-        self._saves, self._last_save = 0, time.monotonic()
-        self._own_signal = self._signal = 0
-        self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        self._reduce = jax.jit(
-            lambda values, _: values.max(0), out_shardings=placed(mesh), keep_unused=True
-        )
-        self._reduced: Any = np.zeros(2, np.int32)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Until the last save is complete, SIGINT, SIGTERM and SIGHUP only ask for a save.
-
-        A second Ctrl-C is not held back.
-        """
-
-        def note(number: int, _: FrameType | None) -> None:
-            self._own_signal = number
-            signal.signal(signal.SIGINT, signal.SIG_DFL if number == signal.SIGINT else note)
-
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)  # nohup has it ignored, so that the run goes on.
-        is_main = threading.current_thread() is threading.main_thread()
-        earlier = {number: signal.signal(number, note) for number in numbers if is_main}
-        try:
-            with closing(self._saver):
-                yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
-
-    def is_due(self, step: int, after: Any) -> bool:
-        """Every host gets the same answer at the same step."""
-        overdue = time.monotonic() - self._last_save >= self._interval
-        own = [self._own_signal, self._saves + overdue]
-        self._signal, saves_wanted = self._max_over_hosts(own, after)
-        return bool(self._signal) or saves_wanted > self._saves or step in self._steps
-
-    def prune(self, last_good_step: int) -> None:
-        self._saver.prune(last_good_step, self.best.step if self.best else None)
-
-    def leave_if_signalled(self, after: Any) -> None:
-        """For every host to call between an evaluation's launches, within `observing`."""
-        watchdog.expect("An evaluation")
-        if not self._signal:
-            self._signal, _ = self._max_over_hosts([self._own_signal, 0], after)
-        if self._signal:
-            raise _Signalled
-
-    def _max_over_hosts(self, own: list[int], after: Any) -> list[int]:
-        """Several hosts reduce on the devices, behind `after`, and get the previous step's result.
-
-        That one is worked out while this step runs, so the devices never wait for it.
-        """
-        if jax.process_count() == 1:
-            return own
-        previous = np.asarray(self._reduced).tolist()
-        shape, row = (self._per_device.num_devices, len(own)), np.array([own], np.int32)
-        values = jax.make_array_from_callback(shape, self._per_device, lambda _: row)
-        self._reduced = self._reduce(values, after)
-        return previous
-
-    @contextmanager
-    def observing(
-        self, state: State, line: Line, unlogged: Sequence[float], *, save: bool
-    ) -> Iterator[None]:
-        """Save first if asked, let the block add the step's scores to `line`, and obey any signal.
-
-        A signal cuts an evaluation short. The line is then still held, and a resume finishes it.
-        """
-        step, unscored = line["step"], dict(line)
-        if save:
-            self._save(state, unscored, unlogged)
-        try:
-            yield
-        except _Signalled:
-            self._save(state, unscored, unlogged)
-        else:
-            if self._is_new_best(line):
-                self._save(state, unscored, unlogged, only_as_best=True)
-            if self._metrics and step == self._saved_step > 0:
-                self._metrics.release()
-            if step == self._last_step or not self._signal:
-                return
-        watchdog.expect(f"Saving step {step}")
-        self._saver.wait()
-        raise Interrupted(self._signal, step)
-
-    def _is_new_best(self, line: Line) -> bool:
-        score, best = held_out_loss(line), self.best
-        if not (score and score.step and self._saver.config.keep_best):
-            return False
-        if best and best.basis == score.basis and best.loss < score.loss:
-            return False
-        self.best = score
-        return True
-
-    def save_before_failing(self, state: State, step: int, logger: MetricsLogger) -> None:
-        """Keep the steps done so far, whatever went wrong after them.
-
-        One host of several cannot: a save takes them all, and the others know of no failure.
-        """
-        if step <= self._saved_step or not hosts.is_alone():
-            return
-        try:
-            watchdog.expect(f"Saving step {step}")
-            line = logger.flush()
-            if line.get("step") == step and not self._saver.has_failed:
-                self._save(state, line, logger.unlogged)
-                self._saver.wait()
-                log.info("Saved step %d before stopping.", step)
-        except Exception:  # The error that ends the run is the one to show.
-            log.warning("step %d could not be saved before stopping.", step)
-
-    def _save(
-        self, state: State, line: Line, unlogged: Sequence[float], *, only_as_best: bool = False
-    ) -> None:
-        if line["step"] == self._saved_step:
-            return
-        if self._metrics:
-            self._metrics.hold(line)
-        notes = {"unlogged_losses": list(unlogged), "only_as_best": only_as_best}
-        self._saver.save(line["step"], state._asdict(), **notes)
-        self._saved_step = line["step"]
-        if not only_as_best:  # Those are soon pruned, so the clock goes on.
-            self._saves, self._last_save = self._saves + 1, time.monotonic()
-
-
-# MERGED training.loop
-
 StepFunction = Callable[[State, StepBatch], tuple[State, Mapping[str, Array]]]
+
+_UNREADABLE = 128  # Sent between hosts like a signal's number, and above them all.
+_STEPS_TO_TELL = 2  # One to tell the other hosts, and one for them to hear it.
 
 
 class Observer(NamedTuple):
@@ -196,7 +47,7 @@ def train_loop(
     train_step: StepFunction,
     logger: MetricsLogger,
     observers: Sequence[Observer] = (),
-    checkpointer: Checkpointer | None = None,
+    checkpointer: "Checkpointer | None" = None,
 ) -> State:
     """Train until the batches run out, or a signal asks for a stop."""
     throttle, step = Throttle(), 0
@@ -222,8 +73,8 @@ def train_loop(
                 observe(state, line, logger, observers)
             watchdog.step(step + 1)
     except BaseException as error:
-        if checkpointer and not isinstance(error, Diverged):
-            checkpointer.save_before_failing(state, step, logger)
+        if checkpointer:
+            checkpointer.save_before_failing(state, step, logger, error)
         raise
     watchdog.expect("Saving the last step")
     if checkpointer and not logger.bad_steps:
@@ -259,3 +110,178 @@ def _result_of(observer: Observer, state: State, line: Line) -> Line:
             reason,
         )
         return {"evaluation_failed": without_secrets(reason)}
+
+
+class _Signalled(BaseException):
+    """Leaves an evaluation. It is no failure of one, so it is no Exception."""
+
+
+class Checkpointer:
+    """Saves by step, by the clock, at a new best, and before a signal or an error ends the run."""
+
+    def __init__(
+        self,
+        saver: Saver,
+        metrics: MetricsFile | None,
+        steps: range,
+        mesh: Mesh,
+        best: HeldOutLoss | None,
+    ):
+        """For the `steps` that are still to run. Only the first host has `metrics`."""
+        self._saver, self._metrics = saver, metrics
+        self.best = best if saver.config.keep_best else None
+        self._saved_step, self._last_step = steps.start - 1, steps.stop - 1
+        config = saver.config
+        self._steps = Every((config.every, config.keep_every), self._last_step)
+        self._interval = 60 * (config.every_minutes or np.inf)
+        self._saves, self._last_save = 0, time.monotonic()
+        self._own_signal = self._signal = 0
+        self._read_error: Exception | None = None
+        self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._reduce = jax.jit(
+            lambda values, _: values.max(0), out_shardings=placed(mesh), keep_unused=True
+        )
+        self._reduced: Any = np.zeros(2, np.int32)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Until the last save is complete, SIGINT, SIGTERM and SIGHUP only ask for a save.
+
+        A second Ctrl-C is not held back.
+        """
+
+        def note(number: int, _: FrameType | None) -> None:
+            self._own_signal = number
+            signal.signal(signal.SIGINT, signal.SIG_DFL if number == signal.SIGINT else note)
+
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # nohup has it ignored, so that the run goes on.
+        is_main = threading.current_thread() is threading.main_thread()
+        earlier = {number: signal.signal(number, note) for number in numbers if is_main}
+        try:
+            with closing(self._saver):
+                yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def until_unreadable(self, batches: Iterable[StepBatch]) -> Iterator[StepBatch]:
+        """Look ahead, so that all hosts save and stop before a batch that one could not read."""
+        ahead: deque[StepBatch | None] = deque()
+        for batch in chain(batches, [None] * _STEPS_TO_TELL):
+            if batch and batch.error and not self._read_error:
+                self._read_error, self._own_signal = batch.error, _UNREADABLE
+            ahead.append(batch)
+            if len(ahead) > _STEPS_TO_TELL and (current := ahead.popleft()):
+                if current.error:  # It is among the first, so there was no time to tell.
+                    raise current.error
+                yield current
+
+    def is_due(self, step: int, after: Any) -> bool:
+        """Every host gets the same answer at the same step."""
+        overdue = time.monotonic() - self._last_save >= self._interval
+        own = [self._own_signal, self._saves + overdue]
+        self._signal, saves_wanted = self._max_over_hosts(own, after)
+        return bool(self._signal) or saves_wanted > self._saves or step in self._steps
+
+    def prune(self, last_good_step: int) -> None:
+        self._saver.prune(last_good_step, self.best.step if self.best else None)
+
+    def leave_if_signalled(self, after: Any) -> None:
+        """For every host to call between an evaluation's launches, within `observing`."""
+        watchdog.expect("An evaluation")
+        if not self._signal:
+            self._signal, _ = self._max_over_hosts([self._own_signal, 0], after)
+        if self._signal:
+            raise _Signalled
+
+    def _max_over_hosts(self, own: list[int], after: Any) -> list[int]:
+        """Several hosts reduce on the devices, behind `after`, and get the previous step's result.
+
+        That one is worked out while this step runs, so the devices never wait for it.
+        """
+        if jax.process_count() == 1:
+            return own
+        previous = np.asarray(self._reduced).tolist()
+        shape, own_row = (self._per_device.num_devices, len(own)), np.array([own], np.int32)
+        values = jax.make_array_from_callback(shape, self._per_device, lambda _: own_row)
+        self._reduced = self._reduce(values, after)
+        return previous
+
+    @contextmanager
+    def observing(
+        self, state: State, line: Line, unlogged: Sequence[float], *, save: bool
+    ) -> Iterator[None]:
+        """Save first if asked, let the block add the step's scores to `line`, and obey any signal.
+
+        A signal cuts an evaluation short. The line is then still held, and a resume finishes it.
+        """
+        step, unscored = line["step"], dict(line)
+        if save:
+            self._save(state, unscored, unlogged)
+        try:
+            yield
+        except _Signalled:
+            self._save(state, unscored, unlogged)
+        else:
+            if self._is_new_best(line):
+                self._save(state, unscored, unlogged, only_as_best=True)
+            if self._metrics and step == self._saved_step > 0:
+                self._metrics.release(is_last=step == self._last_step)
+            if step == self._last_step or not self._signal:
+                return
+        watchdog.expect(f"Saving step {step}")
+        self._saver.wait()
+        if self._signal == _UNREADABLE:
+            log.info("Saved step %d before stopping.", step)
+            with hosts.together():
+                if self._read_error:
+                    raise self._read_error
+        raise Interrupted(self._signal, step)
+
+    def _is_new_best(self, line: Line) -> bool:
+        score, best = held_out_loss(line), self.best
+        if not (score and score.step and self._saver.config.keep_best):
+            return False
+        if best and best.basis == score.basis and best.loss < score.loss:
+            return False
+        self.best = score
+        return True
+
+    def save_before_failing(
+        self, state: State, step: int, logger: MetricsLogger, error: BaseException
+    ) -> None:
+        """Keep the steps done so far, whatever went wrong after them, unless they ruined the model.
+
+        A save takes every host. They all see a divergence, but one host's own error may have left
+        the others inside a collective, and then no save is safe.
+        """
+        if isinstance(error, Diverged):
+            is_worth_it = logger.is_sound and logger.last_good_step > self._saved_step
+        else:
+            is_worth_it = hosts.is_alone() and step > self._saved_step
+        if not is_worth_it:
+            return
+        try:
+            watchdog.expect(f"Saving step {step}")
+            line = logger.flush()
+            if line.get("step") == step and not self._saver.has_failed:
+                self._save(state, line, logger.unlogged)
+                self._saver.wait()
+                log.info("Saved step %d before stopping.", step)
+        except Exception as failure:  # The error that ends the run is the one to raise.
+            log.warning("step %d could not be saved before stopping: %s", step, failure)
+
+    def _save(
+        self, state: State, line: Line, unlogged: Sequence[float], *, only_as_best: bool = False
+    ) -> None:
+        if line["step"] == self._saved_step:
+            return
+        if self._metrics:
+            self._metrics.hold(line)
+        notes = {"unlogged_losses": list(unlogged), "only_as_best": only_as_best}
+        self._saver.save(line["step"], state._asdict(), **notes)
+        self._saved_step = line["step"]
+        if not only_as_best:  # Those are soon pruned, so the clock goes on.
+            self._saves, self._last_save = self._saves + 1, time.monotonic()

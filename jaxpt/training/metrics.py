@@ -1,4 +1,8 @@
-"""Turns each step's metrics into lines for the log, and stops a run that has diverged."""
+"""Each step's metrics, as lines for the log, the terminal and the trackers; and the profiler.
+
+The logger also stops a run that has diverged. A tracker or a profiler that fails is dropped, and
+training goes on.
+"""
 
 import math
 import shlex
@@ -26,9 +30,8 @@ from jaxpt.system.console import duration, for_sharing, log, optional, progress_
 from jaxpt.system.files import is_local, user_cache
 from jaxpt.training.step import SkipReason
 
-# MERGED training.metrics
-
 Sink = Callable[[Line], None]
+Send = Callable[[int, dict[str, float]], None]
 
 _REASONS = {
     SkipReason.LISTED: "it is in train.skip_steps",
@@ -65,6 +68,8 @@ class MetricsLogger:
     """The loss of a model that finds every token equally likely."""
     last_good_step: int = 0
     """The latest step that was applied with a sane loss, so the weights before it were sound."""
+    is_sound: bool = True
+    """Whether the latest step, even if it was skipped, had a loss better than guessing."""
     bad_steps: int = 0
     """How many steps in a row, up to the latest, were skipped unasked or had a hopeless loss."""
     unlogged: tuple[float, int] = (0.0, 0)
@@ -85,7 +90,9 @@ class MetricsLogger:
             return dict(self._flushed)
         fetched, self._pending = jax.device_get(self._pending), {}
         speed = self._speed(min(fetched) - 1, max(fetched), time.perf_counter() - self._since)
+        self.is_sound = bool(fetched[max(fetched)].get("loss", 0) < 0.99 * self.guessing_loss)
         line: Line = {}
+        diverged = None
         for step, arrays in fetched.items():
             self.write(line)
             metrics = jax.tree.map(lambda array: array.tolist(), dict(arrays))
@@ -93,9 +100,13 @@ class MetricsLogger:
             streak = metrics.pop("skipped_in_a_row")
             line = self._line(step, metrics, reason, speed)
             if sign := self._divergence(step, metrics.get("loss", 0), reason, streak):
-                self.write(line)
-                raise Diverged(f"{sign}, up to step {step}", self.last_good_step)
+                diverged = diverged or Diverged(f"{sign}, up to step {step}", self.last_good_step)
+                if not self.is_sound:  # Or else the last step is saved, and needs all its lines.
+                    break
         self._since, self._flushed = time.perf_counter(), line
+        if diverged:
+            self.write(line)
+            raise diverged
         return dict(line)
 
     def write(self, line: Line) -> None:
@@ -164,14 +175,10 @@ class MetricsLogger:
         }
 
 
-# MERGED training.display
-# The run as a person sees it: a progress bar on a terminal, and plain lines in a log.
-
-
 @contextmanager
-def display(
-    first: int, last: int, tokens: int, *, causal: bool
-) -> Iterator[Callable[[Line], None]]:
+def display(first: int, last: int, tokens: int, *, causal: bool) -> Iterator[Sink]:
+    """The run as a person sees it: a progress bar on a terminal, and plain lines in a log."""
+
     def score(loss: float, bits_per_byte: float) -> str:
         return f"loss {loss:.4f}, {in_bits_per_byte(bits_per_byte, causal=causal)}"
 
@@ -216,12 +223,6 @@ def _status(line: Line, last: int, tokens: int) -> str:
         f"{duration((tokens - line['tokens']) / rate)} left",
     ]
     return "  ".join(parts)
-
-
-# MERGED training.trackers
-# TensorBoard and Weights & Biases. One that fails is dropped, and training goes on.
-
-Send = Callable[[int, dict[str, float]], None]
 
 
 @contextmanager
@@ -270,7 +271,7 @@ def weights_and_biases(run: UPath, project: str, run_id: str, config: Any) -> It
 
 
 @contextmanager
-def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Callable[[Line], None]]:
+def guarded(name: str, tracker: AbstractContextManager[Send]) -> Iterator[Sink]:
     """A sink that hands each line's numbers to `tracker`, for as long as it works."""
     send: Send | None = None
 
@@ -298,10 +299,6 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-# MERGED training.profiler
-# A profiler trace of some of a run's steps.
-
-
 def profiled(
     batches: Iterable[StepBatch], first: int, last: int, folder: str
 ) -> Iterator[StepBatch]:
@@ -315,13 +312,13 @@ def profiled(
         with optional("The profiler"):
             jax.block_until_ready(jax.live_arrays())
             jax.profiler.start_trace(folder)
-            tracing.callback(_stop, loaded.step, last, folder)
+            tracing.callback(_stop_profiler, loaded.step, last, folder)
         with tracing:
             yield loaded
             yield from islice(remaining, last - loaded.step)
 
 
-def _stop(first: int, last: int, folder: str) -> None:
+def _stop_profiler(first: int, last: int, folder: str) -> None:
     with optional("The profiler"):
         try:
             jax.block_until_ready(jax.live_arrays())

@@ -144,11 +144,6 @@ def test_a_layout_that_cannot_be_is_explained(target, override, expected):
         sized("tiny", target, override)
 
 
-def test_checkpoints_too_large_for_the_disk_are_refused(config):
-    with pytest.raises(Exception, match=r"has .* free, and the checkpoints will need"):
-        plan.check_room(load_config(config), checkpoint_bytes=2**50)
-
-
 def test_show_gives_a_steps_text_and_lines_without_opening_a_device(config, tmp_path):
     script = (
         "import atexit; from jax._src import xla_bridge; from jaxpt.cli import main;"

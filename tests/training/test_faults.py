@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -149,11 +150,19 @@ def in_a_private_mount(script, tmp_path):
     )
 
 
+# As when another program fills the disk once the run has begun.
+AS_IF_ROOMY = """
+import shutil, types, jaxpt.cli
+shutil.disk_usage = lambda _: types.SimpleNamespace(free=2**50)
+jaxpt.cli.main()
+"""
+
+
 def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_good_step(
     config, unbroken, tmp_path
 ):
     keys = [*LONGER, "run_dir=disk/run", "eval.prompts=[arma]"]
-    command = shlex.join(commands.command("train", config, *keys))
+    command = shlex.join([sys.executable, "-c", AS_IF_ROOMY, "train", str(config), *keys])
     checkpoint = sum(p.stat().st_size for p in (unbroken[0] / "checkpoints/120").rglob("*"))
     result = in_a_private_mount(
         f"""mount -t tmpfs -o size={int(1.7 * checkpoint)} none disk

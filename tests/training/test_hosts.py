@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -106,6 +108,39 @@ def test_two_hosts_with_spread_experts_and_rows_learn_as_one_device_which_then_g
         for key in ("loss", "grad_norm", "balance_loss", "eval_loss"):
             assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-4), key
         assert ours.get("samples") == theirs.get("samples")
+
+
+UNREADABLE = """
+import os, jaxpt.cli
+from jaxpt.data.pipeline import Batches
+
+def read(self, draws, read=Batches.rows):
+    if os.environ["JAXPT_PROCESS_ID"] == "1" and draws[0][1] // 8 + 1 == 19:
+        raise OSError(5, "Input/output error")
+    return read(self, draws)
+
+Batches.rows = read
+jaxpt.cli.main()
+"""
+
+
+@pytest.mark.release
+def test_two_hosts_save_before_a_batch_that_one_cannot_read(config, alone, tmp_path):
+    run, command = tmp_path / "run", [sys.executable, "-c", UNREADABLE, "train", config, *KEYS]
+    hosts = [
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
+        for env in commands.cluster_environments(2)
+    ]
+    try:
+        said = finish(hosts, 75)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert all("host 1: [Errno 5] Input/output error" in each for each in said)
+    assert steps_in(run)[-1] == 18
+
+    toy.train(run)
+    np.testing.assert_allclose(losses(run), losses(alone), rtol=1e-4)
 
 
 def test_hosts_that_disagree_stop_before_step_1(cluster, config, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import signal
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import jaxpt
@@ -14,6 +15,7 @@ from jaxpt.corpus import shards
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import Interrupted, RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints, Saver
+from jaxpt.training.step import SkipReason, TrainStep
 from tests import toy
 from tests.toy import assert_identical, losses, metrics, steps_in, train
 
@@ -208,3 +210,30 @@ def test_a_callback_may_change_the_working_folder(config, tmp_path, monkeypatch)
         config, "run_dir=run", "train.steps=2", callbacks=[lambda *_: os.chdir(tmp_path / "other")]
     )
     assert steps_in(tmp_path / "run") == [2] and not list((tmp_path / "other").iterdir())
+
+
+@pytest.mark.parametrize("log_every", [1, 10])
+def test_a_run_that_stops_at_a_streak_of_skipped_steps_saves_the_weights_that_they_left(
+    config, finished, tmp_path, monkeypatch, log_every
+):
+    def spiking(self, state, batch, controls, *rest, step=TrainStep.__call__):
+        """From step 7 on, every step is passed over as a spike is."""
+        if controls.step < 7:
+            return step(self, state, batch, controls, *rest)
+        state, found = step(self, state, batch, controls._replace(skip=np.True_), *rest)
+        streak = {"skip_reason": SkipReason.SPIKE, "skipped_in_a_row": controls.step - 6}
+        return state, found | {key: np.int32(value) for key, value in streak.items()}
+
+    run = tmp_path / "run"
+    keys = ["spikes.max_in_a_row=3", "checkpoint.every=99", "eval.every=99"]
+    monkeypatch.setattr(TrainStep, "__call__", spiking)
+    with pytest.raises(RunError, match="3 steps in a row were skipped, up to step 9"):
+        train(config, *keys, f"log.every={log_every}")
+    [saved] = steps_in(run)
+    assert saved == metrics(run)[-1]["step"] == max(9, log_every)
+
+    monkeypatch.undo()
+    branch = [f"run_dir={tmp_path}/six", f"branch_from={finished}/checkpoints/4"]
+    train(finished, *branch, "checkpoint.keep_every=6")
+    ours, theirs = jaxpt.load(run), jaxpt.load(tmp_path / "six", step=6)
+    np.testing.assert_array_equal(ours.logits("arma"), theirs.logits("arma"))

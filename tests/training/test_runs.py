@@ -176,6 +176,7 @@ def test_a_diverged_run_stops_and_evicts_no_good_checkpoint(finished, tmp_path, 
     assert [line["step"] for line in metrics(run) if "skipped" in line] == list(range(7, 17))
     assert steps_in(run)[0] == 5, "step 6 ruined the weights, so 5 is the last good one"
     assert f"jaxpt show {run} --step 7" in messages.text
+    assert "Saved step" not in messages.text
 
 
 def test_the_clock_saves_too(config, tmp_path):
