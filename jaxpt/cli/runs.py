@@ -116,13 +116,13 @@ def show(
 ) -> None:
     """Print the text of a step. Each document has its file and line."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.job.show import describe_rows, rows_of_step
+    from jaxpt.job.summary import describe_sequences, rows_of_step
 
     rows = rows_of_step(config, step)
     if as_json:
         print_json({"step": step, "rows": rows}, redact=False)  # The text may have URLs of its own.
     else:
-        print(printable(describe_rows(rows)))
+        print(printable(describe_sequences(rows)))
 
 
 @app.command()
@@ -217,8 +217,7 @@ def bench(
     config = api.load_config(name, overrides or ())
     from jaxpt.devices import hosts
     from jaxpt.devices.machine import Machine
-    from jaxpt.job.bench import open_bench
-    from jaxpt.job.summary import describe_bench
+    from jaxpt.job.bench import describe_bench, open_bench
 
     hosts.join()
     with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import NotRequired, TypedDict
 
 import jax
 import psutil
@@ -22,8 +23,8 @@ from jaxpt.errors import RunError, UserError
 from jaxpt.fit.layouts import ROUNDS, Keys, Layout, Workload, keys_of
 from jaxpt.fit.search import Fit, does_not_fit, find_fit
 from jaxpt.job import wiring
-from jaxpt.job.summary import Summary, out_of_memory, summarise
-from jaxpt.system.console import is_out_of_memory, log
+from jaxpt.job.summary import Summary, describe_layout, describe_model, out_of_memory, summarise
+from jaxpt.system.console import is_out_of_memory, log, size
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.training.loop import train_loop
@@ -35,6 +36,28 @@ _VOCAB_SIZES = {
     "google-bert/bert-base-cased": 28_996,
     "openai-community/gpt2": 50_257,
 }
+
+
+class Speed(TypedDict):
+    tokens_per_second: float
+    mfu: float | None
+    peak_bytes: int
+    seconds_to_first_step: float
+    kernel_error: float
+    device_kind: str
+    versions: dict[str, str]
+
+
+class Candidate(TypedDict):
+    overrides: list[str]
+    tokens_per_second: float | None
+
+
+class Measured(Summary, Speed):
+    """The keys of `bench --json`. The last two come with `--tune`."""
+
+    candidates: NotRequired[list[Candidate]]
+    best: NotRequired[list[str]]
 
 
 class Loop:
@@ -73,7 +96,7 @@ class Bench:
     batches: Batches
     seconds: float
 
-    def measure(self, *, tune: bool) -> Summary:
+    def measure(self, *, tune: bool) -> Measured:
         """The figures of the config's own layout or, if that runs out of memory, of the best."""
         best = own = find_fit(self.work, self.machine)
         if not (own.fits or tune):
@@ -81,7 +104,7 @@ class Bench:
         results = {own.layout: self._time(own)}
 
         def rate(layout: Layout) -> float:
-            return results[layout].get("tokens_per_second", 0)
+            return speed["tokens_per_second"] if (speed := results[layout]) else 0
 
         for changes in ROUNDS if tune else ():
             for fit in self._fits(keys_of(best.layout), changes(best.layout)):
@@ -91,23 +114,26 @@ class Bench:
                     best = max(best, fit, key=lambda each: rate(each.layout))
         shown = own if results[own.layout] else best
         found = summarise(self.config, self.work, self.machine, shown, None, self.batches.timeline)
-        found |= results[shown.layout]
-        if not results[shown.layout]:
+        if not (speed := results[shown.layout]):
             raise RunError(out_of_memory(found))
-        tried = [
-            {"overrides": _overrides(x), "tokens_per_second": rate(x) or None} for x in results
-        ]
-        return found | {"candidates": tried, "best": _overrides(best.layout)} if tune else found
+        measured: Measured = {**found, **speed}
+        if tune:
+            measured["candidates"] = [
+                {"overrides": _overrides(layout), "tokens_per_second": rate(layout) or None}
+                for layout in results
+            ]
+            measured["best"] = _overrides(best.layout)
+        return measured
 
     def _fits(self, pinned: Keys, changes: list[Keys]) -> Iterator[Fit]:
         for keys in changes:
             with suppress(UserError):  # This machine or model does not allow it.
                 yield find_fit(self.work.but(pinned | keys), self.machine)
 
-    def _time(self, fit: Fit) -> Summary:
-        """Nothing, if the memory runs out."""
+    def _time(self, fit: Fit) -> Speed | None:
+        """None, if the memory runs out."""
         if not fit.fits:
-            return {}
+            return None
         try:
             error = wiring.kernel_error(self.work.network, fit.layout.compute)
             loop = Loop(self.config, self.machine, fit, self.batches)
@@ -116,16 +142,13 @@ class Bench:
             seconds = loop.seconds_per_step(self.seconds)
         except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as failure:
             if is_out_of_memory(failure):
-                return {}
+                return None
             raise
-        rate, chip = (
-            self.work.train.batch_size * self.work.data.seq_len / seconds,
-            self.machine.chip,
-        )
+        rate = self.work.train.batch_size * self.work.data.seq_len / seconds
+        peak = self.machine.chip.flops
         return {
             "tokens_per_second": rate,
-            "mfu": chip.flops
-            and rate * self.work.flops_per_token / chip.flops / self.machine.count,
+            "mfu": peak and rate * self.work.flops_per_token / peak / self.machine.count,
             "peak_bytes": peak_bytes(),
             "seconds_to_first_step": first_step,
             "kernel_error": error,
@@ -154,9 +177,34 @@ def open_bench(
             locate(folder), tokens, work.network.vocab_size, document_length
         )
         stores = dict.fromkeys(config.data.sources, store)
-        rows = config.train.batch_size
-        batches = Batches(config.data, stores, ids, batch_size=rows, seed=config.seed)
+        batches = Batches(
+            config.data, stores, ids, batch_size=config.train.batch_size, seed=config.seed
+        )
         yield Bench(config, machine, work, batches, seconds)
+
+
+def describe_bench(found: Measured) -> str:
+    config, versions = found["config"], found["versions"]
+    shape = f"{config['train']['batch_size']} × {config['data']['seq_len']:,} tokens"
+    mfu = f", {found['mfu']:.1%} MFU" if found["mfu"] else ""
+    lines = [
+        describe_model(found),
+        f"machine   {found['device_kind']}; jaxpt {versions['jaxpt']}, jax {versions['jax']}",
+        *describe_layout(found),
+        f"batch     {shape}, {config['optimizer']['name']}",
+        f"speed     {found['tokens_per_second']:,.0f} tokens/s{mfu}",
+        f"memory    {size(found['peak_bytes'])} at the peak",
+        f"start     {found['seconds_to_first_step']:.1f} s to the end of the first step",
+        f"kernel    off by {found['kernel_error']:.1e} of the largest value at most",
+    ]
+    for each in found.get("candidates", []):
+        rate = each["tokens_per_second"]
+        changes = " ".join(key for key in each["overrides"] if key not in found["best"])
+        outcome = f"{rate:,.0f} tokens/s" if rate else "out of memory"
+        lines.append(f"tried     {outcome}: {changes or 'the best'}")
+    if "best" in found:
+        lines.append(f"best      {' '.join(found['best'])}")
+    return "\n".join(lines)
 
 
 def _vocab_size(config: Config) -> int:
@@ -172,9 +220,8 @@ def peak_bytes() -> int:
     """Of one device, or on a CPU of this process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _overrides(layout: Layout) -> list[str]:

@@ -1,7 +1,11 @@
-"""What the checks found, as `check --json` and `bench --json` print it."""
+"""What a run will do, as `check` and `show` print it: its figures, and the text of any step."""
 
 import math
-from typing import Any
+import textwrap
+from collections.abc import Iterator
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
 
 from jaxpt.config.data import Timeline
 from jaxpt.config.run import Config
@@ -12,14 +16,63 @@ from jaxpt.errors import UserError
 from jaxpt.fit.layouts import Workload
 from jaxpt.fit.memory import state_bytes
 from jaxpt.fit.search import Fit, collectives
-from jaxpt.job.inputs import Inputs, declared_sizes
+from jaxpt.job.inputs import Inputs, declared_sizes, open_inputs, with_steps
+from jaxpt.job.origin import last_step_before, timeline_of
+from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import duration, size
-
-# MERGED job.summary
-
-Summary = dict[str, Any]
+from jaxpt.system.files import locate
 
 ASSUMED_MFU = 0.4
+
+
+class SourceSummary(TypedDict):
+    """Of a source that was not opened, only what the config declares is known."""
+
+    tokens: int | None
+    tokens_read: int
+    epochs: float | None
+    held_out_tokens: NotRequired[int]
+    tokens_left_over: NotRequired[int]
+
+
+class Summary(TypedDict):
+    """The keys of `check --json`."""
+
+    run_dir: str
+    parameters: int
+    active_parameters: int
+    vocab_size: int
+    steps: int
+    tokens_per_step: int
+    total_tokens: int
+    flops: float
+    seconds: float | None
+    assumed_mfu: float
+    sources: dict[str, SourceSummary]
+    chip: str
+    devices: int
+    devices_are_cores: bool
+    mesh: dict[str, int]
+    dtype: str
+    matmul: str
+    experts: str | None
+    experts_reason: str | None
+    attention: str
+    attention_reason: str
+    remat: str
+    unroll: bool
+    micro_batch_size: int
+    passes: int
+    bytes_per_device: int
+    state_bytes_per_device: int
+    capacity_per_device: int
+    memory_from: str
+    fits: bool
+    compiled_argument_bytes: int | None
+    collectives: dict[str, int] | None
+    checkpoint_bytes: int
+    config: dict[str, Any]
+    given: dict[str, Any]
 
 
 def summarise(
@@ -68,10 +121,11 @@ def summarise(
         "collectives": collectives(fit.program) if fit.program else None,
         "checkpoint_bytes": state_bytes(work, MeshShape()),
         "config": config.model_dump(mode="json"),
+        "given": config.given,
     }
 
 
-def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[str, Summary]:
+def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[str, SourceSummary]:
     mixture, steps = Mixture(config.data.weights_by_stage(), timeline), config.train.steps
     used, read = mixture.rows_used(steps), mixture.tokens_used(steps)
     if not inputs:
@@ -98,45 +152,29 @@ def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[
 
 def at_mfu(found: Summary, mfu: float) -> Summary:
     """With the run's time at a measured MFU."""
-    if not found["seconds"]:
+    if not (seconds := found["seconds"]):
         raise UserError(f"--mfu: the peak speed of a {found['chip']} is not known. Leave it out.")
-    return found | {"seconds": found["seconds"] * found["assumed_mfu"] / mfu, "assumed_mfu": mfu}
-
-
-# MERGED job.describe
-# A run's summary, as lines for a person.
-
-_LAYOUT = """\
-devices   {devices} × {chip}{core}: {axes}{traffic}
-compute   {dtype}{fp8}, {passes} × {micro_batch_size} sequences a device, remat {remat}
-attention {attention} ({attention_reason})"""
-_RUN = """\
-{data}
-run       {steps:,} steps of {up_to}{tokens_per_step:,} tokens, {total_tokens:,} in all, \
-{flops:.2g} FLOPs{time}
-{layout}
-memory    {needed} of {capacity} a device ({memory_from})
-folder    {run_dir}, {checkpoint} a checkpoint"""
+    return {**found, "seconds": seconds * found["assumed_mfu"] / mfu, "assumed_mfu": mfu}
 
 
 def describe(found: Summary) -> str:
-    sources = (f"{name}: {_describe_source(each)}" for name, each in found["sources"].items())
-    seconds, mfu = found["seconds"], found["assumed_mfu"]
-    return f"{_describe_model(found)}\n{_RUN}".format(
-        **found,
-        data="\n".join(f"data      {source}" for source in sources),
-        time=f", {duration(seconds)} at {mfu:.0%} MFU" if seconds else "",
-        up_to="up to " * (found["total_tokens"] != found["steps"] * found["tokens_per_step"]),
-        layout=_describe_layout(found),
-        needed=size(found["bytes_per_device"]),
-        capacity=size(capacity)
-        if (capacity := found["capacity_per_device"])
-        else "an unknown amount",
-        checkpoint=size(found["checkpoint_bytes"]),
-    )
+    steps, tokens, total = found["steps"], found["tokens_per_step"], found["total_tokens"]
+    length = f"{steps:,} steps of {'up to ' if total != steps * tokens else ''}{tokens:,} tokens"
+    seconds, capacity = found["seconds"], found["capacity_per_device"]
+    time = f", {duration(seconds)} at {found['assumed_mfu']:.0%} MFU" if seconds else ""
+    room = size(capacity) if capacity else "an unknown amount"
+    lines = [
+        describe_model(found),
+        *(f"data      {name}: {_describe_source(each)}" for name, each in found["sources"].items()),
+        f"run       {length}, {total:,} in all, {found['flops']:.2g} FLOPs{time}",
+        *describe_layout(found),
+        f"memory    {size(found['bytes_per_device'])} of {room} a device ({found['memory_from']})",
+        f"folder    {found['run_dir']}, {size(found['checkpoint_bytes'])} a checkpoint",
+    ]
+    return "\n".join(lines)
 
 
-def _describe_model(found: Summary) -> str:
+def describe_model(found: Summary) -> str:
     total, active = found["parameters"], found["active_parameters"]
     return (
         f"model     {found['config']['model']['family']}, {total:,} parameters"
@@ -144,47 +182,22 @@ def _describe_model(found: Summary) -> str:
     )
 
 
-def _describe_layout(found: Summary) -> str:
-    traffic = "".join(f"; {n} {kind}" for kind, n in (found["collectives"] or {}).items())
+def describe_layout(found: Summary) -> Iterator[str]:
+    chip = f"{found['chip']} core" if found["devices_are_cores"] else found["chip"]
     mesh = found["mesh"].items()
-    axes = ", ".join(
-        f"{axis} {n}" for axis, n in mesh if n > 1 or axis not in ("expert", "context")
-    )
-    emulated = " (emulated, so no faster)" * (found["chip"] == "cpu")
-    fp8 = f" with fp8 products{emulated}" * (found["matmul"] == "fp8")
-    layout = _LAYOUT + "\nexperts   {experts} ({experts_reason})" * bool(found["experts"])
-    core = " core" * found["devices_are_cores"]
-    return layout.format(**found, core=core, axes=axes, traffic=traffic, fp8=fp8)
+    axes = [f"{axis} {n}" for axis, n in mesh if n > 1 or axis not in ("expert", "context")]
+    traffic = "".join(f"; {n} {kind}" for kind, n in (found["collectives"] or {}).items())
+    yield f"devices   {found['devices']} × {chip}: {', '.join(axes)}{traffic}"
+    emulated = " (emulated, so no faster)" if found["chip"] == "cpu" else ""
+    fp8 = f" with fp8 products{emulated}" if found["matmul"] == "fp8" else ""
+    batch = f"{found['passes']} × {found['micro_batch_size']} sequences a device"
+    yield f"compute   {found['dtype']}{fp8}, {batch}, remat {found['remat']}"
+    yield f"attention {found['attention']} ({found['attention_reason']})"
+    if found["experts"]:
+        yield f"experts   {found['experts']} ({found['experts_reason']})"
 
 
-_BENCH = """\
-machine   {device_kind}; jaxpt {versions[jaxpt]}, jax {versions[jax]}
-{layout}
-batch     {config[train][batch_size]} × {config[data][seq_len]:,} tokens, {config[optimizer][name]}
-speed     {tokens_per_second:,.0f} tokens/s{utilisation}
-memory    {peak} at the peak
-start     {seconds_to_first_step:.1f} s to the end of the first step
-kernel    off by {kernel_error:.1e} of the largest value at most"""
-
-
-def describe_bench(found: Summary) -> str:
-    lines = [
-        f"{_describe_model(found)}\n{_BENCH}".format(
-            **found,
-            layout=_describe_layout(found),
-            utilisation=f", {found['mfu']:.1%} MFU" if found["mfu"] else "",
-            peak=size(found["peak_bytes"]),
-        )
-    ]
-    for each in found.get("candidates", []):
-        rate = each["tokens_per_second"]
-        changes = " ".join(key for key in each["overrides"] if key not in found["best"])
-        outcome = f"{rate:,.0f} tokens/s" if rate else "out of memory"
-        lines.append(f"tried     {outcome}: {changes or 'the best'}")
-    return "\n".join([*lines, f"best      {' '.join(found['best'])}"] if "best" in found else lines)
-
-
-def _describe_source(source: dict[str, Any]) -> str:
+def _describe_source(source: SourceSummary) -> str:
     if source["epochs"] is None:
         return f"not checked; {source['tokens_read']:,} tokens will be read"
     if "held_out_tokens" not in source:
@@ -197,15 +210,59 @@ def _describe_source(source: dict[str, Any]) -> str:
 
 def out_of_memory(found: Summary) -> str:
     """What to say when a run that was found to fit did not."""
-    if (rows := found["micro_batch_size"]) > 1:
-        smaller = max(n for n in range(1, rows) if rows % n == 0)
+    if (sequences := found["micro_batch_size"]) > 1:
+        smaller = max(n for n in range(1, sequences) if sequences % n == 0)
         fix = f"Set train.micro_batch_size={smaller}"
     else:
         leaner = {"none": "selective", "selective": "full"}.get(found["remat"])
         fix = f"Set compute.remat={leaner}" if leaner else "Use more devices"
     return (
-        f"Out of memory: micro-batches of {rows} were to take {size(found['bytes_per_device'])} of "
-        f"each device's {size(found['capacity_per_device'])}, with "
-        f"{size(found['state_bytes_per_device'])} of weights and optimizer state. "
+        f"Out of memory: micro-batches of {sequences} were to take "
+        f"{size(found['bytes_per_device'])} of each device's {size(found['capacity_per_device'])}, "
+        f"with {size(found['state_bytes_per_device'])} of weights and optimizer state. "
         f"{fix}, or free the memory that other programs hold."
     )
+
+
+def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
+    """Each sequence of the step's batch, and where its documents came from. It opens no device."""
+    run = RunDir(locate(config.run_dir))
+    if not run.started and config.branch_from:
+        run = RunDir.open(split_step(config.branch_from)[0])
+    _, timeline = timeline_of(config, last_step_before(config))
+    # A run's text is shown only if it is still the text that the run saw.
+    saved = run.config() if run.started else None
+    is_same = bool(saved and saved.data.sources == config.data.sources)
+    is_same &= bool(saved and saved.tokenizer == config.tokenizer)
+    inputs = open_inputs(config, run if saved else None, step, compare=is_same, timeline=timeline)
+    if step > (steps := with_steps(config, timeline, lambda: inputs).train.steps):
+        raise UserError(f"--step {step}: the run has only {steps} steps.")
+    shown = []
+    for name, index in inputs.batches.mixture.draws(step):
+        source = inputs.batches.sources[name]
+        sequence = source[index]
+        places = [place for span in source.spans(index) for place in source.store.locations(*span)]
+        tokens, starts = sequence.tokens, sequence.starts
+        if inputs.batches.plugin:
+            [seen] = inputs.batches.rows([(name, index)])
+            if not np.array_equal(seen.inputs, inputs.batches.objective(sequence).inputs):
+                tokens = np.append(seen.inputs, seen.targets[-1])
+                starts = np.flatnonzero(np.diff(seen.segments)) + 1
+                if len(places) != len(starts) + 1:  # Its segments are no longer those documents.
+                    places, starts = places[:1], starts[:0]
+        documents = [
+            {"file": place.file, "line": place.line, "text": inputs.tokenizer.decode(part)}
+            for place, part in zip(places, np.split(tokens, starts), strict=True)
+        ]
+        shown.append({"source": name, "tokens": tokens.tolist(), "documents": documents})
+    return shown
+
+
+def describe_sequences(sequences: list[dict[str, Any]]) -> str:
+    lines = []
+    for number, sequence in enumerate(sequences, start=1):
+        for document in sequence["documents"]:
+            place = document["file"] + (f":{document['line']}" if document["line"] else "")
+            lines.append(f"sequence {number}, source {sequence['source']}, {place}")
+            lines.append(textwrap.indent(document["text"], "  | ", lambda _: True))
+    return "\n".join(lines)

@@ -8,7 +8,7 @@ from jaxpt.devices.chips import CPU
 from jaxpt.devices.machine import Machine
 from jaxpt.fit import layouts
 from jaxpt.job import bench
-from jaxpt.job.summary import describe_bench
+from jaxpt.job.bench import describe_bench
 from tests import commands
 
 

@@ -1,5 +1,5 @@
 import jaxpt
-from jaxpt.job.show import rows_of_step
+from jaxpt.job.summary import rows_of_step
 
 PLUGIN = """\
 import jaxpt

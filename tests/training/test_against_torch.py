@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.job.show import rows_of_step
+from jaxpt.job.summary import rows_of_step
 from tests import commands, toy
 
 

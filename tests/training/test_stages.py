@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxpt
 from jaxpt import UserError, load_config
 from jaxpt.job.origin import last_step_before, origin_of
-from jaxpt.job.show import rows_of_step
+from jaxpt.job.summary import rows_of_step
 from tests import toy
 from tests.commands import invoke
 from tests.toy import train
