@@ -1,4 +1,4 @@
-"""The commands that help to write a config."""
+"""The commands that write a config, or help to."""
 
 import re
 import shlex
@@ -20,67 +20,17 @@ from jaxpt.cli.options import (
     print_json,
     read_options,
 )
-from jaxpt.config import layers as bundled
+from jaxpt.config import layers
 from jaxpt.errors import UserError
 from jaxpt.system.console import log, printable
-
-# MERGED cli.configs
-
-app = typer.Typer()
-
-
-@app.command()
-def convert(
-    file: Annotated[str, typer.Argument(metavar="NANOTRON.yaml", help="A nanotron config.")],
-    out: Annotated[str, typer.Option(metavar="CONFIG", help="The jaxpt config to write.")],
-) -> None:
-    """Convert a nanotron config. The result trains the same thing here."""
-    from jaxpt.config.yaml_file import to_yaml
-    from jaxpt.convert.nanotron import convert_nanotron
-    from jaxpt.system.files import locate, write_whole
-
-    conversion = convert_nanotron(locate(file))
-    path, content = locate(out), to_yaml(conversion.config).encode()
-    if path.exists() and not (path.is_file() and path.read_bytes() == content):
-        raise UserError(f"{out} exists already. Remove it, or give another --out.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, content)
-    for why, keys in conversion.left_out.items():
-        print(printable("\n  ".join([f"Left out, because {why}:", *keys])))
-    log.info("Wrote %s. Next: jaxpt check %s", out, shlex.quote(out))
-
-
-@app.command()
-def recipes() -> None:
-    """List the bundled configs."""
-    width = max(map(len, bundled.recipes())) + 2
-    for name, path in sorted(bundled.recipes().items()):
-        comment = path.read_text(encoding="utf-8").splitlines()[0]  # It says what the recipe is.
-        print(f"{name:<{width}}{comment.removeprefix('# ')}")
-
-
-@app.command()
-def schema() -> None:
-    """Print the config's JSON Schema, for editors."""
-    from jaxpt.config.run import Config
-
-    schema = Config.model_json_schema()
-    extends = {"type": "string", "description": "A recipe's name or a path, to start from."}
-    schema["properties"] = {"extends": extends, **schema["properties"]}
-    for section in (schema, *schema["$defs"].values()):
-        section.pop("required", None)  # `extends` or `init_from` may supply any key.
-    print_json(schema)
-
-
-# MERGED cli.plan
-# The command that writes a config for some text and some hours.
 
 if TYPE_CHECKING:
     from jaxpt.config.data import ReadOptions, SourceConfig
 
+app = typer.Typer()
 
-MOST_SOURCES = 20
-MOST_HOURS = 100_000
+_MOST_SOURCES = 20
+_MOST_HOURS = 100_000
 
 
 @app.command()
@@ -112,8 +62,8 @@ def plan(
             "Give either --hours, or --tokens for the length of the run. "
             "To declare the size of the corpus, use --corpus-tokens."
         )
-    if hours is not None and not 0 < hours <= MOST_HOURS:
-        raise UserError(f"--hours {hours:g}: give a number above 0 and up to {MOST_HOURS:,}.")
+    if hours is not None and not 0 < hours <= _MOST_HOURS:
+        raise UserError(f"--hours {hours:g}: give a number above 0 and up to {_MOST_HOURS:,}.")
     length = None if tokens is None else _count("--tokens", tokens)
     sources = _sources(paths, corpus_tokens or [], read_options(format, text_key, split, max_bad))
     if (path := locate(out)).exists():
@@ -154,9 +104,9 @@ def _sources(
     """One for each path, named after it."""
     from jaxpt.config.data import SourceConfig
 
-    if len(paths) > MOST_SOURCES or len(set(paths)) < len(paths) or not all(paths):
+    if len(paths) > _MOST_SOURCES or len(set(paths)) < len(paths) or not all(paths):
         raise UserError(
-            f"Each PATH becomes a source: give up to {MOST_SOURCES} different ones. For many "
+            f"Each PATH becomes a source: give up to {_MOST_SOURCES} different ones. For many "
             "files, give their folder, or a glob in quotes."
         )
     if sizes and len(sizes) != len(paths):
@@ -169,3 +119,46 @@ def _sources(
         size = _count("--corpus-tokens", sizes[number]) if sizes else None
         sources[name] = SourceConfig(path=path, tokens=size, **dict(options))
     return sources
+
+
+@app.command()
+def convert(
+    file: Annotated[str, typer.Argument(metavar="NANOTRON.yaml", help="A nanotron config.")],
+    out: Annotated[str, Option(metavar="CONFIG", help="The jaxpt config to write.")],
+) -> None:
+    """Convert a nanotron config. The result trains the same thing here."""
+    from jaxpt.config.yaml_file import to_yaml
+    from jaxpt.convert.nanotron import convert_nanotron
+    from jaxpt.system.files import locate, write_whole
+
+    conversion = convert_nanotron(locate(file))
+    path, content = locate(out), to_yaml(conversion.config).encode()
+    if path.exists() and not (path.is_file() and path.read_bytes() == content):
+        raise UserError(f"{out} exists already. Remove it, or give another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    for why, keys in conversion.left_out.items():
+        print(printable("\n  ".join([f"Left out, because {why}:", *keys])))
+    log.info("Wrote %s. Next: jaxpt check %s", out, shlex.quote(out))
+
+
+@app.command()
+def recipes() -> None:
+    """List the bundled configs."""
+    width = max(map(len, layers.recipes())) + 2
+    for name, path in sorted(layers.recipes().items()):
+        comment = path.read_text(encoding="utf-8").splitlines()[0]  # It says what the recipe is.
+        print(f"{name:<{width}}{comment.removeprefix('# ')}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from jaxpt.config.run import Config
+
+    schema = Config.model_json_schema()
+    extends = {"type": "string", "description": "A recipe's name or a path, to start from."}
+    schema["properties"] = {"extends": extends, **schema["properties"]}
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)  # `extends` or `init_from` may supply any key.
+    print_json(schema)

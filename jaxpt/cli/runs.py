@@ -1,4 +1,4 @@
-"""The commands that start, check and look into runs."""
+"""The commands that check, time, start and look into runs."""
 
 import json
 import shlex
@@ -16,8 +16,6 @@ from jaxpt.config.layers import recipes
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.console import for_sharing, log, printable, say
 
-# MERGED cli.runs
-
 app = typer.Typer()
 
 Runs = Annotated[
@@ -26,48 +24,22 @@ Runs = Annotated[
 
 
 @app.command()
-def train(name: ConfigName, overrides: Overrides = None) -> None:
-    """Make the tokenizer and tokens, and train. Run it again to continue."""
-    config = api.load_config(name, overrides or ())
-    from jaxpt.devices import hosts
-    from jaxpt.evaluate.scoring import MASKED_CAVEAT
-
-    with hosts.exiting_on_failure():
-        last = api.train(config)
-    if hosts.is_first():
-        bits, causal = last.get("eval_bits_per_byte"), config.model.causal
-        score = ""
-        if bits:
-            score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
-        prompt = "" if causal else ' --prompt "A [MASK] day."'
-        say(f"Finished {config.train.steps or last['step']:,} steps in {config.run_dir}{score}.")
-        say(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}")
-
-
-def _program() -> str:
-    """This command as the user can type it, even from an environment that is not activated."""
-    if shutil.which("jaxpt"):
-        return "jaxpt"
-    return shlex.quote(str(Path(sys.executable).with_name("jaxpt")).removeprefix(f"{Path.cwd()}/"))
-
-
-@app.command()
 def check(
     name: ConfigName,
     overrides: Overrides = None,
     target: Target = None,
     estimate: Annotated[
-        bool, typer.Option("--estimate", help="Estimate a TPU target's memory; do not compile.")
+        bool, Option("--estimate", help="Estimate a TPU target's memory; do not compile.")
     ] = False,
     memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Each of the --target's devices has this much: 12GiB."),
+        Option(metavar="SIZE", help="Each of the --target's devices has this much: 12GiB."),
     ] = None,
-    no_data: Annotated[bool, typer.Option("--no-data", help="Do not open the sources.")] = False,
+    no_data: Annotated[bool, Option("--no-data", help="Do not open the sources.")] = False,
     mfu: Mfu = None,
     as_json: AsJson = False,
     show_secrets: Annotated[
-        bool, typer.Option("--show-secrets", help="With --json, keep URLs' passwords and queries.")
+        bool, Option("--show-secrets", help="With --json, keep URLs' passwords and queries.")
     ] = False,
 ) -> None:
     """Say whether a run would work, and what it would take. The devices may be elsewhere."""
@@ -98,73 +70,63 @@ def check(
 
 
 @app.command()
-def status(runs: Runs, as_json: AsJson = False) -> None:
-    """Show the state and progress of runs. For one that has ended, it says how."""
-    from jaxpt.runs.status import caution, describe, find_runs, status_of
-
-    found = list(map(status_of, find_runs(runs)))
-    lines = filter(None, [*map(describe, found), caution(found)])
-    print_json({"runs": found}) if as_json else print(printable("\n".join(lines)))
-
-
-@app.command()
-def show(
+def bench(
     name: ConfigName,
-    step: Annotated[int, typer.Option(min=1, help="The step, counting from 1.")],
     overrides: Overrides = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Time other layouts too, and print the best as overrides.")
+    ] = False,
+    seconds: Annotated[int, Option(min=0, help="How long to time a layout for.")] = 10,
+    document_length: Annotated[int, Option(min=1, max=10**9, help="The mean, in tokens.")] = 900,
+    vocab_size: Annotated[
+        int | None, Option(min=8, max=2**24, help="In place of the tokenizer's.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the text of a step. Each document has its file and line."""
+    """Time the training loop on this machine. It also tests the kernels, and needs no data."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.job.summary import describe_sequences, rows_of_step
+    from jaxpt.devices import hosts
+    from jaxpt.devices.machine import Machine
+    from jaxpt.job.bench import describe_bench, open_bench
 
-    rows = rows_of_step(config, step)
-    if as_json:
-        print_json({"step": step, "rows": rows}, redact=False)  # The text may have URLs of its own.
-    else:
-        print(printable(describe_sequences(rows)))
+    hosts.join()
+    with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:
+        found = benchmark.measure(tune=tune)
+    if hosts.is_first():
+        print_json(found) if as_json else print(printable(describe_bench(found)))
 
 
 @app.command()
-def report(
-    runs: Runs,
-    out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
-    axis: Annotated[
-        Literal["step", "tokens", "flops", "time"],
-        typer.Option(case_sensitive=False, help="What the curves are plotted against."),
-    ] = "step",
-) -> None:
-    """Compare runs on one HTML page. It has their curves, samples and config differences."""
-    from jaxpt.report import read_history, render
-    from jaxpt.runs.status import find_runs, is_starting
-    from jaxpt.system.files import locate, write_whole
+def train(name: ConfigName, overrides: Overrides = None) -> None:
+    """Make the tokenizer and tokens, and train. Run it again to continue."""
+    config = api.load_config(name, overrides or ())
+    from jaxpt.devices import hosts
+    from jaxpt.evaluate.scoring import MASKED_CAVEAT
 
-    path = locate(out)
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise UserError(f"--out {out}: give the name of a file that ends in .html.")
-    if path.exists() and (found := path.read_bytes()) and b"<h1>jaxpt report</h1>" not in found:
-        raise UserError(f"--out {out}: exists, and is not a report. Give a new file name.")
-    if not (folders := [run for run in find_runs(runs) if not is_starting(run)]):
-        raise UserError(f"{runs[0]} is only starting, and has nothing to report. Try again soon.")
-    names = [folder.path.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = for_sharing([str(folder.path) for folder in folders])
-    configs = for_sharing([run.config().model_dump(mode="json") for run in folders])
-    page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)], axis)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, page.encode())
-    log.info("Wrote %s.", out)
+    with hosts.exiting_on_failure():
+        last = api.train(config)
+    if hosts.is_first():
+        bits, causal = last.get("eval_bits_per_byte"), config.model.causal
+        score = ""
+        if bits:
+            score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
+        prompt = "" if causal else ' --prompt "A [MASK] day."'
+        say(f"Finished {config.train.steps or last['step']:,} steps in {config.run_dir}{score}.")
+        say(f"Next: {_program()} sample {shlex.quote(config.run_dir)}{prompt}")
 
 
-# MERGED cli.sweep
-# The command that runs a grid of configs.
+def _program() -> str:
+    """This command as the user can type it, even from an environment that is not activated."""
+    if shutil.which("jaxpt"):
+        return "jaxpt"
+    return shlex.quote(str(Path(sys.executable).with_name("jaxpt")).removeprefix(f"{Path.cwd()}/"))
 
 
 @app.command()
 def sweep(
     name: ConfigName,
     over: Annotated[
-        list[str], typer.Option(metavar="KEY=A,B,...", help="A key and its values. Repeat it.")
+        list[str], Option(metavar="KEY=A,B,...", help="A key and its values. Repeat it.")
     ],
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -195,32 +157,60 @@ def sweep(
         raise RunError("Every run of the sweep has diverged. Try lower learning rates.")
 
 
-# MERGED cli.speed
-# The command that measures speed.
+@app.command()
+def status(runs: Runs, as_json: AsJson = False) -> None:
+    """Show the state and progress of runs. For one that has ended, it says how."""
+    from jaxpt.runs.status import caution, describe, find_runs, status_of
+
+    found = list(map(status_of, find_runs(runs)))
+    lines = filter(None, [*map(describe, found), caution(found)])
+    print_json({"runs": found}) if as_json else print(printable("\n".join(lines)))
 
 
 @app.command()
-def bench(
+def show(
     name: ConfigName,
+    step: Annotated[int, Option(min=1, help="The step, counting from 1.")],
     overrides: Overrides = None,
-    tune: Annotated[
-        bool, Option("--tune", help="Time other layouts too, and print the best as overrides.")
-    ] = False,
-    seconds: Annotated[int, Option(min=0, help="How long to time a layout for.")] = 10,
-    document_length: Annotated[int, Option(min=1, max=10**9, help="The mean, in tokens.")] = 900,
-    vocab_size: Annotated[
-        int | None, Option(min=8, max=2**24, help="In place of the tokenizer's.")
-    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the training loop on this machine. It also tests the kernels, and needs no data."""
+    """Print the text of a step. Each document has its file and line."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.devices import hosts
-    from jaxpt.devices.machine import Machine
-    from jaxpt.job.bench import describe_bench, open_bench
+    from jaxpt.job.summary import describe_sequences, rows_of_step
 
-    hosts.join()
-    with open_bench(config, Machine.at_hand(), vocab_size, document_length, seconds) as benchmark:
-        found = benchmark.measure(tune=tune)
-    if hosts.is_first():
-        print_json(found) if as_json else print(printable(describe_bench(found)))
+    rows = rows_of_step(config, step)
+    if as_json:
+        print_json({"step": step, "rows": rows}, redact=False)  # The text may have URLs of its own.
+    else:
+        print(printable(describe_sequences(rows)))
+
+
+@app.command()
+def report(
+    runs: Runs,
+    out: Annotated[str, Option(metavar="FILE.html", help="The page to write.")],
+    axis: Annotated[
+        Literal["step", "tokens", "flops", "time"],
+        Option(case_sensitive=False, help="What the curves are plotted against."),
+    ] = "step",
+) -> None:
+    """Compare runs on one HTML page. It has their curves, samples and config differences."""
+    from jaxpt.report import read_history, render
+    from jaxpt.runs.status import find_runs, is_starting
+    from jaxpt.system.files import locate, write_whole
+
+    path = locate(out)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UserError(f"--out {out}: give the name of a file that ends in .html.")
+    if path.exists() and (found := path.read_bytes()) and b"<h1>jaxpt report</h1>" not in found:
+        raise UserError(f"--out {out}: exists, and is not a report. Give a new file name.")
+    if not (folders := [run for run in find_runs(runs) if not is_starting(run)]):
+        raise UserError(f"{runs[0]} is only starting, and has nothing to report. Try again soon.")
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = for_sharing([str(folder.path) for folder in folders])
+    configs = for_sharing([run.config().model_dump(mode="json") for run in folders])
+    page = render([read_history(*run) for run in zip(folders, names, configs, strict=True)], axis)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, page.encode())
+    log.info("Wrote %s.", out)

@@ -1,4 +1,4 @@
-"""What each chip can do."""
+"""What each chip can do, and how those of a TPU slice are arranged."""
 
 import math
 import re
@@ -9,8 +9,6 @@ import jax
 import psutil
 
 from jaxpt.errors import UserError
-
-# MERGED devices.chips
 
 GIB = 2**30
 
@@ -78,6 +76,12 @@ _ALIASES = {
 }
 _OTHER_CHIP = r"\b(Ti|SUPER|Laptop|MIG)\b"  # It has a listed card's name, but not its speed.
 
+_FLAT = ("v5e", "v6e")  # Their names count chips, on a flat grid. The others count half-chips.
+_FLAT_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
+_LESS_THAN_A_CUBE = {8: [2, 2, 1], 16: [2, 2, 2], 32: [2, 2, 4], 64: [2, 4, 4]}
+_CUBE = 128  # 4x4x4 chips, of which every larger slice is built.
+_MOST_CUBES = {"v4": 64, "v5p": 140, "tpu7x": 144}
+
 
 def gpu_pool(total: int, free: int) -> int:
     """The bytes of a card that JAX may take. The rest is for CUDA, NCCL and a growing desktop."""
@@ -100,16 +104,6 @@ def identify(devices: Sequence[Any]) -> Chip:
         memory=(device.memory_stats() or {}).get("bytes_limit") or listed,
         capability=float(device.compute_capability) if is_nvidia else 0.0,
     )
-
-
-# MERGED devices.topology
-# How the chips of a TPU slice are arranged.
-
-_FLAT = ("v5e", "v6e")  # Their names count chips, on a flat grid. The others count half-chips.
-_FLAT_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
-_LESS_THAN_A_CUBE = {8: [2, 2, 1], 16: [2, 2, 2], 32: [2, 2, 4], 64: [2, 4, 4]}
-_CUBE = 128  # 4x4x4 chips, of which every larger slice is built.
-_MOST_CUBES = {"v4": 64, "v5p": 140, "tpu7x": 144}
 
 
 def topology(generation: str, size: int) -> list[int]:

@@ -1,8 +1,10 @@
-"""The devices that a run is checked against: those at hand, or a target such as `v6e-16`."""
+"""The devices that a run is checked against: those at hand, or a target such as `v6e-16`.
+
+Opening them needs some defaults that JAX reads only then. Each chip has its compiler flags.
+"""
 
 import ctypes
 import functools
-import importlib.util
 import logging
 import math
 import os
@@ -30,13 +32,127 @@ from jaxpt.system.console import gist, log
 from jaxpt.system.files import user_cache
 from jaxpt.system.watchdog import is_restarted_on_failure
 
-# MERGED devices.runtime
-# Opening the devices: the defaults that JAX reads only then, and the reason if one will not.
-
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _MOST_CPU_DEVICES = 8
 _SYSTEM = Path("/")
 _GOOGLE, _TPU_MODELS = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+_MOST_DEVICES = 18_432
+
+Flags = dict[str, bool | int | float | str]
+_OVERLAP: Flags = {
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+    "xla_enable_async_all_gather": True,
+}
+_DATA_PARALLEL: Flags = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+# By a TPU's name, or another chip's platform. The TPUs' are those of MaxText's tuned runs.
+_BY_CHIP: dict[str, Flags] = {
+    "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS is faster at these shapes.
+    "v4": {"xla_enable_async_all_gather": True},
+    # libtpu warns of wrong results from collective fusion on any other chip.
+    "v5e": _OVERLAP | _DATA_PARALLEL | {"xla_tpu_scoped_vmem_limit_kib": 98304},
+    "v5p": _DATA_PARALLEL | {"xla_enable_async_collective_permute": True},
+    "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
+    "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
+}
+# Before Hopper this is off, and then no collective overlaps a product. Pipelined collectives add
+# little to it but memory, and larger combine thresholds take overlap away.
+_SEVERAL_GPUS: Flags = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster; and
+# cores that are devices wait less for each other. With this scheduler, though, the collectives of
+# several hosts run into each other in Gloo.
+_LONE_CPU: Flags = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
+_SAME_BITS: Flags = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
+
+
+@dataclass(frozen=True)
+class Machine:
+    chip: Chip
+    count: int
+    slices: int = 1
+    devices: Sequence[Any] = ()
+    """What the step can be compiled for. Without them there is only an estimate."""
+    can_run: bool = False
+    """Whether the devices are attached, and not only described to a compiler."""
+    cores: Sequence[Any] = field(default=(), compare=False)
+    """Of a CPU that counts as one device: a device for each core, which a step may take instead."""
+
+    @classmethod
+    def at_hand(cls) -> Self:
+        prepare_runtime()
+        devices = open_devices()
+        if jax.process_count() > 1 and not jax.distributed.is_initialized():
+            raise UserError("This host is part of a pod. Set JAXPT_CLUSTER=auto on every host.")
+        if not hosts.is_first():
+            log.setLevel(logging.ERROR)
+        cores: Sequence[Any] = ()
+        if devices[0].platform == "cpu" and cores_are_devices():
+            devices, cores = devices[:1], devices
+        return cls(identify(devices), len(devices), count_slices(devices), devices, True, cores)
+
+    @classmethod
+    def named(cls, target: str, *, compile: bool = True, memory: str | None = None) -> Self:
+        """`CHIP-N` as Google Cloud or a GPU box counts them; `2xv5e-256` is two slices.
+
+        `memory`, such as `12GiB`, stands in for the chip's own.
+        """
+        jax.config.update("jax_platforms", "cpu")  # A run may be holding this machine's own.
+        chips = {chip.name: chip for chip in CHIPS.values()}
+        name = target.lower().replace("v5litepod", "v5e")
+        found = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)-([1-9]\d*)", name)
+        if not found or found[2] not in chips:
+            raise UserError(
+                f"--target {target}: write CHIP-N, as in v6e-16 or h100-8, or 2xv5e-256 for two "
+                f"slices. The chips: {', '.join(chips)}."
+            )
+        slices, chip, number = int(found[1] or 1), chips[found[2]], int(found[3])
+        if slices * number > _MOST_DEVICES:
+            raise UserError(f"--target {target}: at most {_MOST_DEVICES:,} devices are checked.")
+        if memory:
+            chip = chip._replace(memory=_bytes_in(memory))
+        if chip.platform == "gpu":
+            return cls(chip._replace(memory=gpu_pool(chip.memory, chip.memory)), slices * number)
+
+        grid = topology(chip.name, number)
+        count = slices * math.prod(grid) * (2 if chip.name == "tpu7x" else 1)
+        if compile and not find_spec("libtpu"):
+            log.warning("libtpu is not installed, so this is an estimate. It is in the tpu extra.")
+        elif compile:
+            return cls(chip, count, slices, _described_devices(chip.name, grid, slices))
+        return cls(chip, count, slices)
+
+
+def _bytes_in(memory: str) -> int:
+    with suppress(ValidationError):
+        if 2**30 <= (count := TypeAdapter(ByteSize).validate_python(memory)) <= 2**50:
+            return int(count)
+    raise UserError(f"--memory {memory}: give one device's memory with its unit, such as 12GiB.")
+
+
+def _described_devices(generation: str, grid: list[int], slices: int) -> Sequence[Any]:
+    """Devices that libtpu can compile for, though none is attached."""
+    offline = {
+        "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server where it is.
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Any type: these two only quieten its start.
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_LOG_DIR": "disabled",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    os.environ.update(offline | dict(os.environ))
+    jax.config.update("jax_enable_compilation_cache", False)  # It cannot hold these programs.
+    options: dict[str, Any] = {"num_slices": slices}
+    if generation == "v4":
+        options["chip_config_name"] = "megacore"
+    if math.prod(grid) == 1:
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    name = f"{generation}:{'x'.join(map(str, grid))}"
+    return topologies.get_topology_desc(name, "tpu", **options).devices
 
 
 def prepare_runtime() -> None:
@@ -170,132 +286,6 @@ def _has_tpu() -> bool:
 def _has_amd_gpu() -> bool:
     """Only where its plugin is installed: the graphics in a Ryzen have the device file too."""
     return (_SYSTEM / "dev/kfd").exists() and bool(find_spec("jax_rocm7_plugin"))
-
-
-# MERGED devices.machine
-
-_MOST_DEVICES = 18_432
-
-
-@dataclass(frozen=True)
-class Machine:
-    chip: Chip
-    count: int
-    slices: int = 1
-    devices: Sequence[Any] = ()
-    """What the step can be compiled for. Without them there is only an estimate."""
-    can_run: bool = False
-    """Whether the devices are attached, and not only described to a compiler."""
-    cores: Sequence[Any] = field(default=(), compare=False)
-    """Of a CPU that counts as one device: a device for each core, which a step may take instead."""
-
-    @classmethod
-    def at_hand(cls) -> Self:
-        prepare_runtime()
-        devices = open_devices()
-        if jax.process_count() > 1 and not jax.distributed.is_initialized():
-            raise UserError("This host is part of a pod. Set JAXPT_CLUSTER=auto on every host.")
-        if not hosts.is_first():
-            log.setLevel(logging.ERROR)
-        cores: Sequence[Any] = ()
-        if devices[0].platform == "cpu" and cores_are_devices():
-            devices, cores = devices[:1], devices
-        return cls(identify(devices), len(devices), count_slices(devices), devices, True, cores)
-
-    @classmethod
-    def named(cls, target: str, *, compile: bool = True, memory: str | None = None) -> Self:
-        """`CHIP-N` as Google Cloud or a GPU box counts them; `2xv5e-256` is two slices.
-
-        `memory`, such as `12GiB`, stands in for the chip's own.
-        """
-        jax.config.update("jax_platforms", "cpu")  # A run may be holding this machine's own.
-        chips = {chip.name: chip for chip in CHIPS.values()}
-        name = target.lower().replace("v5litepod", "v5e")
-        found = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)-([1-9]\d*)", name)
-        if not found or found[2] not in chips:
-            raise UserError(
-                f"--target {target}: write CHIP-N, as in v6e-16 or h100-8, or 2xv5e-256 for two "
-                f"slices. The chips: {', '.join(chips)}."
-            )
-        slices, chip, number = int(found[1] or 1), chips[found[2]], int(found[3])
-        if slices * number > _MOST_DEVICES:
-            raise UserError(f"--target {target}: at most {_MOST_DEVICES:,} devices are checked.")
-        if memory:
-            chip = chip._replace(memory=_bytes_in(memory))
-        if chip.platform == "gpu":
-            return cls(chip._replace(memory=gpu_pool(chip.memory, chip.memory)), slices * number)
-
-        grid = topology(chip.name, number)
-        count = slices * math.prod(grid) * (2 if chip.name == "tpu7x" else 1)
-        if compile and not importlib.util.find_spec("libtpu"):
-            log.warning("libtpu is not installed, so this is an estimate. It is in the tpu extra.")
-        elif compile:
-            return cls(chip, count, slices, _described_devices(chip.name, grid, slices))
-        return cls(chip, count, slices)
-
-
-def _bytes_in(memory: str) -> int:
-    with suppress(ValidationError):
-        if 2**30 <= (count := TypeAdapter(ByteSize).validate_python(memory)) <= 2**50:
-            return int(count)
-    raise UserError(f"--memory {memory}: give one device's memory with its unit, such as 12GiB.")
-
-
-def _described_devices(generation: str, grid: list[int], slices: int) -> Sequence[Any]:
-    """Devices that libtpu can compile for, though none is attached."""
-    offline = {
-        "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server where it is.
-        "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Any type: these two only quieten its start.
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_LOG_DIR": "disabled",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
-    os.environ.update(offline | dict(os.environ))
-    jax.config.update("jax_enable_compilation_cache", False)  # It cannot hold these programs.
-    options: dict[str, Any] = {"num_slices": slices}
-    if generation == "v4":
-        options["chip_config_name"] = "megacore"
-    if math.prod(grid) == 1:
-        options["chips_per_host_bounds"] = (1, 1, 1)
-    name = f"{generation}:{'x'.join(map(str, grid))}"
-    return topologies.get_topology_desc(name, "tpu", **options).devices
-
-
-# MERGED devices.xla_flags
-# The compiler settings that suit each chip.
-
-Flags = dict[str, bool | int | float | str]
-
-_OVERLAP: Flags = {
-    "xla_tpu_enable_async_collective_fusion": True,
-    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
-    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
-    "xla_tpu_overlap_compute_collective_tc": True,
-    "xla_enable_async_all_gather": True,
-}
-_DATA_PARALLEL: Flags = {
-    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
-    "xla_tpu_data_parallel_opt_different_sized_ops": True,
-}
-# By a TPU's name, or another chip's platform. The TPUs' are those of MaxText's tuned runs.
-_BY_CHIP: dict[str, Flags] = {
-    "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS is faster at these shapes.
-    "v4": {"xla_enable_async_all_gather": True},
-    # libtpu warns of wrong results from collective fusion on any other chip.
-    "v5e": _OVERLAP | _DATA_PARALLEL | {"xla_tpu_scoped_vmem_limit_kib": 98304},
-    "v5p": _DATA_PARALLEL | {"xla_enable_async_collective_permute": True},
-    "v6e": {"xla_tpu_scoped_vmem_limit_kib": 98304},
-    "tpu7x": {"xla_tpu_scoped_vmem_limit_kib": 65536},
-}
-# Before Hopper this is off, and then no collective overlaps a product. Pipelined collectives add
-# little to it but memory, and larger combine thresholds take overlap away.
-_SEVERAL_GPUS: Flags = {"xla_gpu_enable_latency_hiding_scheduler": True}
-# A CPU's workspace is mapped and zeroed anew for every step, so a smaller one is faster; and
-# cores that are devices wait less for each other. With this scheduler, though, the collectives of
-# several hosts run into each other in Gloo.
-_LONE_CPU: Flags = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# Autotuning goes by timings, so it may pick another kernel, with other rounding, on each compile.
-_SAME_BITS: Flags = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def xla_flags(machine: Machine, config: ComputeConfig) -> Flags:

@@ -1,4 +1,7 @@
-"""Checkpoints: plain named arrays in Orbax's format, each with a checksum that is verified."""
+"""Checkpoints: plain named arrays in Orbax's format, each with a checksum that is verified.
+
+`Checkpoints` reads and prunes a folder of them, and `Saver` writes them in the background.
+"""
 
 import glob
 import re
@@ -26,8 +29,6 @@ from jaxpt.runs.folder import COMMIT_FILE
 from jaxpt.system.console import disk_fault, gist, is_transient, is_unreachable, log, optional
 from jaxpt.system.files import is_local, move_folder, remove_file, remove_folder
 
-# MERGED runs.checkpoints
-
 Tree = dict[str, Any]
 T = TypeVar("T")
 
@@ -50,10 +51,10 @@ def checksums(tree: Tree) -> dict[str, Array]:
     def checksum(array: Array) -> Array:
         bits = array.astype(jnp.uint8) if array.dtype == bool else array
         bits = jax.lax.bitcast_convert_type(bits, f"uint{min(32, 8 * bits.dtype.itemsize)}")
-        place = jnp.zeros(bits.shape, jnp.uint32)
+        index = jnp.zeros(bits.shape, jnp.uint32)
         for axis in range(bits.ndim):
-            place = (place + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)) * 1_000_003
-        bits = bits.astype(jnp.uint32) + place
+            index = (index + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)) * 1_000_003
+        bits = bits.astype(jnp.uint32) + index
         for shift, odd in ((16, 0x7FEB352D), (15, 0x2C1B3C6D)):
             bits = (bits ^ (bits >> shift)) * odd
         return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
@@ -213,10 +214,6 @@ class Checkpoints:
                 else:
                     remove_file(path / COMMIT_FILE)
                 remove_folder(path)
-
-
-# MERGED runs.saver
-# Saving checkpoints in the background, and pruning old ones once that is safe.
 
 
 class Saver:

@@ -30,9 +30,18 @@ from jaxpt.system.console import log, printable, without_secrets
 from jaxpt.system.files import append, is_local, read_json, remove_file, write_json, write_whole
 from jaxpt.system.watchdog import before_abort
 
+if TYPE_CHECKING:
+    from jaxpt.config.run import Config
+
 Line = dict[str, Any]
 
 _HELD = ".held-line.json"
+
+KILLED = "was killed, or lost its first host."
+_FLUSH_SECONDS = 5  # A bucket allows one write a second to an object.
+_LAST_FLUSH_SECONDS = 15
+# A message's later lines are indented, so none of them can pass for one of these.
+_EVENT = re.compile(r"^(\S+) host 0: (?:start at step (\d+)|end with status (\d+): (.*))", re.M)
 
 
 class MetricsFile:
@@ -111,14 +120,6 @@ def replace_line(run: RunDir, line: Line) -> None:
 
 def _encode(line: Line) -> bytes:
     return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
-
-
-KILLED = "was killed, or lost its first host."
-
-_FLUSH_SECONDS = 5  # A bucket allows one write a second to an object.
-_LAST_FLUSH_SECONDS = 15
-# A message's later lines are indented, so none of them can pass for one of these.
-_EVENT = re.compile(r"^(\S+) host 0: (?:start at step (\d+)|end with status (\d+): (.*))", re.M)
 
 
 class Start(NamedTuple):
@@ -204,10 +205,6 @@ class RunLog(logging.Handler):
         self._ended.set()
         if self.has_started:
             self._writer.join(_LAST_FLUSH_SECONDS)
-
-
-if TYPE_CHECKING:
-    from jaxpt.config.run import Config
 
 
 class HeldOutLoss(NamedTuple):

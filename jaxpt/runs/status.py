@@ -35,6 +35,14 @@ _UNKNOWN_AT_FIRST = (
     *("best_step", "best_loss", "seconds_left", "checkpoint_step", "ended"),
 )
 
+_Row = tuple[str, ...]
+"""Its settings."""
+_Column = dict[str, dict[_Row, list[float]]]
+"""By basis and by row, the values of the seeds."""
+_RANKED_BY = ("Sets' bits per byte", "Bits per byte", "Held-out loss", "Loss")
+"""Those that compare best come first: sets do not move with the mixture, nor bits per byte with
+the size of the tokens."""
+
 
 def find_runs(names: Sequence[str]) -> list[RunDir]:
     """Each name is a run or a folder of runs. What else a glob finds beside a run is left out."""
@@ -171,16 +179,6 @@ class Ranking(NamedTuple):
 class _Score(NamedTuple):
     value: float
     basis: str
-
-
-_Row = tuple[str, ...]
-"""Its settings."""
-_Column = dict[str, dict[_Row, list[float]]]
-"""By basis and by row, the values of the seeds."""
-
-_RANKED_BY = ("Sets' bits per byte", "Bits per byte", "Held-out loss", "Loss")
-"""Those that compare best come first: sets do not move with the mixture, nor bits per byte with
-the size of the tokens."""
 
 
 def ranking(entries: Sequence[Entry]) -> Ranking:
