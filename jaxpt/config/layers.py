@@ -29,7 +29,7 @@ _LONGEST_NAME = 120
 _PACKAGE = Path(__file__).parent.parent
 _COMMAND_LINE = "command line"
 
-_BUDGETS = [("train", key) for key in ("steps", "tokens", "epochs")]
+_BUDGETS: list[Key] = [("train", key) for key in ("steps", "tokens", "epochs")]
 _DISPLACES: dict[Key, list[Key]] = {
     **dict.fromkeys(_BUDGETS, _BUDGETS),
     ("tokenizer", "path"): [("tokenizer", "vocab_size")],

@@ -113,6 +113,9 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
 
 
 def _change(key: str, was: Any, now: Any, way_out: str) -> str:
+    if was and now and fields_at(tuple(key.split("."))):  # A block that may be null, as `experts`.
+        inner = _changed(was, now)[0]
+        key, was, now = f"{key}.{inner}", was[inner], now[inner]
     return f"{key}: was {was}, is now {now}.\n    {way_out}"
 
 

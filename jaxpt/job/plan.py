@@ -132,7 +132,7 @@ def plan(
     # Launchers hand these on, and the hosts may know better: they see the run's folder.
     summary["config"], summary["given"] = as_loaded.model_dump(mode="json"), as_loaded.given
     chosen = ("fits", "mesh", "micro_batch_size", "remat")
-    hosts.require_agreement({key: summary[key] for key in chosen})
+    hosts.require_agreement({key: value for key, value in summary.items() if key in chosen})
     problems += [does_not_fit(work, machine, each) for each in fits.values() if not each.fits]
     if here and fit.fits and origin.step < config.train.steps:
         with hosts.together():
