@@ -271,7 +271,7 @@ def _rehearse(
     for evaluation in evaluations:
         if evaluation.scored_on(last):  # Samples are no score.
             with suppress(_Launched):
-                evaluation.run(model, last, batch_size=batch_size, scored=step.scored)
+                evaluation.run(model, last, batch_size=batch_size)
     jax.block_until_ready(checksums(state._asdict()))
 
 

@@ -138,7 +138,9 @@ class RunDir:
                 f"{self.tokenizer} is tokenizer {tokenizer.fingerprint[:6]}, but the run was "
                 f"trained with {recorded[:6]}. Put the original back."
             )
-        return tokenizer
+        # An older run's folder also holds the settings of the model that lent the tokenizer.
+        is_lent = tokenizer.source.contents and self.config().starts_from_scratch
+        return tokenizer.borrowed() if is_lent else tokenizer
 
     def save_tokenizer(self, tokenizer: Tokenizer) -> None:
         remove_folder(self.tokenizer)  # A start that saved no checkpoint may have left another.
