@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import jaxpt
 from jaxpt.job.inputs import open_inputs
-from jaxpt.job.show import rows_of_step
+from jaxpt.job.summary import rows_of_step
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy
 from tests.corpus.stores import write
