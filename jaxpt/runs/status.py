@@ -210,8 +210,8 @@ def ranking(entries: Sequence[Entry]) -> Ranking:
         )
     if len(deciding) > 1:
         notes.append(
-            "So rows are ranked only within a letter. To rank runs with other data or tokenizers, "
-            "give them all the same eval.sets."
+            "So rows are ranked only within a letter. To rank runs with other data, give them all "
+            "the same eval.sets."
         )
     elif decider and len(by_row := next(iter(deciding.values()))) > 1:
         whole = [by_row[row] for row in order if len(by_row.get(row, ())) == len(rows[row])]

@@ -5,6 +5,8 @@ import pytest
 
 from jaxpt import UserError, load_config
 from jaxpt.config.load import validated
+from jaxpt.runs.folder import RunDir
+from tests import write_stored
 from tests.commands import ROOT
 from tests.config.runs import refusal, resolved, start
 
@@ -51,6 +53,20 @@ def test_the_same_command_continues_a_run_whose_sizes_followed():
     start("tiny", "run_dir=a")
     begun = start("a", "run_dir=b", "model.width=256")
     assert resolved("a", "run_dir=b", "model.width=256").config == begun
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(1, "llama-init-from"), (1, "llama-branch"), (1, "bert-adamw"), (2, "experts-batch-stage")],
+)
+def test_the_command_that_started_a_released_run_resumes_it_and_branches_from_it(release, name):
+    shutil.copytree(ROOT / f"tests/stored/format-{release}-{name}/run", "run")
+    Path("start.yaml").write_text(write_stored.CONFIG)
+    command, stored = ["start.yaml", *write_stored.RUNS[name][-1]], RunDir.open("run").config()
+
+    assert resolved(*command).config == stored
+    branch = resolved(*command, "run_dir=branch", "branch_from=run/checkpoints/4")
+    assert (branch.config.model, branch.step) == (stored.model, 4)
 
 
 def test_an_edit_of_a_runs_config_counts_whether_or_not_the_key_was_given():

@@ -11,11 +11,11 @@ from tests import commands
 
 OPEN = """
 import sys, pathlib
-from jaxpt.devices import runtime
+from jaxpt.devices import machine
 from jaxpt.errors import Stop
-runtime._SYSTEM = pathlib.Path(sys.argv[1])
+machine._SYSTEM = pathlib.Path(sys.argv[1])
 try:
-    print(runtime.open_devices()[0].platform)
+    print(machine.open_devices()[0].platform)
 except Stop as stop:
     print(stop.status, stop)
 """
@@ -48,8 +48,8 @@ def test_a_card_that_fails_to_start_stops_the_run_with_the_cause(tmp_path, varia
 
 def test_joining_a_cluster_opens_no_device_before_its_share_of_memory_is_set():
     script = (
-        "from jax._src import xla_bridge; from jaxpt.devices import cluster;"
-        "cluster.join(); print(xla_bridge.backends_are_initialized())"
+        "from jax._src import xla_bridge; from jaxpt.devices import hosts;"
+        "hosts.join(); print(xla_bridge.backends_are_initialized())"
     )
     (env,) = commands.cluster_environments(hosts=1)
     assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"False"

@@ -15,8 +15,8 @@ from tests.launch.slurm import Slurm
 SMALL = ["--gpus-per-node=2", "--cpus-per-task=1"]
 OWN_GPUS = """
 import os, jax
-from jaxpt.devices import cluster
-cluster.join()
+from jaxpt.devices import hosts
+hosts.join()
 visible, chosen = os.environ["CUDA_VISIBLE_DEVICES"], jax.config.values["jax_cuda_visible_devices"]
 for index, gpu in enumerate(visible.split(",")):
     if chosen == "all" or str(index) in chosen.split(","):

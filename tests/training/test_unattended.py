@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import jax
 import psutil
@@ -113,24 +114,32 @@ def test_a_run_folder_that_orbax_cannot_write_is_refused_at_once(config, url):
         toy.train(config, f"run_dir={url}")
 
 
+# The watchdog's clock runs only in the slow calls and in step 19, so no real step can seem to hang.
 HANGING = """
-import sys, time
+import time, types
 from jaxpt import cli
 from jaxpt.data.pipeline import Batches
-from jaxpt.job import evaluation
+from jaxpt.job import wiring
 from jaxpt.runs.checkpoints import Saver
-from jaxpt.training.step import TrainStep
+from jaxpt.system import watchdog
 
 def slowly(function):
-    return lambda *a, **k: time.sleep(1.5) or function(*a, **k)
+    def slow(*arguments, **options):
+        for _ in range(20):
+            clock.now += 0.1
+            time.sleep(0.02)
+        return function(*arguments, **options)
+    return slow
 
 def stuck_reading(self, draws, rows=Batches.rows):
     while draws[0][1] == 8 * 18:
-        time.sleep(1)
+        clock.now += 0.1 * (watchdog.watchdog._work == "Step 19")
+        time.sleep(0.02)
     return rows(self, draws)
 
-Saver.save, TrainStep.compile = slowly(Saver.save), slowly(TrainStep.compile)
-evaluation.held_out_loss, Batches.rows = slowly(evaluation.held_out_loss), stuck_reading
+clock = watchdog.time = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+Saver.save, wiring.held_out_loss = slowly(Saver.save), slowly(wiring.held_out_loss)
+Batches.rows = stuck_reading
 cli.main()
 """
 
@@ -138,7 +147,7 @@ cli.main()
 def test_a_hang_ends_with_stacks_and_status_75_but_a_slow_save_or_evaluation_does_not(
     config, tmp_path
 ):
-    keys = ["train.steps=30", "checkpoint.every=12", "eval.every=14", "watchdog.step_minutes=0.02"]
+    keys = ["train.steps=30", "checkpoint.every=12", "eval.every=14", "watchdog.step_minutes=0.005"]
     command = [sys.executable, "-c", HANGING, "train", config, *keys]
     ended = subprocess.run(command, capture_output=True, text=True, env=commands.environment())
     assert ended.returncode == 75, ended.stderr
@@ -148,17 +157,30 @@ def test_a_hang_ends_with_stacks_and_status_75_but_a_slow_save_or_evaluation_doe
 
 
 def test_the_watchdog_allows_for_slow_steps_and_for_tokenizing(monkeypatch):
-    hangs, dog = [], watching.Watchdog()
+    hangs, dog, clock = [], watching.Watchdog(), SimpleNamespace(now=0.0)
+
+    def spend(seconds):
+        """In place of the watchdog's thread, by a clock that only this moves."""
+        end = clock.now + seconds
+
+        def wait(tick):
+            clock.now += tick
+            return clock.now > end
+
+        dog._watch(SimpleNamespace(wait=wait))
+
     monkeypatch.setattr(watching, "abort", hangs.append)
-    with dog.watching(step_seconds=0.05, other_seconds=0.6):
-        with dog.unwatched():
-            time.sleep(0.8)
-        for step in range(1, 11):
-            dog.step(step)
-            time.sleep(0.1)
-        assert not hangs
-        dog.expect("A save")
-        toy.wait_until(lambda: hangs)
+    monkeypatch.setattr(watching, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    dog._configure(step_seconds=5, other_seconds=60)
+    with dog.unwatched():
+        spend(80)
+    for step in range(1, 11):
+        dog.step(step)
+        spend(10)
+    dog.expect("A save")
+    spend(59)
+    assert not hangs
+    spend(3)
     assert re.match(r"A save has made no progress.*watchdog\.other_minutes", str(hangs[0]))
 
 
