@@ -1,4 +1,4 @@
-"""What is learned from: the tokenizer, the sources and how they become rows."""
+"""What is learned from and scored on, and the shape of the batch at each step."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,6 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from jaxpt.config.plugins import or_registered
 from jaxpt.config.section import Count, MayChange, Name, NonNegative, Section, Share, Tokens, Whole
-
-# MERGED config.data
 
 Split = Literal["file", "blank_line", "line"]
 TextFormat = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv"]
@@ -153,10 +151,6 @@ class DataConfig(Section):
         return stages
 
 
-# MERGED config.evaluation
-# What is measured during a run.
-
-
 class SetConfig(ReadOptions):
     """Validation text, read as a source is. A bare path stands for `{path: PATH}`."""
 
@@ -197,10 +191,6 @@ class EvalConfig(Section):
         return sets
 
 
-# MERGED config.timeline
-# The batch's shape at each step of a run. A stage may change its size, and a branch its length.
-
-
 class Shape(NamedTuple):
     start_step: int
     batch_size: int
@@ -213,6 +203,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
+    """The batch's shape at each step. A stage may change its size, and a branch its length."""
+
     shapes: tuple[Shape, ...]
 
     @classmethod
@@ -233,10 +225,10 @@ class Timeline:
     def at(self, step: int) -> Shape:
         return self.shapes[self._number_at(step)]
 
-    def rows(self, steps: int) -> int:
+    def sequences(self, steps: int) -> int:
         """In all of the first `steps` steps."""
-        shape, (rows, _) = self.at(steps), self._before[self._number_at(steps)]
-        return rows + (steps + 1 - shape.start_step) * shape.batch_size
+        shape, (sequences, _) = self.at(steps), self._before[self._number_at(steps)]
+        return sequences + (steps + 1 - shape.start_step) * shape.batch_size
 
     def tokens(self, steps: int) -> int:
         shape, (_, tokens) = self.at(steps), self._before[self._number_at(steps)]
@@ -247,11 +239,11 @@ class Timeline:
 
     @cached_property
     def _before(self) -> list[tuple[int, int]]:
-        """The rows and the tokens before each shape."""
+        """The sequences and the tokens before each shape."""
         sums = [(0, 0)]
         for shape, later in pairwise(self.shapes):
-            (rows, tokens), steps = sums[-1], later.start_step - shape.start_step
-            sums.append((rows + steps * shape.batch_size, tokens + steps * shape.tokens))
+            (sequences, tokens), steps = sums[-1], later.start_step - shape.start_step
+            sums.append((sequences + steps * shape.batch_size, tokens + steps * shape.tokens))
         return sums
 
     def spans(self, steps: int) -> Iterator[tuple[Shape, int]]:

@@ -321,7 +321,7 @@ def _checksums(ids: np.ndarray) -> bytes:
 @dataclass(eq=False)
 class _PreparedShard(Shard):
     entry: Entry
-    files: list[str]
+    names: list[str]
     doubled: bool
     """Whether the end token serves as the begin token too."""
     keeps_sums = False
@@ -371,7 +371,12 @@ class _PreparedShard(Shard):
         origins = self.origins()
         first, last = origins[:, 0].searchsorted([start, stop - 1], side="right")
         rows = origins[first - 1 : last].tolist()
-        return [Location(self.files[file], line) for _, file, line in rows]
+        return [Location(self.names[file], line) for _, file, line in rows]
+
+    def files(self) -> list[tuple[str, int]]:
+        origins = self.origins()
+        firsts = origins[np.diff(origins[:, 1], prepend=-1) > 0].tolist()
+        return [(self.names[file], start) for start, file, _ in firsts]
 
 
 @lru_cache(maxsize=16)  # A sequence's tokens and its document starts come from the same runs.

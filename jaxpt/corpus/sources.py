@@ -7,12 +7,11 @@ import numpy as np
 from upath import UPath
 
 from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
-from jaxpt.corpus import listing as older_listings
 from jaxpt.corpus.documents import sample
 from jaxpt.corpus.files import DEFAULT_RULES, FORMATS, TOKEN_SUFFIXES, Listing, Rules
 from jaxpt.corpus.foreign import open_foreign
 from jaxpt.corpus.index import Corpus, digest_of, remembered_survey
-from jaxpt.corpus.listing import list_files
+from jaxpt.corpus.listing import list_as_before, list_files
 from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.shards import FORMAT_VERSION, is_prepared, open_prepared
 from jaxpt.corpus.store import SourceFile, TokenStore, prefetched
@@ -142,7 +141,7 @@ def _listing(source: SourceConfig, rules: Rules = DEFAULT_RULES, scored: bool = 
         if (path.endswith(".idx") or not locate(path).exists()) and locate(tokens).exists():
             path = tokens
     if rules.lists_by_name:
-        return older_listings.list_as_before(path, rules)
+        return list_as_before(path, rules)
     return list_files([path], scored=scored)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,6 +166,10 @@ class Shard:
         documents = 1 + np.count_nonzero(self.starts(start, stop) > start)
         return [Location(str(self.path), None)] * documents
 
+    def files(self) -> list[tuple[str, int]]:
+        """The files that it was read or made from, each with its first token."""
+        return [(str(self.path), 0)]
+
 
 class _StretchList(NamedTuple):
     """A shard's .hsh file."""
@@ -299,6 +303,14 @@ class TokenStore:
             counted_already = bool(locations) and not len(shard.starts(0, 1))
             locations += shard.locations(low, high)[counted_already:]
         return locations
+
+    def files(self) -> dict[str, tuple[int, int]]:
+        """Where each file's tokens start and stop. This reads the origin of every document."""
+        starts: dict[str, int] = {}
+        for shard, offset in zip(self._shards, self._offsets, strict=False):
+            for name, start in shard.files():
+                starts.setdefault(name, offset + start)
+        return dict(zip(starts, pairwise([*starts.values(), self.tokens]), strict=True))
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
         """Each shard that the range touches, its offset, and the part of it that is in range."""

@@ -6,10 +6,10 @@ A source's division is settled once, and recorded as one of these settings:
   not train on. Every stretch with a hash under `below` is withheld.
 - `windows` and `tokens`: so many tokens in evenly spread windows, where there is no list of
   stretches.
-- `end`: its last so many tokens, or with None its last `eval.holdout`.
+- `end`: its last so many tokens.
+- `scored_spans` and `withheld_spans`: where such an end lies, once the source is read another way.
 """
 
-import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,12 +18,14 @@ import numpy as np
 
 from jaxpt.corpus.store import HASHES, Stretches, TokenStore
 from jaxpt.data.objectives import Batch, Objective
-from jaxpt.data.sequences import Division, Row, RowAddress, Text, derive, read_rows
+from jaxpt.data.sequences import Division, Row, RowAddress, Span, Text, derive, read_rows
+from jaxpt.devices.mesh import ceil_div
 from jaxpt.errors import UserError
 
 Settings = dict[str, Any]
 
 _WINDOW_TOKENS = 1024
+_PHRASE_TOKENS = 8
 _BYTES_PER_TOKEN = 4  # What `max_tokens` counts for, so that every tokenizer scores the same text.
 
 
@@ -50,27 +52,27 @@ def divide(
             sampled[name] = (store.stretches, *_unseen_by(parents, store.stretches, own))
         else:
             tokens = min(most, max_tokens)
-            settings[name] = {"windows": math.ceil(tokens / _WINDOW_TOKENS), "tokens": tokens}
+            settings[name] = {"windows": ceil_div(tokens, _WINDOW_TOKENS), "tokens": tokens}
     settings |= _fitted(sampled, stores, settings)
-    return {name: division_of(store, settings[name], holdout) for name, store in stores.items()}
+    return {name: division_of(store, settings[name]) for name, store in stores.items()}
 
 
 def is_by_content(settings: Settings) -> bool:
     return "scored" in settings
 
 
-def division_of(store: TokenStore, settings: Settings, holdout: float) -> Division:
+def division_of(store: TokenStore, settings: Settings) -> Division:
     if is_by_content(settings):
         return _by_content(store, settings)
-    if "windows" in settings:
+    if "scored_spans" in settings:
+        withheld, held_out = Text(settings["withheld_spans"]), Text(settings["scored_spans"])
+    elif "windows" in settings:
         count = settings["windows"]
         length = settings["tokens"] // max(count, 1)
         starts = [((2 * n + 1) * store.tokens // count - length) // 2 for n in range(count)]
         withheld = held_out = Text((start, start + length) for start in starts)
     else:
-        tokens = int(store.tokens * holdout) if settings["end"] is None else settings["end"]
-        withheld = held_out = Text([(store.tokens - tokens, store.tokens)])
-        settings = {"end": tokens}
+        withheld = held_out = Text([(store.tokens - settings["end"], store.tokens)])
     return Division(withheld.rest_of(store.tokens), held_out, settings)
 
 
@@ -88,12 +90,44 @@ def _by_content(store: TokenStore, settings: Settings) -> Division:
     return Division(withheld.rest_of(store.tokens), held_out, settings, int(scored["bytes"].sum()))
 
 
+def end_moved(old: TokenStore, tokens: int, new: TokenStore) -> Settings:
+    """Where the last `tokens` of `old` are in `new`, which is another reading of the same files."""
+    withheld, scored, files = [], [], new.files()
+    for name, (first, stop) in old.files().items():
+        if (start := max(first, old.tokens - tokens)) >= stop or name not in files:
+            continue
+        low, high = files[name]
+        if start == first or high - low == stop - first:
+            sure = possible = (low + start - first, high)
+        else:
+            growth = max(0, high - low - (stop - first))
+            low = max(low, high - 2 * (stop - start) - growth)
+            sure, possible = _found_again(old.read(start, stop), new.read(low, high), low)
+        scored.append(sure)
+        withheld.append(possible)
+    return {"scored_spans": sorted(scored), "withheld_spans": sorted(withheld)}
+
+
+def _found_again(old: np.ndarray, new: np.ndarray, offset: int) -> tuple[Span, Span]:
+    """The part of `new` that is surely the text of `old`, and all that may be. They differ in
+    marks such as separators, so the first phrase that occurs just once shows where it starts."""
+    content, stop = new.tobytes(), offset + len(new)
+    for skipped in range(0, min(len(old) - _PHRASE_TOKENS, 1024), 4):
+        phrase = old[skipped : skipped + _PHRASE_TOKENS].tobytes()
+        if 0 <= (at := content.find(phrase)) == content.rfind(phrase):
+            if (last := content.rfind(old[-_PHRASE_TOKENS:].tobytes(), at)) >= 0:
+                stop = offset + last // new.itemsize + _PHRASE_TOKENS
+            start = offset + at // new.itemsize
+            return (start, stop), (max(offset, start - 2 * skipped), stop)
+    return (stop, stop), (offset, stop)
+
+
 def tokens_to_score(division: Division, max_tokens: int) -> int:
     """What `max_tokens` comes to in a source's own tokens."""
     if not division.held_out_bytes:
         return max_tokens
-    share = _BYTES_PER_TOKEN * max_tokens / division.held_out_bytes
-    return math.ceil(share * division.held_out.tokens)
+    text_bytes = _BYTES_PER_TOKEN * max_tokens
+    return ceil_div(text_bytes * division.held_out.tokens, division.held_out_bytes)
 
 
 def _lowest(stretches: Stretches, holdout: float, max_tokens: int) -> np.ndarray:
@@ -166,7 +200,7 @@ def _hashes(packed: str) -> np.ndarray:
 
 
 class HeldOutRows:
-    """The rows of a text to score: all of them, or evenly spaced ones if that is too many."""
+    """The sequences of a text to score: all of them, or evenly spaced ones if that is too many."""
 
     def __init__(
         self, store: TokenStore, objective: Objective, max_tokens: int, text: Text | None = None
@@ -174,7 +208,7 @@ class HeldOutRows:
         """Without a `text`, the whole store is scored."""
         text, (window, stride, _) = text or Text([(0, store.tokens)]), objective.cut
         starts = range(0, text.tokens - (window - stride), stride)
-        count = min(len(starts), math.ceil(max_tokens / stride))
+        count = min(len(starts), ceil_div(max_tokens, stride))
         chosen = (starts[n * len(starts) // count] for n in range(count))
         spans = [text.spans(at, min(at + window, text.tokens)) for at in chosen]
         self._addresses = [RowAddress(store, s, derive("held out", s[0][0])) for s in spans]
@@ -182,7 +216,7 @@ class HeldOutRows:
         self._read: dict[int, Row] = {}
 
     def __call__(self, is_wanted: Callable[[int], bool]) -> Iterator[Batch[np.ndarray] | None]:
-        """None stands for each row whose number is not wanted. The others are read only once."""
+        """None stands for each whose number is not wanted. The others are read only once."""
         numbers = range(len(self._addresses))
         unread = [n for n in numbers if is_wanted(n) and n not in self._read]
         self._read |= zip(unread, read_rows([self._addresses[n] for n in unread]), strict=True)

@@ -1,4 +1,4 @@
-"""What is predicted. An objective turns a row of tokens into one row of a Batch."""
+"""What is predicted. An objective turns a sequence of tokens into one sequence of a Batch."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
@@ -10,14 +10,13 @@ from jaxpt.config import plugins
 from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.data.sequences import Cut, Row, uniform
 
-# MERGED data.batch
-# What the data pipeline hands to the model.
-
 ArrayT = TypeVar("ArrayT")
+
+_BEGIN, _END, _MASK = 2, 3, 4  # Of made-up documents, as in a BERT vocabulary.
 
 
 class Batch(NamedTuple, Generic[ArrayT]):
-    """Rows of packed documents. Every field is [rows, seq_len]."""
+    """What the model is given: packed documents. Every field is [batch_size, seq_len]."""
 
     inputs: ArrayT
     targets: ArrayT
@@ -25,10 +24,7 @@ class Batch(NamedTuple, Generic[ArrayT]):
     """What each target counts for in the loss: 1 or 0."""
     positions: ArrayT
     segments: ArrayT
-    """Counts up from 0 along a row. A token attends only within its own segment."""
-
-
-# MERGED data.objectives
+    """Counts up from 0 along a sequence. A token attends only within its own segment."""
 
 
 class TokenIds(NamedTuple):
@@ -44,7 +40,7 @@ class TokenIds(NamedTuple):
 def lay_out(
     inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, starts: np.ndarray, seq_len: int
 ) -> Batch[np.ndarray]:
-    """A full row, with a new segment at each of `starts`. Padding is a last, unscored segment."""
+    """A full sequence, with a segment from each of `starts`. Padding is a last, unscored one."""
     edges = np.concatenate([[0], starts[starts < len(inputs)], [len(inputs), seq_len]])
     lengths = edges[1:] - edges[:-1]
     segments = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
@@ -54,12 +50,12 @@ def lay_out(
     return Batch(inputs, targets, weights.astype(np.float32), positions, segments)
 
 
-def stack(rows: Sequence[Batch[np.ndarray]]) -> Batch[np.ndarray]:
-    return Batch(*map(np.stack, zip(*rows, strict=True)))
+def stack(sequences: Sequence[Batch[np.ndarray]]) -> Batch[np.ndarray]:
+    return Batch(*map(np.stack, zip(*sequences, strict=True)))
 
 
 def blank(seq_len: int) -> Batch[np.ndarray]:
-    """A row that counts for nothing, to fill a batch."""
+    """A sequence that counts for nothing, to fill a batch."""
     zeros = np.zeros(seq_len, np.int32)
     return lay_out(zeros, zeros, zeros, zeros[:0], seq_len)
 
@@ -71,36 +67,45 @@ def cut_of(seq_len: int, *, masked: bool) -> Cut:
 
 
 class NextToken:
-    """Predict each token from those before it, in its own document.
-
-    Given `ids`, a document is predicted from its opening token up to its end token. Where the
-    stream has just one token between two documents, that one serves as both: it is the end token
-    as a target, and the opening token as an input. With no `ids`, that joint goes unscored.
-    """
+    """Predict each token from those before it, in its own document."""
 
     def __init__(self, seq_len: int, mask_documents: bool, ids: TokenIds | None = None):
+        """Without `ids`, a token that two documents share is not made to serve both."""
         self.seq_len, self.cut = seq_len, cut_of(seq_len, masked=False)
         self.mask_documents, self.ids = mask_documents, ids
 
-    def __call__(self, row: Row) -> Batch[np.ndarray]:
-        inputs, targets, starts = row.tokens[:-1].copy(), row.tokens[1:].copy(), row.starts
-        weights, joints = np.ones(len(inputs), np.float32), row.starts - 1
-        weights[joints] = 0
-        if ids := self.ids:
-            opening = ids.end if ids.begin is None else ids.begin
-            ended = inputs[joints] == ids.end
-            only_end = ended & (targets[joints] != ids.begin)
-            only_opening = ~ended & (targets[joints] == opening)
-            if row.jumps:
-                only_opening[starts.searchsorted(row.jumps)] = False
-            if row.midway:
-                only_end[starts.searchsorted(row.midway)] = False
-            inputs[joints[only_end]], targets[joints[only_opening]] = opening, ids.end
-            weights[joints] = only_end | only_opening
-            starts = starts - only_end
-            starts = starts[starts > np.append(0, starts[:-1])]  # None twice, and none at 0.
+    def __call__(self, sequence: Row) -> Batch[np.ndarray]:
+        inputs, targets, starts = (
+            sequence.tokens[:-1].copy(),
+            sequence.tokens[1:].copy(),
+            sequence.starts,
+        )
+        weights = np.ones(len(inputs), np.float32)
+        weights[starts - 1] = 0  # A document's last token does not predict the next one's first.
+        if self.ids:
+            starts = _share_separators(sequence, self.ids, inputs, targets, weights)
         starts = starts if self.mask_documents else starts[:0]
         return lay_out(inputs, targets, weights, starts, self.seq_len)
+
+
+def _share_separators(
+    sequence: Row, ids: TokenIds, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Repair, in place, each joint that has just one token between two documents, as other tools
+    and tokenizers with no begin token leave it. That one serves as both: the end token as a target,
+    and the opening token as an input. Returns where the documents then start."""
+    opening, joints = ids.end if ids.begin is None else ids.begin, sequence.starts - 1
+    is_ended = inputs[joints] == ids.end
+    lacks_opening = is_ended & (targets[joints] != ids.begin)
+    lacks_end = ~is_ended & (targets[joints] == opening)
+    if sequence.jumps:  # A document that a jump cuts neither ends nor opens there.
+        lacks_end[sequence.starts.searchsorted(sequence.jumps)] = False
+        lacks_opening[sequence.starts.searchsorted(sequence.midway)] = False
+    inputs[joints[lacks_opening]] = opening
+    targets[joints[lacks_end]] = ids.end
+    weights[joints] = lacks_opening | lacks_end
+    starts = sequence.starts - lacks_opening
+    return starts[starts > np.append(0, starts[:-1])]  # None twice, and none at 0.
 
 
 class MaskedTokens:
@@ -112,16 +117,16 @@ class MaskedTokens:
         self._is_ordinary = ~np.isin(np.arange(ids.vocab_size), list(ids.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
-    def __call__(self, row: Row) -> Batch[np.ndarray]:
-        pieces, room = [], self.seq_len - len(row.tokens)
-        for piece in np.split(row.tokens, row.starts):
+    def __call__(self, sequence: Row) -> Batch[np.ndarray]:
+        pieces, room = [], self.seq_len - len(sequence.tokens)
+        for piece in np.split(sequence.tokens, sequence.starts):
             pieces.append(self._framed(piece, room))
             room -= len(pieces[-1]) - len(piece)
         targets = np.concatenate(pieces, dtype=np.int32)
         starts = np.cumsum([len(piece) for piece in pieces])[:-1]
 
         candidates = np.flatnonzero(self._is_ordinary[targets])
-        rank, action, random_token = uniform((3, len(candidates)), row.seed)
+        rank, action, random_token = uniform((3, len(candidates)), sequence.seed)
         picks = np.argsort(rank, kind="stable")[: masked_count(len(candidates), self.rate)]
         chosen, action = candidates[picks], action[picks]
         random_ids = self._ordinary[(random_token[picks] * len(self._ordinary)).astype(int)]
@@ -134,7 +139,7 @@ class MaskedTokens:
         return lay_out(inputs, targets, weights, starts, self.seq_len)
 
     def _framed(self, piece: np.ndarray, room: int) -> np.ndarray:
-        """A row that jumps over held-out text may lack the room, and then keeps its text whole."""
+        """A sequence that jumps over held-out text may lack the room, and then keeps its text."""
         begin, end = self.ids.begin, self.ids.end
         before = np.array([] if piece[0] == begin else [begin], np.int32)[:room]
         after = np.array([] if piece[-1] == end else [end], np.int32)[: room - len(before)]
@@ -142,22 +147,24 @@ class MaskedTokens:
 
 
 class PluginObjective(NamedTuple):
-    """A user's change to each causal row that is trained on."""
+    """A user's change to each causal sequence that is trained on."""
 
     name: str
     vocab_size: int
 
-    def __call__(self, row: Batch[np.ndarray], seed: int) -> Batch[np.ndarray]:
-        changed = plugins.find("objective", self.name)(row, np.random.default_rng(seed))
-        if not isinstance(changed, Batch) or any(np.shape(a) != row.inputs.shape for a in changed):
-            fault = "must return a row whose arrays keep their length, as `row._replace` does."
+    def __call__(self, sequence: Batch[np.ndarray], seed: int) -> Batch[np.ndarray]:
+        changed = plugins.find("objective", self.name)(sequence, np.random.default_rng(seed))
+        if not isinstance(changed, Batch) or any(
+            np.shape(a) != sequence.inputs.shape for a in changed
+        ):
+            fault = "must return a sequence whose arrays keep their length, as `_replace` does."
         elif not all(np.min(ids) >= 0 and np.max(ids) < self.vocab_size for ids in changed[:2]):
             fault = f"gives ids outside 0 to {self.vocab_size - 1}."
         elif changed.segments[0] or not np.isin(np.diff(changed.segments), (0, 1)).all():
             fault = "must give segments that count up from 0."
         else:
             return Batch(
-                *(np.asarray(new, old.dtype) for new, old in zip(changed, row, strict=True))
+                *(np.asarray(new, old.dtype) for new, old in zip(changed, sequence, strict=True))
             )
         raise plugins.mistake("objective", self.name, fault)
 
@@ -167,13 +174,6 @@ def masked_count(tokens: int, rate: float) -> int:
 
 
 Objective = NextToken | MaskedTokens
-
-
-# MERGED data.synthetic
-# Made-up documents, for measuring speed without a corpus or a tokenizer.
-
-
-_BEGIN, _END, _MASK = 2, 3, 4  # As in a BERT vocabulary.
 
 
 def documents(tokens: int, vocab_size: int, mean_length: float) -> tuple[np.ndarray, np.ndarray]:
@@ -190,7 +190,7 @@ def documents(tokens: int, vocab_size: int, mean_length: float) -> tuple[np.ndar
 def synthetic_source(
     folder: UPath, tokens: int, vocab_size: int, mean_length: float
 ) -> tuple[TokenStore, TokenIds]:
-    """Written to `folder`, so that it is read as any source is."""
+    """Made-up documents, for measuring speed. They are written, to be read as any source is."""
     ids, _ = documents(tokens, vocab_size, mean_length)
     (folder / "ids").write_bytes(ids.tobytes())
     shard = Shard(Folder(folder), "ids", tokens, ids.dtype, _END)

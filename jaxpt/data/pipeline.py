@@ -1,4 +1,5 @@
-"""From rows to batches on the devices. A host reads only the rows that it owns."""
+"""The run's batches: its sources, mixture and objective put together, and read ahead onto the
+devices. A host reads only the sequences that it owns."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,15 +28,18 @@ from jaxpt.data.objectives import (
     cut_of,
     stack,
 )
-from jaxpt.data.sequences import Cut, Division, Position, Rows, Text, derive, read_rows
+from jaxpt.data.sequences import Cut, Division, Position, Sequences, Text, derive, read_rows
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 
-# MERGED data.batches
-# Sources, mixture and objective, put together as the run's batches.
+# More threads only fight for the interpreter, unless they are waiting for a network.
+_LOCAL = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+_REMOTE_SEQUENCES = 1024  # About so many are on their way from a bucket at once.
 
 
 class Batches:
+    """Any sequence of any step, as a pure function of the run's record."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -50,28 +54,29 @@ class Batches:
         predicts_first_token: bool = True,
         fills_epoch_at: Collection[int] = (),
     ):
-        """Without a `timeline`, every batch has `batch_size` rows. Without `divisions`, nothing is
-        held out. A source that is not in `starts` begins the order that `seed` gives it."""
+        """Without a `timeline`, every batch has `batch_size`. Without `divisions`, nothing is held
+        out. A source that is not in `starts` begins the order that `seed` gives it."""
         self.timeline = timeline or Timeline.constant(batch_size, config.seq_len)
         self.mixture = Mixture(config.weights_by_stage(), self.timeline)
         self.objective = _objective(config, stores, ids, predicts_first_token)
         is_plugin = is_registered("objective", config.objective)
         self.plugin = PluginObjective(config.objective, ids.vocab_size) if is_plugin else None
-        self.sources: dict[str, Rows] = {}
+        self.sources: dict[str, Sequences] = {}
         for name, store in stores.items():
             whole = Division(Text([(0, store.tokens)]), Text([]), {})
             division = (divisions or {}).get(name, whole)
             start = (starts or {}).get(name, Position(derive(seed, name)))
-            rows = rows_of(config, self.mixture, name, store, division, start, fills_epoch_at)
-            self.sources[name] = rows
+            self.sources[name] = sequences_of(
+                config, self.mixture, name, store, division, start, fills_epoch_at
+            )
         self._held_out: dict[tuple[str, int], HeldOutRows] = {}
 
     def rows(self, draws: Sequence[Draw]) -> list[Batch[np.ndarray]]:
         addresses = [self.sources[name].locate(index) for name, index in draws]
-        rows = read_rows(addresses)
+        sequences = read_rows(addresses)
         if self.plugin:
-            return [self.plugin(self.objective(row), row.seed) for row in rows]
-        return list(map(self.objective, rows))
+            return [self.plugin(self.objective(each), each.seed) for each in sequences]
+        return list(map(self.objective, sequences))
 
     def held_out(
         self, name: str, max_tokens: int, is_wanted: Callable[[int], bool] = lambda _: True
@@ -83,7 +88,7 @@ class Batches:
         return self._held_out[key](is_wanted)
 
 
-def rows_of(
+def sequences_of(
     config: DataConfig,
     mixture: Mixture,
     name: str,
@@ -91,23 +96,23 @@ def rows_of(
     division: Division,
     start: Position,
     fills_epoch_at: Collection[int],
-) -> Rows:
-    """One source's rows, at each length that the run's steps have."""
+) -> Sequences:
+    """One source's sequences, at each length that the run's steps have."""
     cuts: dict[int, Cut] = {}
     fills = set()
     for seq_len, same in groupby(mixture.timeline.shapes, lambda shape: shape.seq_len):
         step = next(same).start_step
-        row = mixture.rows_used(step - 1)[name]
-        cuts[row] = cut_of(seq_len, masked=config.mask_rate is not None)
+        index = mixture.rows_used(step - 1)[name]
+        cuts[index] = cut_of(seq_len, masked=config.mask_rate is not None)
         if step in fills_epoch_at:
-            fills.add(row)
+            fills.add(index)
     tokens, window = division.training.tokens, max(cut.window for cut in cuts.values())
     if tokens < window:
         raise UserError(
             f"data.sources.{name}: {config.sources[name].path} has {tokens:,} tokens to train on, "
             f"but one row needs {window:,}. Add text, or lower data.seq_len."
         )
-    return Rows(store, division, start, cuts, fills)
+    return Sequences(store, division, start, cuts, fills)
 
 
 def _objective(
@@ -128,16 +133,6 @@ def _objective(
                 "and an end token, and these are not. Prepare the text with `jaxpt prepare`."
             )
     return MaskedTokens(seq_len, config.mask_documents, config.mask_rate, ids)
-
-
-# MERGED data.pipeline
-
-# More threads only fight for the interpreter, unless they are waiting for a network.
-_LOCAL = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-_REMOTE_ROWS = 1024  # About so many are on their way from a bucket at once.
-
-OwnRows = Mapping[int, Batch[np.ndarray]]
-"""The rows on this host's devices, by their number in the global batch."""
 
 
 class StepBatch(NamedTuple):
@@ -165,18 +160,18 @@ def train_batches(
         draws = batches.mixture.draws(step)
         numbers = own(len(draws))
         try:
-            rows, error = batches.rows([draws[number] for number in numbers]), None
+            sequences, error = batches.rows([draws[number] for number in numbers]), None
         except Exception as failure:
             if not blank_on_error:
                 raise
-            rows, error = [blank(batches.timeline.at(step).seq_len)] * len(numbers), failure
-        batch = to_devices(dict(zip(numbers, rows, strict=True)), len(draws), mesh)
-        most = max(int(row.segments[-1]) for row in rows) + 1 if count_segments else None
+            sequences, error = [blank(batches.timeline.at(step).seq_len)] * len(numbers), failure
+        batch = to_devices(dict(zip(numbers, sequences, strict=True)), len(draws), mesh)
+        most = max(int(each.segments[-1]) for each in sequences) + 1 if count_segments else None
         return StepBatch(step, batch, most, error)
 
     options = _LOCAL
-    if any(rows.store.remote for rows in batches.sources.values()):
-        threads = min(32, max(3, _REMOTE_ROWS // len(own(size))))
+    if any(source.store.remote for source in batches.sources.values()):
+        threads = min(32, max(3, _REMOTE_SEQUENCES // len(own(size))))
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     loaded = grain.MapDataset.source(steps).map(read).to_iter_dataset(options)
     is_partial = len(own(size)) < size
@@ -193,31 +188,31 @@ def _counted_over_hosts(loaded: Iterable[StepBatch], mesh: Mesh) -> Iterator[Ste
 
 
 def eval_batches(
-    rows: Iterator[Batch[np.ndarray] | None], size: int, seq_len: int, mesh: Mesh
+    sequences: Iterator[Batch[np.ndarray] | None], size: int, seq_len: int, mesh: Mesh
 ) -> Iterator[Batch[Array]]:
-    """`size` rows at a time, then blank ones to fill the last batch. Another host's may be None."""
+    """`size` at a time, then blank ones to fill the last batch. Another host's may be None."""
     numbers = own_rows(size, mesh)
-    while some := list(islice(rows, size)):
+    while some := list(islice(sequences, size)):
         some += [None] * (size - len(some))
         yield to_devices({n: some[n] or blank(seq_len) for n in numbers}, size, mesh)
 
 
 def own_rows(size: int, mesh: Mesh) -> list[int]:
-    """Which rows of a global batch lie on this host's devices."""
+    """Which sequences of a global batch lie on this host's devices."""
     indexes = placed(mesh, "B").addressable_devices_indices_map((size,)).values()
     return sorted({number for index in indexes for number in range(size)[cast(Any, index)[0]]})
 
 
-def to_devices(rows: OwnRows, size: int, mesh: Mesh) -> Batch[Array]:
-    """The global batch of `size` rows."""
+def to_devices(sequences: Mapping[int, Batch[np.ndarray]], size: int, mesh: Mesh) -> Batch[Array]:
+    """The global batch of `size` sequences, from this host's by their number in it."""
 
     @functools.cache
     def shard(numbers: range) -> Batch[np.ndarray]:
-        return stack([rows[number] for number in numbers])
+        return stack([sequences[number] for number in numbers])
 
     def part(field: int, index: Any) -> np.ndarray:
         return shard(range(size)[index[0]])[field][:, index[1]]
 
-    shape = (size, len(next(iter(rows.values())).inputs))
+    shape = (size, len(next(iter(sequences.values())).inputs))
     parts = (functools.partial(part, field) for field in range(len(Batch._fields)))
     return Batch(*(jax.make_array_from_callback(shape, placed(mesh, "BT"), each) for each in parts))

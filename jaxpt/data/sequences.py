@@ -1,4 +1,4 @@
-"""One source as an endless sequence of rows."""
+"""One source as an endless, shuffled series of packed sequences."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,48 +10,9 @@ import xxhash
 
 from jaxpt.corpus.store import TokenStore, prefetched
 
-# MERGED data.order
-# Seeded choices that never change. Stored runs rely on them, so no library's shuffle is used.
-
-_ROUNDS = 6
-
-
-def derive(*parts: object) -> int:
-    """A 64-bit seed that is unrelated to that of any other parts."""
-    return xxhash.xxh64_intdigest("/".join(map(str, parts)).encode())
-
-
-def shuffled(index: int, count: int, seed: int) -> int:
-    """Item `index` of a permutation of range(count), in constant time and memory."""
-    bits = _half_width(count)
-    mask = (1 << bits) - 1
-    while True:  # A Feistel network permutes range(4**bits); walk on until back inside the range.
-        left, right = index >> bits, index & mask
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (_noise(right, turn, seed) & mask)
-        index = left << bits | right
-        if index < count:
-            return index
-
-
-def _half_width(count: int) -> int:
-    return max(2, ((count - 1).bit_length() + 1) // 2)
-
-
-def _noise(half: int, turn: int, seed: int) -> int:
-    return xxhash.xxh64_intdigest((half << 3 | turn).to_bytes(8, "little"), seed)
-
-
-def uniform(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Numbers in [0, 1). NumPy keeps a bit generator's stream fixed, but not its distributions."""
-    return (np.random.PCG64(seed).random_raw(shape) >> 11) / 2**53
-
-
-# MERGED data.rows
-
-
 Span = tuple[int, int]
 
+_FEISTEL_ROUNDS = 6
 _NEAR = 2048  # Tokens. Reading so many for nothing costs less than a second read.
 
 
@@ -97,19 +58,21 @@ class Division(NamedTuple):
 
 
 class Row(NamedTuple):
+    """Packed documents, before an objective says what is predicted."""
+
     tokens: np.ndarray
     starts: np.ndarray
     """Where in `tokens` a document, or a part of one, begins, not counting 0."""
     seed: int
-    """For any random choice about this row; a new one each time the row comes round."""
+    """For any random choice about this sequence; a new one each time it comes round."""
     jumps: Sequence[int] = ()
-    """Those starts at which the row jumps in the store. What precedes one may be cut."""
+    """Those starts at which the sequence jumps in the store. What precedes one may be cut."""
     midway: Sequence[int] = ()
     """Those jumps that land within a document."""
 
 
 class RowAddress(NamedTuple):
-    """A row that has not been read yet."""
+    """A sequence that has not been read yet."""
 
     store: TokenStore
     spans: list[Span]
@@ -117,19 +80,19 @@ class RowAddress(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """How rows are cut from a text."""
+    """How sequences are cut from a text."""
 
     window: int
     stride: int
     jump_tokens: int = 0
-    """What the objective adds to a row at each jump."""
+    """What the objective adds to a sequence at each jump."""
 
-    def rows_in(self, tokens: int) -> int:
+    def sequences_in(self, tokens: int) -> int:
         return max(0, (tokens - self.window) // self.stride + 1)
 
 
 class Position(NamedTuple):
-    """A row in the order that a seed gives."""
+    """A sequence in the order that a seed gives."""
 
     seed: int
     epoch: int = 0
@@ -137,18 +100,18 @@ class Position(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    """Rows of one length."""
+    """Sequences of one length."""
 
-    first_row: int
+    first_index: int
     cut: Cut
     epoch: int
     turn: int
-    """Of its first row. Below 0, so many rows come before the epoch, from the end of the last."""
+    """Of its first sequence. Below 0, so many come before the epoch, from the end of the last."""
     unread: tuple[int, int] = (0, 0)
-    """The tokens that those rows stand for: in all, and each."""
+    """The tokens that those sequences stand for: in all, and each."""
 
 
-class Rows:
+class Sequences:
     """Each epoch cuts a source's training text into sequences at a different starting point, and
     shuffles them. So the few tokens that fill no sequence differ each time.
 
@@ -163,57 +126,61 @@ class Rows:
         cuts: Mapping[int, Cut],
         fills_epoch_at: Collection[int] = (),
     ):
-        """`cuts` is by the number of the first row that has each. At those of `fills_epoch_at`,
-        the new epoch waits for as many rows as the unread text of the last one would fill."""
+        """`cuts` is by the index of the first sequence that has each. At those of `fills_epoch_at`,
+        the new epoch waits for as many as the unread text of the last one would fill."""
         self.store, self.division, self.start = store, division, start
         self.tokens, self.held_out = division.training.tokens, division.held_out.tokens
         held_out = division.settings.get("scored") or division.held_out.spans(0, self.held_out)
         self.held_out_mark = f"{derive(held_out):x}"
         """Tells apart the parts of one text that may be held out."""
         self._phases = [_Phase(0, cuts[0], start.epoch, start.turn)]
-        for row in sorted(cuts)[1:]:
-            self._phases.append(self._next_phase(row, cuts[row], fills=row in fills_epoch_at))
+        for index in sorted(cuts)[1:]:
+            self._phases.append(self._next_phase(index, cuts[index], fills=index in fills_epoch_at))
         self.window, self.stride, _ = cut = self._phases[-1].cut
-        self.per_epoch = cut.rows_in(self.tokens)
+        self.per_epoch = cut.sequences_in(self.tokens)
 
-    def _next_phase(self, first_row: int, cut: Cut, *, fills: bool) -> _Phase:
-        last, (_, epoch, turn) = self._phases[-1], self.position(first_row)
+    def _next_phase(self, first_index: int, cut: Cut, *, fills: bool) -> _Phase:
+        last, (_, epoch, turn) = self._phases[-1], self.position(first_index)
         if not (turn and fills):
-            return _Phase(first_row, cut, epoch + bool(turn), 0)
+            return _Phase(first_index, cut, epoch + bool(turn), 0)
         tokens, stride = self.tokens, last.cut.stride
-        if self.is_filling(first_row):
-            (tokens, stride), turn = last.unread, first_row - last.first_row
+        if self.is_filling(first_index):
+            (tokens, stride), turn = last.unread, first_index - last.first_index
         unread = tokens - turn * stride
         room = min(cut.jump_tokens * (cut.window // stride + 1), cut.stride - 1)
-        rows = Cut(cut.window - room, cut.stride - room).rows_in(unread)
-        return _Phase(first_row, cut, epoch + 1, -rows, (unread, cut.stride - room))
+        sequences = Cut(cut.window - room, cut.stride - room).sequences_in(unread)
+        return _Phase(first_index, cut, epoch + 1, -sequences, (unread, cut.stride - room))
 
     def _phase(self, index: int) -> _Phase:
-        return next(each for each in reversed(self._phases) if each.first_row <= index)
+        return next(each for each in reversed(self._phases) if each.first_index <= index)
 
     def is_filling(self, index: int) -> bool:
-        """Whether a row is one of those for which a new epoch waits."""
+        """Whether a sequence is one of those for which a new epoch waits."""
         phase = self._phase(index)
-        return phase.turn + index - phase.first_row < 0
+        return phase.turn + index - phase.first_index < 0
 
     def position(self, index: int) -> Position:
         phase = self._phase(index)
-        epochs, turn = divmod(phase.turn + index - phase.first_row, phase.cut.rows_in(self.tokens))
+        epochs, turn = divmod(
+            phase.turn + index - phase.first_index, phase.cut.sequences_in(self.tokens)
+        )
         return Position(self.start.seed, phase.epoch + epochs, turn)
 
-    def epochs(self, rows: int) -> float:
-        """How many times the text so many rows come to."""
-        ends = [*(phase.first_row for phase in self._phases[1:]), rows]
+    def epochs(self, sequences: int) -> float:
+        """How many times the text so many sequences come to."""
+        ends = [*(phase.first_index for phase in self._phases[1:]), sequences]
         return sum(
-            max(0, min(end, rows) - phase.first_row) / phase.cut.rows_in(self.tokens)
+            max(0, min(end, sequences) - phase.first_index) / phase.cut.sequences_in(self.tokens)
             for phase, end in zip(self._phases, ends, strict=True)
         )
 
     def spans(self, index: int) -> list[Span]:
-        """The parts of the store that row `index` reads. Nearly always there is one."""
+        """The parts of the store that sequence `index` reads. Nearly always there is one."""
         (seed, epoch, turn), cut = self.position(index), self._phase(index).cut
         seed, text = derive(seed, epoch), self.division.training
-        start = (seed + shuffled(turn, cut.rows_in(text.tokens), seed) * cut.stride) % text.tokens
+        start = (
+            seed + shuffled(turn, cut.sequences_in(text.tokens), seed) * cut.stride
+        ) % text.tokens
         if (stop := start + cut.window) <= text.tokens:
             return text.spans(start, stop)
         return text.spans(start, text.tokens) + text.spans(0, stop - text.tokens)
@@ -262,3 +229,30 @@ def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
             length += stop - start
     ids = np.concatenate(tokens, dtype=np.int32)
     return Row(ids, np.concatenate(starts)[1:], seed, jumps, midway)
+
+
+# Stored runs rely on these seeded choices, so they use no library's shuffle, and may never change.
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit seed that is unrelated to that of any other parts."""
+    return xxhash.xxh64_intdigest("/".join(map(str, parts)).encode())
+
+
+def shuffled(index: int, count: int, seed: int) -> int:
+    """Item `index` of a permutation of range(count), in constant time and memory."""
+    bits = max(2, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:  # A Feistel network permutes range(4**bits); walk on until back inside the range.
+        left, right = index >> bits, index & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            noise = xxhash.xxh64_intdigest((right << 3 | turn).to_bytes(8, "little"), seed)
+            left, right = right, left ^ (noise & mask)
+        index = left << bits | right
+        if index < count:
+            return index
+
+
+def uniform(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Numbers in [0, 1). NumPy keeps a bit generator's stream fixed, but not its distributions."""
+    return (np.random.PCG64(seed).random_raw(shape) >> 11) / 2**53

@@ -1,23 +1,25 @@
-"""The tokenizer and the tokens of a run: made if need be, and checked against what it has seen."""
+"""The tokenizer and the tokens of a run: made if need be, checked against what it has seen, and
+counted, to say how many steps a budget comes to."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from upath import UPath
 
-from jaxpt.config.data import SourceConfig, Timeline
+from jaxpt.config.data import Timeline
 from jaxpt.config.load import validated
 from jaxpt.config.resume import typed
 from jaxpt.config.run import Config
-from jaxpt.corpus.files import DEFAULT_RULES, Rules
+from jaxpt.corpus.files import Rules
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore, shared_files
-from jaxpt.data.held_out import divide, division_of, is_by_content
+from jaxpt.data.held_out import divide, division_of, end_moved, is_by_content
 from jaxpt.data.mixture import Mixture
 from jaxpt.data.objectives import TokenIds, cut_of
-from jaxpt.data.pipeline import Batches, rows_of
+from jaxpt.data.pipeline import Batches, sequences_of
 from jaxpt.data.sequences import Division, Position, derive
 from jaxpt.errors import UserError
 from jaxpt.infer.model import prompt_ids, require_masks
@@ -28,12 +30,11 @@ from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
 from jaxpt.tokenizer.tokenizer import with_tokens
 
-# MERGED job.inputs
-
 # These give no weight another shape or meaning. The rotary ones are how a context is extended.
 _FREE_AFTER_INIT: dict[str, Any] = dict.fromkeys(
     ["dropout", "init", "init_std", "rope_theta", "rope_scaling", "window"], True
 ) | {"experts": {"balance", "z_loss"}}
+_MOST_EPOCHS = 100
 
 Recorded = dict[str, Any]
 """A source as run.json has it."""
@@ -45,42 +46,27 @@ class Shared(NamedTuple):
     tokenizer: Tokenizer
     stores: dict[str, TokenStore]
     divisions: dict[str, Division]
-    starts: dict[str, Position]
+    sources: dict[str, Recorded]
 
 
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
     batches: Batches
-    rules: dict[str, list[str]]
-    """By source, the rules of reading that differ from the default."""
+    sources: dict[str, Recorded]
     predicts_first_token: bool
     fills_epoch_at: list[int]
 
     def shared(self) -> Shared:
-        sources = self.batches.sources.items()
-        return Shared(
-            self.tokenizer,
-            remote_only({name: rows.store for name, rows in sources}),
-            {name: rows.division for name, rows in sources},
-            {name: rows.start for name, rows in sources},
-        )
+        stores = {name: each.store for name, each in self.batches.sources.items()}
+        divisions = {name: each.division for name, each in self.batches.sources.items()}
+        return Shared(self.tokenizer, remote_only(stores), divisions, self.sources)
 
     def record(self) -> dict[str, Any]:
         """What run.json must hold for a later start to see the same batches."""
-        sources = {
-            name: {
-                "fingerprint": rows.store.fingerprint,
-                "tokens": rows.store.tokens,
-                "rules": self.rules.get(name, []),
-                "start": rows.start._asdict(),
-                "held_out": rows.division.settings,
-            }
-            for name, rows in self.batches.sources.items()
-        }
         return {
             "tokenizer": self.tokenizer.fingerprint,
-            "sources": sources,
+            "sources": self.sources,
             "predicts_first_token": self.predicts_first_token,
             "fills_epoch_at": self.fills_epoch_at,
         }
@@ -99,26 +85,28 @@ def open_inputs(
     compare: bool = True,
     timeline: Timeline | None = None,
     shared: Shared | None = None,
+    trained_to: int | None = None,
 ) -> Inputs:
-    """As the run `earlier` settled them. If `compare`, with its tokenizer and its text so far."""
-    record = earlier.record() if earlier else {}
-    compared = earlier if compare else None
-    keeps_tokenizer = earlier and (compare or earlier.config().tokenizer == config.tokenizer)
-    own = earlier if keeps_tokenizer else None
-    tokenizer = shared.tokenizer if shared else _tokenizer_of(config, own)
-    if compared:  # Before the text is tokenized for nothing.
-        _require_same(compared, step, config, tokenizer, {})
-    if config.init_from and not (earlier or shared):
-        _require_same_model(config.init_from, config, tokenizer)
-    stores, settled = _open_stores(config, tokenizer, earlier, step, shared)
-    if compared:
-        _require_same(compared, step, config, tokenizer, stores)
-    if shared:
-        divisions, starts = shared.divisions, shared.starts
-    else:
-        parent = None if earlier else _parent_of(config)
-        divisions, starts = _settle(config, stores, settled, parent)
+    """As the run `earlier` settled them. If `compare`, with its tokenizer and its text to `step`.
 
+    To look at `step` rather than go on from it, give the step that the run has `trained_to`.
+    """
+    if shared:
+        tokenizer, remote, divisions, sources = shared
+        stores = {
+            name: remote.get(name) or _open(config, name, tokenizer, sources[name]["rules"])
+            for name in config.data.sources
+        }
+    else:
+        tokenizer = _tokenizer_of(config, earlier, step, compare=compare)
+        stores, kept = _open_stores(config, tokenizer, earlier, step, trained_to)
+        if earlier and compare:
+            changed = {name: store for name, store in stores.items() if name not in kept}
+            _require_same(earlier, step, config, tokenizer, changed)
+        parent = None if earlier else _parent_of(config, tokenizer, stores)
+        divisions, sources = _settle(config, stores, kept, parent)
+
+    record = earlier.record() if earlier else {}
     is_own = earlier and earlier.path == locate(config.run_dir)
     fills_epoch_at = [each for each in record.get("fills_epoch_at", []) if is_own or each <= step]
     predicts_first_token = record.get("predicts_first_token", True)
@@ -130,13 +118,13 @@ def open_inputs(
         seed=config.seed,
         timeline=timeline or Timeline.of(config.data, config.train.batch_size),
         divisions=divisions,
-        starts=starts,
+        starts={name: Position(**source["start"]) for name, source in sources.items()},
         predicts_first_token=predicts_first_token,
         fills_epoch_at=fills_epoch_at,
     )
     used = batches.mixture.rows_used(step)
-    for name, rows in batches.sources.items():
-        if rows.is_filling(used[name]):
+    for name, sequences in batches.sources.items():
+        if sequences.is_filling(used[name]):
             log.warning(
                 "data.sources.%s: when its context changed, this run began to piece sequences "
                 "together from fragments. It goes on with whole ones.",
@@ -144,41 +132,104 @@ def open_inputs(
             )
     if not config.model.causal:
         _check_masked_prompts(config, tokenizer)
-    rules = {name: source["rules"] for name, source in settled.items()}
-    return Inputs(tokenizer, batches, rules, predicts_first_token, fills_epoch_at)
+    return Inputs(tokenizer, batches, sources, predicts_first_token, fills_epoch_at)
 
 
-def _tokenizer_of(config: Config, earlier: RunDir | None) -> Tokenizer:
-    if given := given_tokenizer(config, earlier):
-        return given
-    sources = list(config.data.sources.values())
-    trained = tokenizer_for(sources, config.tokenizer.vocab_size or 0, token_cache(config))
-    return with_added_tokens(trained, config)
+def _tokenizer_of(config: Config, earlier: RunDir | None, step: int, *, compare: bool) -> Tokenizer:
+    """A wrong one is refused here, before the text is tokenized for nothing."""
+    keeps_own = earlier and (compare or earlier.config().tokenizer == config.tokenizer)
+    if not (tokenizer := given_tokenizer(config, earlier if keeps_own else None)):
+        sources = list(config.data.sources.values())
+        trained = tokenizer_for(sources, config.tokenizer.vocab_size or 0, token_cache(config))
+        tokenizer = _with_added_tokens(trained, config)
+    if earlier and compare:
+        _require_same(earlier, step, config, tokenizer, {})
+    if config.init_from and not earlier:
+        _require_same_model(config.init_from, config, tokenizer)
+    return tokenizer
+
+
+def _recorded_by(run: RunDir) -> dict[str, Recorded]:
+    """Its sources, with what a record may leave to the config."""
+    config, sources = run.config(), run.record()["sources"]
+    for name, source in sources.items():
+        source.setdefault("start", Position(derive(config.seed, name))._asdict())
+        if source["held_out"] == {"end": None}:
+            source["held_out"] = {"end": int(source["tokens"] * config.eval.holdout)}
+    return sources
+
+
+def _open(config: Config, name: str, tokenizer: Tokenizer, rules: Iterable[str] = ()) -> TokenStore:
+    source, cache = config.data.sources[name], token_cache(config)
+    return open_source(source, tokenizer, cache, Rules(**dict.fromkeys(rules, True)))
 
 
 def _open_stores(
-    config: Config, tokenizer: Tokenizer, earlier: RunDir | None, step: int, shared: Shared | None
+    config: Config, tokenizer: Tokenizer, earlier: RunDir | None, step: int, trained_to: int | None
 ) -> tuple[dict[str, TokenStore], dict[str, Recorded]]:
     """Each source's tokens, and the record of those that `earlier` had too. The others are new."""
-
-    def opened(name: str, source: SourceConfig, rules: Rules) -> TokenStore:
-        given = shared and shared.stores.get(name)
-        return given or open_source(source, tokenizer, token_cache(config), rules)
-
-    recorded = earlier.record()["sources"] if earlier else {}
+    recorded = _recorded_by(earlier) if earlier else {}
     paths = {n: each.path for n, each in earlier.config().data.sources.items()} if earlier else {}
-    stores, settled = {}, {}
+    stores, kept = {}, {}
     for name, source in config.data.sources.items():
-        was_read = _was_read(config, name, step)
-        is_same = was_read or paths.get(name) == without_secrets(source.path)
-        old = recorded.get(name) if is_same else None
-        rules = Rules(**dict.fromkeys(old["rules"], True)) if old else DEFAULT_RULES
-        stores[name] = opened(name, source, rules)
-        if old and old["fingerprint"] == stores[name].fingerprint:
-            settled[name] = old
-        elif rules != DEFAULT_RULES and not was_read:
-            stores[name] = opened(name, source, DEFAULT_RULES)
-    return stores, settled
+        is_same = _was_read(config, name, step) or paths.get(name) == without_secrets(source.path)
+        if not (old := recorded.get(name) if is_same else None):
+            stores[name] = _open(config, name, tokenizer)
+            continue
+        as_trained = old.get("misread", old)
+        if trained_to is not None and step <= min(trained_to, as_trained.get("until", step)):
+            stores[name], old = _open(config, name, tokenizer, as_trained["rules"]), as_trained
+        else:
+            stores[name], old = _reopen(config, name, tokenizer, old, trained_to or step)
+        if old["fingerprint"] == stores[name].fingerprint:
+            kept[name] = old
+    return stores, kept
+
+
+def _reopen(
+    config: Config, name: str, tokenizer: Tokenizer, old: Recorded, done: int
+) -> tuple[TokenStore, Recorded]:
+    """A source that a run has had for `done` steps, as it is read today, and its new record."""
+    try:
+        store = _open(config, name, tokenizer)
+    except UserError as error:
+        if not old["rules"]:
+            raise
+        store = _open(config, name, tokenizer, old["rules"])  # There is no right reading to take.
+        log.warning("this run goes on with a source that a new one would refuse: %s", error)
+        return store, old
+    if misread := old.get("misread"):
+        return store, old | {"misread": misread | {"until": min(misread["until"], done)}}
+    if not (moved := _as_read_today(config, name, tokenizer, old, store)):
+        return store, old | {"rules": []}
+    log.warning(
+        "data.sources.%s: an earlier release misread it, as %s tokens. After step %d, this run "
+        "reads it rightly, as %s. What it held out stays held out.",
+        *(name, f"{old['tokens']:,}", done, f"{store.tokens:,}"),
+    )
+    return store, moved | {"misread": old | {"until": done}}
+
+
+def _as_read_today(
+    config: Config, name: str, tokenizer: Tokenizer, old: Recorded, store: TokenStore
+) -> Recorded | None:
+    """The record for `store`, if `old` is that of a misreading of the same files.
+
+    Only reading them once more by the old rules tells that from a change to the files, and shows
+    what was held out.
+    """
+    if not old["rules"] or old["fingerprint"] == store.fingerprint:
+        return None
+    with suppress(UserError):
+        misread = _open(config, name, tokenizer, old["rules"])
+        if misread.fingerprint == old["fingerprint"]:
+            held_out = end_moved(misread, old["held_out"]["end"], store)
+            return old | _identity(store) | {"rules": [], "held_out": held_out}
+    return None
+
+
+def _identity(store: TokenStore) -> Recorded:
+    return {"fingerprint": store.fingerprint, "tokens": store.tokens}
 
 
 def _was_read(config: Config, name: str, step: int) -> bool:
@@ -186,85 +237,95 @@ def _was_read(config: Config, name: str, step: int) -> bool:
     return any(weights.get(name) for start, weights in stages if start <= step)
 
 
-def _parent_of(config: Config) -> tuple[RunDir, int] | None:
-    """The run and the step that `init_from` names, if it names a run."""
+class _Parent(NamedTuple):
+    """The run that `init_from` names."""
+
+    run: RunDir
+    step: int
+    sources: dict[str, Recorded]
+
+
+def _parent_of(
+    config: Config, tokenizer: Tokenizer, stores: dict[str, TokenStore]
+) -> _Parent | None:
     if not config.init_from:
         return None
     folder, step = split_step(config.init_from)
-    run = RunDir(locate(folder))
-    return (run, step or run.newest_checkpoint() or 0) if run.started else None
+    if not (run := RunDir(locate(folder))).started:
+        return None
+    sources, names = _recorded_by(run), {s.path: n for n, s in config.data.sources.items()}
+    for theirs, source in run.config().data.sources.items():
+        if name := names.get(source.path):
+            old = sources[theirs]
+            sources[theirs] = _as_read_today(config, name, tokenizer, old, stores[name]) or old
+    return _Parent(run, step or run.newest_checkpoint() or 0, sources)
 
 
 def _settle(
-    config: Config,
-    stores: dict[str, TokenStore],
-    settled: dict[str, Recorded],
-    parent: tuple[RunDir, int] | None,
-) -> tuple[dict[str, Division], dict[str, Position]]:
-    """What each source holds out, and where in its order it starts."""
+    config: Config, stores: dict[str, TokenStore], kept: dict[str, Recorded], parent: _Parent | None
+) -> tuple[dict[str, Division], dict[str, Recorded]]:
+    """What each source holds out, and its record, which says where in its order it starts too."""
     holdout = config.eval.holdout
-    settings = {name: source["held_out"] for name, source in settled.items()}
-    starts = {name: Position(**old["start"]) for name, old in settled.items() if "start" in old}
+    settings = {name: source["held_out"] for name, source in kept.items()}
+    starts = {name: Position(derive(config.seed, name)) for name in stores}
     for name, store in stores.items():
-        if is_by_content(settings.get(name, {})) and not store.stretches:
-            raise UserError(
-                f"data.sources.{name}: these tokens have no list of stretches, by which the run "
-                "finds its held-out text. Give the text, or prepare it again."
-            )
-    inherited = []
-    if parent:
-        inherited = [source["held_out"] for source in parent[0].record()["sources"].values()]
-        for name, store in stores.items():
-            if left := _as_left(*parent, store, config):
-                division, start = left
-                starts |= {name: start} if start else {}
-                if holdout and division.held_out.tokens:
-                    settings[name] = division.settings
-                elif holdout:
-                    log.warning(
-                        "%s held out none of data.sources.%s, so it may have trained on the text "
-                        "that this run holds out. For a fair figure, give eval.sets.",
-                        *(parent[0].path, name),
-                    )
+        if parent and (left := _as_left(parent, store, config)):
+            division, start = left
+            starts[name] = start or starts[name]
+            if holdout and division.held_out.tokens:
+                settings[name] = division.settings
+            elif holdout:
+                log.warning(
+                    "%s held out none of data.sources.%s, so it may have trained on the text "
+                    "that this run holds out. For a fair figure, give eval.sets.",
+                    *(parent.run.path, name),
+                )
+    inherited = [source["held_out"] for source in parent.sources.values()] if parent else []
     divisions = divide(stores, holdout, config.eval.max_tokens, settings, inherited)
     if holdout:
-        _check_overlaps(stores, divisions, settled)
-    return divisions, starts
+        _check_overlaps(stores, divisions, kept)
+    sources = {}
+    for name, store in stores.items():
+        new = _identity(store) | {"rules": [], "start": starts[name]._asdict()}
+        sources[name] = new | kept.get(name, {}) | {"held_out": divisions[name].settings}
+    return divisions, sources
 
 
 def _as_left(
-    run: RunDir, step: int, store: TokenStore, config: Config
+    parent: _Parent, store: TokenStore, config: Config
 ) -> tuple[Division, Position | None] | None:
     """How a run divided these very tokens, and where one that follows it goes on in them.
 
     Another seed asks for another order.
     """
-    record, old = run.record(), run.config()
-    same = [n for n, each in record["sources"].items() if each["fingerprint"] == store.fingerprint]
-    mixture = Mixture(old.data.weights_by_stage(), run.timeline())
-    used = mixture.rows_used(step)
+    old = parent.run.config()
+    mixture = Mixture(old.data.weights_by_stage(), parent.run.timeline())
+    used = mixture.rows_used(parent.step)
+    same = [n for n, each in parent.sources.items() if each["fingerprint"] == store.fingerprint]
     if (name := max(same, key=lambda each: used[each], default=None)) is None:
         return None
-    source = record["sources"][name]
-    if is_by_content(source["held_out"]) and not store.stretches:
+    source = parent.sources[name]
+    try:
+        division = division_of(store, source["held_out"])
+    except UserError:  # They do not list its stretches.
         return None
-    division = division_of(store, source["held_out"], old.eval.holdout)
     if config.seed != old.seed:
         return division, None
-    start = Position(**source.get("start", {"seed": derive(old.seed, name)}))
-    rows = rows_of(old.data, mixture, name, store, division, start, record["fills_epoch_at"])
-    seed, epoch, turn = position = rows.position(used[name])
-    lengths = [(mixture.timeline.at(step).seq_len, old), (config.data.seq_len, config)]
-    was, now = (cut_of(n, masked=each.data.mask_rate is not None) for n, each in lengths)
+    start = Position(**source["start"])
+    fills_epoch_at = parent.run.record()["fills_epoch_at"]
+    sequences = sequences_of(old.data, mixture, name, store, division, start, fills_epoch_at)
+    seed, epoch, turn = position = sequences.position(used[name])
+    was = cut_of(mixture.timeline.at(parent.step).seq_len, masked=old.data.mask_rate is not None)
+    now = cut_of(config.data.seq_len, masked=config.data.mask_rate is not None)
     is_cut_alike = was == now and bool(config.eval.holdout) == bool(division.held_out.tokens)
     return division, position if is_cut_alike else Position(seed, epoch + bool(turn))
 
 
 def _check_overlaps(
-    stores: dict[str, TokenStore], divisions: dict[str, Division], settled: dict[str, Recorded]
+    stores: dict[str, TokenStore], divisions: dict[str, Division], kept: dict[str, Recorded]
 ) -> None:
     """Sources may share text if both know it by its content, or if they are divided alike."""
-    if all(is_by_content(division.settings) for division in divisions.values()):
+    if len(stores) == 1 or all(is_by_content(each.settings) for each in divisions.values()):
         return
     for pair, file in shared_files(stores).items():
         one, other = ((stores[name].fingerprint, divisions[name].settings) for name in pair)
@@ -274,7 +335,7 @@ def _check_overlaps(
             f"the sources {pair[0]} and {pair[1]} overlap: both read {file}. What one holds out, "
             "the other would train on."
         )
-        if not all(name in settled for name in pair):
+        if not all(name in kept for name in pair):
             raise UserError(f"data.sources: {message} Give each file to one source.")
         log.warning("%s That flatters the held-out loss: go by eval.sets.", message)
 
@@ -297,7 +358,7 @@ def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
         raise UserError(f"tokenizer.path: {error}") from None
     if loaded and _borrows_tokenizer(config, earlier):
         loaded = loaded.borrowed()
-    return loaded and with_added_tokens(loaded, config)
+    return loaded and _with_added_tokens(loaded, config)
 
 
 def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
@@ -309,7 +370,7 @@ def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
     return config.starts_from_scratch
 
 
-def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def _with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     try:
         return with_tokens(tokenizer, config.tokenizer.add_tokens)
     except UserError as error:
@@ -317,7 +378,7 @@ def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 
 
 def _require_same(
-    run: RunDir, step: int, config: Config, tokenizer: Tokenizer, stores: dict[str, TokenStore]
+    run: RunDir, step: int, config: Config, tokenizer: Tokenizer, changed: dict[str, TokenStore]
 ) -> None:
     record, changes = run.record(), []
     anew = "or start afresh in a new run_dir."
@@ -326,9 +387,9 @@ def _require_same(
             f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
             f"({tokenizer.name}).\n    Set tokenizer.path to {run.tokenizer}, {anew}"
         )
-    for name, store in stores.items():
-        old = record["sources"].get(name)
-        if _was_read(config, name, step) and old["fingerprint"] != store.fingerprint:
+    for name, store in changed.items():
+        if _was_read(config, name, step):
+            old = record["sources"][name]
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
@@ -349,7 +410,7 @@ def _require_same_model(name: str, config: Config, tokenizer: Tokenizer) -> None
         for key in ours
         if ours[key] != theirs[key]
     ]
-    own = with_added_tokens(load_tokenizer(stored.tokenizer_path), config)
+    own = _with_added_tokens(load_tokenizer(stored.tokenizer_path), config)
     if tokenizer.fingerprint != own.fingerprint:
         mistakes.append(f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key.")
     if mistakes:
@@ -370,10 +431,6 @@ def _check_masked_prompts(config: Config, tokenizer: Tokenizer) -> None:
             raise UserError(f"eval.prompts: {error}") from None
         if len(prompt_ids(prompt, tokenizer, causal=False)) > config.data.seq_len:
             raise UserError(f"eval.prompts: {prompt!r} is longer than data.seq_len. Shorten it.")
-
-
-# MERGED job.budget
-# How many steps `train.tokens` or `train.epochs` comes to.
 
 
 def with_steps(config: Config, timeline: Timeline, data: Callable[[], Inputs | None]) -> Config:
@@ -411,7 +468,7 @@ def _tokens_in_epochs(config: Config, timeline: Timeline, inputs: Inputs | None)
     sizes = declared_sizes(config)
     if inputs:  # A masked sequence takes a little less of the text than its length.
         sources = inputs.batches.sources
-        sizes = {name: rows.per_epoch * config.data.seq_len for name, rows in sources.items()}
+        sizes = {name: each.per_epoch * config.data.seq_len for name, each in sources.items()}
     read: dict[str, int] = {}
     tokens = 0
     for start, weights in config.data.weights_by_stage().items():
@@ -447,28 +504,23 @@ def _require_weights(config: Config, sizes: dict[str, int], tokens: int) -> None
     )
 
 
-# MERGED job.sanity_checks
-# Data that can be trained on, but would give figures that mislead.
-
-_MOST_EPOCHS = 100
-
-
 def warnings_about_data(config: Config, batches: Batches) -> Iterator[str]:
     used = batches.mixture.rows_used(config.train.steps)
-    for name, rows in batches.sources.items():
-        if (epochs := rows.epochs(used[name])) > _MOST_EPOCHS:
+    for name, source in batches.sources.items():
+        if (epochs := source.epochs(used[name])) > _MOST_EPOCHS:
             yield (
                 f"data.sources.{name} is read {epochs:,.0f} times over, so the model may learn its "
-                f"{rows.tokens:,} tokens by heart. Add text, or lower train.steps or its weight."
+                f"{source.tokens:,} tokens by heart. Add text, or lower train.steps or its weight."
             )
-        if (
-            declared := config.data.sources[name].tokens
-        ) and not 0.9 < declared / rows.store.tokens < 1.1:
-            yield f"data.sources.{name}.tokens is {declared:,}, but it has {rows.store.tokens:,}."
-        if config.eval.holdout and rows.held_out < rows.window:
-            enough = math.ceil(1000 * (rows.window + 1) / rows.store.tokens) / 1000
-            fix = f" For a whole row, add: eval.holdout={enough}" if enough < 0.5 else " Add text."
+        declared, tokens = config.data.sources[name].tokens, source.store.tokens
+        if declared and not 0.9 < declared / tokens < 1.1:
+            yield f"data.sources.{name}.tokens is {declared:,}, but it has {tokens:,}."
+        if config.eval.holdout and not source.held_out:
+            yield f"data.sources.{name} has no held-out text to score. For a loss, give eval.sets."
+        elif 0 < source.held_out < source.window:
+            enough = math.ceil(1000 * (source.window + 1) / tokens) / 1000
+            fix = f"For a whole one, add: eval.holdout={enough}" if enough < 0.5 else "Add text."
             yield (
-                f"data.sources.{name} has {rows.held_out} held-out tokens, and a row has "
-                f"{rows.window}, so its held-out loss says little.{fix}"
+                f"data.sources.{name} has {source.held_out} held-out tokens, and a sequence has "
+                f"{source.window}, so its held-out loss says little. {fix}"
             )

@@ -11,7 +11,7 @@ from jaxpt.system.files import require_format
 
 FORMAT_VERSION = 3
 
-# By the last format that followed them. `corpus/files.py` says what each means.
+# By the last format that read sources by them. `Rules`, in `corpus/files.py`, says what each means.
 _RULES = {
     1: ["lists_every_file", "tables_as_text", "any_content_as_text", "strict_json", "narrow_ids"],
     2: [

@@ -37,7 +37,7 @@ def batches_of(
     listed = {name: {"path": name, "weight": dict(weights).get(name, 1)} for name in sources}
     config = DataConfig(seq_len=seq_len, sources=listed, **keys)
     stores = {name: Store(documents) for name, documents in sources.items()}
-    divisions = held_out and {name: division_of(each, held_out, 0) for name, each in stores.items()}
+    divisions = held_out and {name: division_of(each, held_out) for name, each in stores.items()}
     options = {"seed": seed, "timeline": timeline, "divisions": divisions}
     return Batches(config, stores, IDS, batch_size=batch_size, **options)
 
