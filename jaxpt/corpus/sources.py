@@ -67,15 +67,11 @@ def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath
     """A tokenizer trained on an even sample of the sources, kept in `cache` by their content."""
     corpora = []
     for source in sources:
-        if prepared_folder(source):
-            raise UserError(
-                f"{source.path}: holds prepared tokens, so no tokenizer can be trained on it. "
-                f"Use theirs: set tokenizer.path to {source.path}, in place of vocab_size."
-            )
         if not (corpus := text_of(source, cache)):
+            theirs = source.path if prepared_folder(source) else "the one that made them"
             raise UserError(
                 f"{source.path}: holds tokens, so no tokenizer can be trained on it. "
-                "Set tokenizer.path to the one that made them, in place of vocab_size."
+                f"Set tokenizer.path to {theirs}, in place of vocab_size."
             )
         corpora.append(corpus)
     key = digest_of((), ReadOptions(), [corpus.digest for corpus in corpora], vocab_size)

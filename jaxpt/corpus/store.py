@@ -27,6 +27,7 @@ LISTED_STRETCH = np.dtype(
 """The same in a shard's .hsh file."""
 
 _SHARDS_AT_ONCE = 256
+_MOST_COMPARED = 1 << 20  # Stretches.
 _RESTORE = "Restore the file or, if it is in jaxpt's cache, run the command again."
 
 _Fetched = dict[tuple["Folder", str], list[tuple[int, bytes]]]
@@ -197,6 +198,7 @@ class Stretches:
             self._lists.append(_StretchList(name, offset, shard["stretches"], shard["lowest_hash"]))
             offset += shard["tokens"]
         self._seams = np.array(list(map(tuple, manifest["seams"])), STRETCH)
+        self.count = len(self._seams) + sum(each.length for each in self._lists)
         listed = sum(shard["listed_bytes"] for shard in manifest["shards"])
         self.text_bytes: int = listed + int(self._seams["bytes"].sum())
 
@@ -346,3 +348,16 @@ def shared_files(stores: Mapping[str, TokenStore]) -> dict[tuple[str, str], str]
                 one, other = sorted((reader, name), key=list(stores).index)
                 shared.setdefault((one, other), file.path)
     return shared
+
+
+def copied_share(store: TokenStore, source: TokenStore) -> float:
+    """How much of a store's text a source has too, in whichever files. Of a large source, only the
+    lowest hashes are read, and if that leaves too few of the store's to go by, this is 0."""
+    if not (store.stretches and source.stretches):
+        return 0
+    count = max(store.stretches.count, source.stretches.count, _MOST_COMPARED)
+    own = store.stretches.below(HASHES * _MOST_COMPARED // count)
+    if len(own) < min(16, store.stretches.count):
+        return 0
+    is_copied = np.isin(own["hash"], source.stretches.among(own["hash"])["hash"])
+    return float(own["bytes"][is_copied].sum() / own["bytes"].sum())
