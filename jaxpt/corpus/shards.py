@@ -51,9 +51,9 @@ _KEYS = {"documents", "tokens", "empty", "rejected", "tokenizer", "corpus", "fil
 _BASE = 0x9E3779B97F4A7C15
 
 _SHORTEST, _LONGEST = 1024, 12 << 10  # Of a stretch, in bytes. A shorter document is one stretch.
-_LONGEST_LOOSE = 1 << 16
+_LONGEST_LOOSE = 1 << 16  # Bytes that may wait for the rest of their stretch. More are cut off.
 _WORD_END = re.compile(rb"[^ \n][ \n]")
-_BLOCK = 64
+_BLOCK = 64  # Tokens whose lengths are added up together.
 _AT_ONCE = 1 << 15  # Tokens, so that the work stays in the processor's cache.
 
 Entry = dict[str, Any]
@@ -146,6 +146,7 @@ class StretchFinder:
         edges = _with_long_gaps_divided(content, natural)
         tokens = self._tokens_at(edges, content, text_bounds, ids, np.array([*starts, len(ids)]))
         first, last, self.pending = 0, len(edges) - 1, []
+        # The stretches at an open end are not known until the text beyond it is.
         if last and runs_on and len(content) - natural[-2] <= _LONGEST_LOOSE:
             last = int(edges.searchsorted(natural[-2]))
             self.pending = [(content[edges[last] :], int(tokens[last]), bool(last) or opens[0])]
@@ -179,6 +180,7 @@ class StretchFinder:
         remaining = text_bounds[owners + 1] - edges[inner]
         tokens[inner] = first + spelling.tokens_at(spelling.bounds[owners + 1] - remaining)
         surplus = (np.diff(spelling.bounds) - np.diff(text_bounds))[owners]
+        # Where the tokenizer has changed a text, as by dropping spaces, its parts are counted.
         for owner in np.unique(owners[(surplus < 0) | (surplus > 1)]):
             own, (start, stop) = inner[owners == owner], token_bounds[owner : owner + 2]
             bounds = [text_bounds[owner], *edges[own], text_bounds[owner + 1]]
@@ -195,8 +197,8 @@ class StretchFinder:
 
 
 class _Spelling:
-    """How many bytes of text some ids stand for. Adding them up one by one would slow preparing
-    by a twentieth, so they are added in blocks."""
+    """How many bytes of text some ids stand for. A running sum over every token would slow
+    preparing, so it is kept only for blocks of them."""
 
     def __init__(self, ids: np.ndarray, token_bytes: np.ndarray, bounds: np.ndarray):
         parts = np.split(ids, range(_AT_ONCE, len(ids), _AT_ONCE))
@@ -216,7 +218,10 @@ class _Spelling:
 
 
 def edges_in(content: bytes, documents: np.ndarray) -> np.ndarray:
-    """The bounds of the `documents`, and the word ends within them that their bytes choose."""
+    """The bounds of the `documents`, and the word ends within them that their bytes choose.
+
+    Such an end counts if it is far enough from the one before it, and from its document's bounds.
+    """
     if np.diff(documents).max(initial=0) < 2 * _SHORTEST:
         return _each_once(documents)
     # Two hashes of the next 8 bytes mark one position in 2,048. The first rules out most at once.

@@ -64,18 +64,18 @@ def test_every_token_of_a_long_document_is_reached():
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(17, 1), (40, 2)])
-def test_a_short_corpus_gives_whole_rows(tokens, rows):
+def test_a_short_corpus_gives_whole_sequences(tokens, rows):
     batches = batches_of(counting(tokens))
     assert batches.sources["main"].per_epoch == rows
     assert {array.shape for batch in steps(batches, 1, 3) for array in batch} == {(4, 16)}
 
 
-def test_a_corpus_too_small_for_a_row_is_refused_with_both_numbers():
+def test_a_corpus_too_small_for_a_sequence_is_refused_with_both_numbers():
     with pytest.raises(UserError, match="has 16 tokens to train on, but one row needs 17"):
         batches_of(counting(16))
 
 
-def test_held_out_tokens_are_never_trained_on_and_a_short_row_is_padded():
+def test_held_out_tokens_are_never_trained_on_and_a_short_sequence_is_padded():
     batches = batches_of(counting(100), held_out={"end": 10})
     rows, mesh = (
         batches.held_out("main", max_tokens=1000),
@@ -99,7 +99,7 @@ def test_positions_and_segments_restart_and_only_a_first_token_goes_unscored():
     assert NextToken(8, mask_documents=False)(row).positions.tolist() == list(range(8))
 
 
-def test_masked_rows_are_framed_and_masked_80_10_10():
+def test_masked_sequences_are_framed_and_masked_80_10_10():
     batches = batches_of({"main": framed(0, 40)}, seq_len=128, batch_size=600, objective="masked")
     (batch,) = steps(batches, 1, 1)
     chosen = batch.weights > 0
@@ -136,7 +136,7 @@ def test_the_pipeline_gives_the_same_batches_on_any_mesh(shape):
     np.testing.assert_equal(jax.device_get([each.batch for each in loaded]), steps(batches, 3, 100))
 
 
-def test_a_host_reads_the_rows_of_its_devices_wherever_they_lie_and_no_others():
+def test_a_host_reads_the_sequences_of_its_devices_wherever_they_lie_and_no_others():
     script = [sys.executable, "-m", "tests.data.interleaved_host"]
     environments = commands.cluster_environments(2, devices=4)
     hosts = [

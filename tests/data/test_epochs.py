@@ -21,7 +21,7 @@ def test_a_longer_context_starts_an_epoch_of_whole_sequences():
     assert rows.epochs(14 * 4 + 30) == pytest.approx(14 * 4 * 8 / 960 + 1)
 
 
-def test_a_row_that_jumps_over_held_out_text_predicts_nothing_across_the_jump():
+def test_a_sequence_that_jumps_over_held_out_text_predicts_nothing_across_the_jump():
     documents = [[BEGIN, *range(10 + 9 * n, 17 + 9 * n), END] for n in range(100)]
     batches = batches_of({"main": documents}, seq_len=32, held_out={"windows": 29, "tokens": 87})
     pairs, jumps = set(pairwise(np.concatenate(documents).tolist())), 0
@@ -32,7 +32,7 @@ def test_a_row_that_jumps_over_held_out_text_predicts_nothing_across_the_jump():
     assert jumps > 10
 
 
-def test_a_masked_row_keeps_all_its_text_however_often_it_jumps():
+def test_a_masked_sequence_keeps_all_its_text_however_often_it_jumps():
     sources, held_out = {"main": [[BEGIN, *range(10, 990), END]]}, {"windows": 33, "tokens": 66}
     batches = batches_of(sources, seq_len=64, batch_size=15, objective="masked", held_out=held_out)
     [batch] = steps(batches, 1, 1)
@@ -51,7 +51,7 @@ def test_many_stages_add_up_as_their_steps_do():
     assert timeline.tokens(1700) == 8 * len(names) == 8 * sum(1 + n // 3 % 4 for n in range(1700))
 
 
-def test_a_larger_batch_takes_the_same_rows_in_the_same_order():
+def test_a_larger_batch_takes_the_same_sequences_in_the_same_order():
     sources = {"a": [np.arange(500)], "b": [np.arange(500, 900)]}
     timeline = Timeline((Shape(1, 2, 16), Shape(4, 6, 16)))
     staged = batches_of(sources, weights={"a": 3}, timeline=timeline)

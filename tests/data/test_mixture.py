@@ -19,7 +19,7 @@ def random_weights(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_prefix_is_within_one_row_of_exact_and_can_be_sought(seed):
+def test_every_prefix_is_within_one_sequence_of_exact_and_can_be_sought(seed):
     weights = random_weights(seed)
     exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
     shares = {name: float(weight / sum(exact.values())) for name, weight in exact.items()}
@@ -70,7 +70,7 @@ def test_the_order_in_which_sources_are_written_does_not_matter():
     assert names({"a": 1, "b": 1, "c": 2}, 20) == names({"c": 2, "b": 1, "a": 1}, 20)
 
 
-def test_steps_asked_for_in_any_order_have_the_rows_of_an_unbroken_run():
+def test_steps_asked_for_in_any_order_have_the_sequences_of_an_unbroken_run():
     mixture = Mixture({1: {"a": 0.7, "b": 0.3}, 150: {"a": 1, "b": 50}}, Timeline.constant(3, 8))
     unbroken = dict(zip(range(1, 400), mixture.steps_from(1), strict=False))
     for step in [*range(1, 100), 36, 35, 98, 399, 398, 140, 160, 141, 203, 139, 1]:
