@@ -74,8 +74,7 @@ def is_export(path: UPath) -> bool:
         head = file.read(256)
     if not head.startswith(b"GGUF") or MARK.encode() not in head:
         return False
-    # An older export has 1 there.
-    return int.from_bytes(head[_mark_at(head) :][:4], "little") in (1, path.stat().st_size % 2**32)
+    return int.from_bytes(head[_mark_at(head) :][:4], "little") == path.stat().st_size % 2**32
 
 
 def _mark_at(head: bytes) -> int:
