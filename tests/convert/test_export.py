@@ -59,7 +59,7 @@ def test_what_a_format_cannot_express_is_named_by_its_key(tmp_path, keys, format
     assert not list(tmp_path.iterdir())
 
 
-def test_a_tokenizer_that_a_format_cannot_reproduce_is_an_obstacle(tmp_path):
+def test_a_tokenizer_that_a_format_cannot_reproduce_is_refused(tmp_path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(PROSE.splitlines()[:300]),
@@ -182,7 +182,7 @@ def test_a_gguf_whose_pre_tokenizer_is_unknown_is_refused_by_name(tmp_path):
         load_tokenizer(str(path))
 
 
-def test_a_family_with_no_gguf_form_has_no_obstacle_to_warn_of_and_is_refused(tmp_path):
+def test_a_family_with_no_gguf_form_has_nothing_to_warn_of_and_is_refused(tmp_path):
     model = random_model(family="bert")
 
     assert export_obstacles(model.config, model.tokenizer) == {}

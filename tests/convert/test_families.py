@@ -219,7 +219,7 @@ def test_llama_cpp_writes_the_same_greedy_text(root, name):
 @pytest.mark.parametrize("name", NO_GGUF)
 def test_what_llama_cpp_would_run_differently_is_refused(root, name):
     model = read_model(str(root / name / "model"))
-    obstacles = export_obstacles(model.config, model.tokenizer)
+    reasons = export_obstacles(model.config, model.tokenizer)
 
-    assert obstacles.keys() == {"gguf"}
-    assert re.search(NO_GGUF[name], obstacles["gguf"])
+    assert reasons.keys() == {"gguf"}
+    assert re.search(NO_GGUF[name], reasons["gguf"])

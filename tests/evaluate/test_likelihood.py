@@ -50,6 +50,11 @@ def test_scores_depend_on_neither_the_batch_nor_the_mesh_nor_the_runs_document_m
         np.testing.assert_allclose([each.log_probability for each in packed], alone, atol=1e-4)
 
 
+def test_a_batch_may_have_any_number_of_tokens(model):
+    odd, usual = (scores(model, REQUESTS, batch_size) for batch_size in (5, 32))
+    np.testing.assert_allclose(np.array(odd), np.array(usual), atol=1e-4)
+
+
 @jaxpt.register("attention", "with_the_token_before")
 def with_the_token_before(q, k, v, attend):
     """Causal, but blind to where a document starts."""

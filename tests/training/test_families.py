@@ -37,6 +37,8 @@ def test_a_family_trains_exports_and_continues(family, config, tmp_path):
     assert final < first - 1 and toy.losses(tuned)[0] < final + 0.3
     assert has_experts == (family in ("qwen3_moe", "mixtral")) == ("expert_load_max" in last)
     model = jaxpt.load(str(exported))
-    text = model.generate("arma virum", tokens=3, temperature=0)
-    likeliest = model.tokenizer.decode([int(np.argmax(model.logits("arma virum")[-1]))])
-    assert text.removeprefix("arma virum").strip().startswith(likeliest.strip())
+    logits = model.logits("arma virum")
+    np.testing.assert_allclose(logits, jaxpt.load(run).logits("arma virum"), atol=1e-5)
+    ids = [*model.tokenizer.encode("arma virum"), int(logits[-1].argmax())]
+    text = model.generate("arma virum", tokens=1, temperature=0)
+    assert text == model.tokenizer.decode(ids) != "arma virum"
