@@ -93,7 +93,6 @@ def held_out_loss(
     weights: Mapping[str, float],
     max_tokens: int,
     batch_size: int,
-    **_: int,
 ) -> dict[str, Any]:
     """A run's metrics for each source, and for its mixture: their mean, by `weights`."""
     readers = {n: functools.partial(batches.held_out, n, max_tokens) for n in batches.sources}
@@ -107,7 +106,7 @@ def held_out_loss(
 
 
 def set_losses(
-    model: Model, *, sets: Mapping[str, Reader], seq_len: int, batch_size: int, **_: int
+    model: Model, *, sets: Mapping[str, Reader], seq_len: int, batch_size: int
 ) -> dict[str, Any]:
     return {"eval_sets": _metrics_by_name(model, sets, (batch_size, seq_len))}
 
