@@ -178,11 +178,11 @@ def show(
     config = api.load_config(name, overrides or ())
     from jaxpt.job.summary import describe_sequences, rows_of_step
 
-    rows = rows_of_step(config, step)
+    sequences = rows_of_step(config, step)
     if as_json:
-        print_json({"step": step, "rows": rows}, redact=False)  # The text may have URLs of its own.
+        print_json({"step": step, "rows": sequences}, redact=False)  # Its own URLs are just text.
     else:
-        print(printable(describe_sequences(rows)))
+        print(printable(describe_sequences(sequences)))
 
 
 @app.command()

@@ -17,6 +17,7 @@ from jaxpt.config import plugins
 from jaxpt.config.layers import Draft
 from jaxpt.config.run import CORPORA, Config, fields_at
 from jaxpt.config.yaml_file import Key, flatten
+from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
 from jaxpt.system.files import locate
 
@@ -139,26 +140,22 @@ def _exists(name: str) -> bool:
     return False
 
 
-def ineffective(config: Config, parent: Config | None = None) -> Iterator[str]:
-    """Mistakes in a new run, or in a branch of `parent`. A run that began with them goes on."""
+def refuse_ineffective(config: Config, parent: Config | None = None) -> None:
+    """In a new run, or in a branch of `parent`. A run that began with such a setting goes on."""
     steps, model = config.train.steps, config.model
     end, warmup = config.schedule.end(steps), config.schedule.warmup(steps)
     if end <= warmup < steps:
-        yield (
+        raise UserError(
             f"schedule.decay_end: step {end} is within the {warmup} steps of warm-up, so the rate "
             f"would drop from its peak straight to min_lr. Use a step after {warmup}, or a shorter "
             "warm-up."
         )
     defaults = {"rope_theta": 10_000.0} | FAMILIES[model.family].preset
-    for key in ("window", "rope_theta", "rope_scaling"):
+    for key in sorted({"window", "rope_theta", "rope_scaling"} & model.model_fields_set):
         value, inherited = getattr(model, key), parent and getattr(parent.model, key)
-        is_chosen = key in model.model_fields_set and value not in (
-            None,
-            defaults.get(key),
-            inherited,
-        )
+        is_chosen = value not in (None, defaults.get(key), inherited)
         if is_chosen and all(getattr(spec, key) != value for spec in model.layer_specs):
-            yield (
+            raise UserError(
                 f"model.{key}: no layer would use it, since each layer of model.pattern has its "
                 "own. Remove it, or set it there."
             )

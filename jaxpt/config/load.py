@@ -95,9 +95,8 @@ def _checked(merged: Draft, mistakes: list[str], sections_of: SectionsOf | None)
             raise UserError(merged.mistake(("plugins",), str(error))) from error.__cause__
     if variables := list(unexpanded_variables(merged)):
         raise UserError("\n".join(mistakes + variables))
-    own_model = None
-    if origin := _origin(merged, sections_of):
-        own_model = _inherit(merged, origin)
+    origin = _origin(merged, sections_of)
+    own_model = _inherit(merged, origin) if origin else None
     try:
         config = Config.model_validate(merged.keys)
     except ValidationError as error:
@@ -123,16 +122,16 @@ def _origin(merged: Draft, sections_of: SectionsOf | None) -> Sections | None:
             with plugins.unchecked():
                 if (run := load(file)).init_from == name:
                     return run.model_dump(include={"model", "tokenizer"})
-        raise type(error)(merged.mistake(("init_from",), str(error))) from None
+        error.args = (merged.mistake(("init_from",), str(error)),)
+        raise
 
 
 def _config_file_in(folder: Any) -> str | None:
     """If it holds a run. The job explains a folder that cannot be read, but not an outage."""
     with suppress(UserError, OSError, ValueError, TypeError, ImportError):
-        if folder and all(
-            (locate(folder) / each).is_file() for each in ("run.json", "config.yaml")
-        ):
-            return str(locate(folder) / "config.yaml")
+        file = locate(folder) / "config.yaml" if folder else None
+        if file and file.is_file() and file.with_name("run.json").is_file():
+            return str(file)
     return None
 
 

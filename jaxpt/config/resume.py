@@ -5,19 +5,15 @@ from typing import Any
 
 from jaxpt.config.run import Config, fields_at, valid_config
 from jaxpt.config.section import MayChange, Section, mark_given
-from jaxpt.config.yaml_file import Key, to_yaml
+from jaxpt.config.yaml_file import Key
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import locate
 
 Keys = dict[str, Any]
 
 _AFRESH = "Set it back, or start afresh: in a new run_dir, with no branch_from."
-_TWO_ORIGINS = (
-    "A run has one origin. Remove the key, or start from that one alone in a new run_dir."
-)
-_BY_A_STAGE = (
-    "A later item of data.stages can make the change. Until then a new source has weight 0."
-)
+_ONE_ORIGIN = "A run has one origin. Remove the key, or start from it alone in a new run_dir."
+_BY_A_STAGE = "A later item of data.stages can make the change. A new source waits at weight 0."
 
 
 def continuing(old: Config, given_then: Keys, new: Config) -> Config:
@@ -93,7 +89,7 @@ def rewrites(old: Config, new: Config, step: int, *, branching: bool) -> list[st
             values["model.max_positions"] = config.whole_model.max_positions
     changes = []
     for key in _changed(was, now):
-        way_out = _TWO_ORIGINS if key in ("init_from", "branch_from") else _AFRESH
+        way_out = _ONE_ORIGIN if key in ("init_from", "branch_from") else _AFRESH
         changes.append(_change(key, was[key], now[key], way_out))
 
     if not branching:
@@ -155,11 +151,9 @@ def _names_another_parent(old: Config, new: Config) -> bool:
     return was.name != now.name or now.parent.parent.resolve() == locate(new.run_dir).resolve()
 
 
-def _values(
-    section: Section, wanted: MayChange, rule: MayChange = MayChange.NEVER
-) -> dict[str, Any]:
+def _values(section: Section, wanted: MayChange, rule: MayChange = MayChange.NEVER) -> Keys:
     """The keys that have the `wanted` rule, dotted, in a section that has `rule`."""
-    values: dict[str, Any] = {}
+    values: Keys = {}
     for name, value in section.model_dump(mode="json").items():
         field = type(section).model_fields[name]
         if hasattr(field.annotation, "model_fields"):
@@ -171,7 +165,5 @@ def _values(
 
 
 def typed(settings: dict[str, Any]) -> str:
-    """Settings as they are typed in a shell."""
-    # Within a list, YAML writes any value on one line.
-    values = {key: to_yaml([value], one_line=True).strip()[1:-1] for key, value in settings.items()}
-    return shlex.join(f"{key}={value}" for key, value in values.items())
+    """Numbers and paths, by key, as they are typed in a shell."""
+    return shlex.join(f"{key}={value}" for key, value in settings.items())

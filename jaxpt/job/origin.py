@@ -4,7 +4,6 @@
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,9 @@ import numpy as np
 
 from jaxpt.config import plugins
 from jaxpt.config.data import Shape, Timeline
-from jaxpt.config.errors import ineffective
+from jaxpt.config.errors import refuse_ineffective
 from jaxpt.config.resume import continuing, rewrites, with_room_to_learn
 from jaxpt.config.run import Config
-from jaxpt.config.yaml_file import to_yaml
 from jaxpt.convert.hf_weights import Pretrained, resized
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
@@ -38,7 +36,7 @@ class StoredStep(NamedTuple):
     is_own: bool
 
     def shapes(self, config: Config) -> list[Shape]:
-        """What a branch must remember, once it has changed the batch size or the context."""
+        """What a branch must record, once it has changed the batch size or the context."""
         if self.is_own:
             return self.run.inherited_shapes()
         old, size, seq_len = self.run.config(), config.train.batch_size, config.data.seq_len
@@ -94,7 +92,7 @@ class Origin:
         self.config = with_room_to_learn(config)
         """As the run is to have it."""
         if not config.branch_from:  # Sized for elsewhere, a branch is left to its hosts to judge.
-            _refuse(ineffective(self.config))
+            refuse_ineffective(self.config)
 
     @functools.cached_property
     def missed_updates(self) -> dict[str, int]:
@@ -125,8 +123,13 @@ class Origin:
 
     def protect(self) -> None:
         """Before the run folder is written to, put by whatever this start would cost it."""
-        if (run := RunDir(locate(self.config.run_dir))).started:
-            _keep_earlier_attempt(run, self.step)
+        run = RunDir(locate(self.config.run_dir))
+        if (reached := max((line["step"] for line in run.metrics()), default=0)) > self.step:
+            log.warning(
+                "%s had reached step %d, but has no checkpoint, so it starts again from step %d. "
+                "Its metrics and config so far are kept in %s.",
+                *(run.path, reached, self.step, run.copy_history()),
+            )
 
     def initial_state(self, train_step: TrainStep) -> tuple[int, State]:
         """How many steps are done, and the state after them."""
@@ -178,18 +181,16 @@ class Branch(Origin):
                 f"{run.path} has reached. Raise it, or branch from an earlier step."
             )
         if not self.keeps_folder:
-            _refuse(ineffective(config, old))
+            refuse_ineffective(config, old)
         record = run.record()
-        now: dict[str, Any] = {
+        now = {
             "until": step,
             "steps": old.train.steps,
             "branch_point": record.get("branch_point"),
         }
-        lengths = [*record.get("earlier_lengths", []), now]
-        self._lengths = [each for each in lengths if each["until"] < step]
-        self._lengths.append(
-            next(each for each in lengths if each["until"] >= step) | {"until": step}
-        )
+        lengths: list[dict[str, Any]] = [*record.get("earlier_lengths", []), now]
+        then = next(each for each in lengths if each["until"] >= step) | {"until": step}
+        self._lengths = [*(each for each in lengths if each["until"] < step), then]
         self.branch_point = self._join_schedules(config)
 
     @functools.cached_property
@@ -219,12 +220,10 @@ class Branch(Origin):
             each.start_step == self.step + 1 and each.batch_size for each in config.data.stages
         )
         if not (self.keeps_folder or is_staged) and size != config.train.batch_size:
-            stage = {"start_step": self.step + 1, "batch_size": config.train.batch_size}
-            index = sum(each.start_step <= self.step for each in config.data.stages)
             log.warning(
                 "the branch keeps the batch size of %d that a stage gave its parent. For "
-                "train.batch_size to count again, put %s in data.stages, as item %d.",
-                *(size, to_yaml(stage, one_line=True).strip(), index),
+                "train.batch_size to count again, give it to a stage at step %d.",
+                *(size, self.step + 1),
             )
 
     def _join_schedules(self, config: Config) -> BranchPoint | None:
@@ -317,18 +316,3 @@ class Resume(Branch):
 
     def _restore(self, checkpoints: Checkpoints, like: Tree) -> tuple[int, Tree]:
         return checkpoints.newest(lambda step: checkpoints.restore(step, like))
-
-
-def _refuse(mistakes: Iterable[str]) -> None:
-    if message := "\n".join(mistakes):
-        raise UserError(message)
-
-
-def _keep_earlier_attempt(run: RunDir, step: int) -> None:
-    """A run with no checkpoint starts again. It died early, or its checkpoints were deleted."""
-    if (reached := max((line["step"] for line in run.metrics()), default=0)) > step:
-        log.warning(
-            "%s had reached step %d, but has no checkpoint, so it starts again from step %d. "
-            "Its metrics and config so far are kept in %s.",
-            *(run.path, reached, step, run.copy_history()),
-        )

@@ -161,7 +161,7 @@ def _agreed_inputs(config: Config, stored: StoredStep | None, timeline: Timeline
             "the newest checkpoint": step,
             "the tokenizer": inputs.tokenizer.fingerprint,
             "the version of JAX": jax.__version__,
-            **{f"the data of source {n}": rows.store.fingerprint for n, rows in sources.items()},
+            **{f"the data of source {n}": each.store.fingerprint for n, each in sources.items()},
         }
     )
     return inputs

@@ -140,13 +140,13 @@ def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[
         }
     return {
         name: {
-            "tokens": rows.store.tokens,
+            "tokens": sequences.store.tokens,
             "tokens_read": read[name],
-            "epochs": rows.epochs(used[name]),
-            "held_out_tokens": rows.held_out,
-            "tokens_left_over": rows.tokens - rows.per_epoch * rows.stride,
+            "epochs": sequences.epochs(used[name]),
+            "held_out_tokens": sequences.held_out,
+            "tokens_left_over": sequences.tokens - sequences.per_epoch * sequences.stride,
         }
-        for name, rows in inputs.batches.sources.items()
+        for name, sequences in inputs.batches.sources.items()
     }
 
 

@@ -52,7 +52,7 @@ from jaxpt.system.console import (
     optional,
     without_secrets,
 )
-from jaxpt.system.files import in_cloud_storage, locate
+from jaxpt.system.files import in_cloud_storage
 from jaxpt.system.watchdog import is_restarted_on_failure, watchdog
 from jaxpt.training import metrics
 from jaxpt.training.loop import (
@@ -96,7 +96,8 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
             raise UserError(f"With {' '.join(point)}: {error}") from None
     for number, (point, config) in enumerate(configs.items(), start=1):
         log.info("\nRun %d of %d: %s", number, len(configs), " ".join(point))
-        if hosts.broadcast(hosts.is_first() and _has_diverged(config)):
+        run = run_folder(config)
+        if hosts.broadcast(hosts.is_first() and run.started and "diverged" in run.record()):
             log.info("It has diverged. To try it again, delete %s.", config.run_dir)
             continue
         try:
@@ -107,11 +108,6 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
         status_of(RunDir.open(config.run_dir)) | {"overrides": without_secrets(list(point))}
         for point, config in (configs.items() if hosts.is_first() else ())
     ]
-
-
-def _has_diverged(config: Config) -> bool:
-    run = RunDir(locate(config.run_dir))
-    return run.started and run.record().get("diverged", False)
 
 
 def _open_machine(config: Config) -> Machine:
@@ -150,6 +146,7 @@ def _claimed(run: RunDir) -> Iterator[HeldFolder]:
 def start(
     plan: Plan, folder: HeldFolder, run_log: RunLog, callbacks: Sequence[Callback] = ()
 ) -> Line:
+    """Carry a plan out, in the folder that is held for it."""
     log.info("%s", describe(plan.summary))
     if plan.problems:
         raise plan.problems[0]
@@ -280,10 +277,8 @@ def _logger(
         plan.config, timeline, step, plan.machine.chip, sinks, origin.branch_point
     )
     if origin.run and hosts.is_first():
-        total, count = (
-            Checkpoints(origin.run.checkpoints).notes(done).get("unlogged_losses", (0, 0))
-        )
-        logger.unlogged = total, count
+        notes = Checkpoints(origin.run.checkpoints).notes(done)
+        logger.unlogged = tuple(notes.get("unlogged_losses", (0, 0)))
     return logger
 
 
@@ -350,10 +345,9 @@ def _compared_with_best(plan: Plan, latest: Line, best: HeldOutLoss | None) -> L
 def _way_back(plan: Plan, last_good_step: int) -> str:
     """The command that takes a diverged run up again, with a lower rate."""
     config, kept = plan.config, Checkpoints(plan.run.checkpoints).steps()
+    good = [step for step in kept if step < last_good_step]
     # If no step since the resume was good, the oldest checkpoint is the best hope.
-    good = [step for step in kept if step < last_good_step] or [
-        step for step in kept[:1] if step <= plan.origin.step
-    ]
+    good = good or [step for step in kept[:1] if step <= plan.origin.step]
     scores = filter(None, map(held_out_loss, plan.run.metrics()))
     so_far = [score.loss for score in scores if good and score.step <= good[-1]]
     best = best_checkpoint(plan.run)
@@ -395,7 +389,7 @@ def _supervised(run: RunDir, config: WatchdogConfig) -> Iterator[RunLog]:
             with _statuses_for_launchers():
                 yield run_log
         except BaseException as error:
-            _record(error, run, run_log)
+            _log_failure(error, run, run_log)
             raise
         if hosts.is_first():
             run_log.end(0, "Finished.")
@@ -419,36 +413,29 @@ def _statuses_for_launchers() -> Iterator[None]:
     """Whatever a restart may mend becomes a TransientError."""
     try:
         yield
-    except Stop:
-        raise
     except Exception as error:
-        if stop := _as_stop(error):
-            raise stop from None
+        if isinstance(error, Stop) or IN_A_CALLBACK in getattr(error, "__notes__", ()):
+            raise
+        if is_lost_host(error) and jax.distributed.is_initialized():
+            raise TransientError(f"Lost contact with another host: {gist(error)}") from None
+        if is_transient(error):
+            message = f"The run stopped: {gist(error)}. Run the same command again."
+            raise TransientError(message) from None
+        if isinstance(error, OSError):
+            raise RunError(
+                f"The run stopped: {error}. Its checkpoints are intact. "
+                "Make room or fix the folder, then run the same command."
+            ) from None
+        if isinstance(error, jax.errors.JaxRuntimeError) or is_restarted_on_failure():
+            raise TransientError(_with_traceback(error)) from None
         raise
-
-
-def _as_stop(error: Exception) -> Stop | None:
-    if IN_A_CALLBACK in getattr(error, "__notes__", ()):
-        return None
-    if is_lost_host(error) and jax.distributed.is_initialized():
-        return TransientError(f"Lost contact with another host: {gist(error)}")
-    if is_transient(error):
-        return TransientError(f"The run stopped: {gist(error)}. Run the same command again.")
-    if isinstance(error, OSError):
-        return RunError(
-            f"The run stopped: {error}. Its checkpoints are intact. "
-            "Make room or fix the folder, then run the same command."
-        )
-    if isinstance(error, jax.errors.JaxRuntimeError) or is_restarted_on_failure():
-        return TransientError(_with_traceback(error))
-    return None
 
 
 def _with_traceback(error: BaseException) -> str:
     return f"Unexpected {error!r}\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
-def _record(error: BaseException, run: RunDir, run_log: RunLog) -> None:
+def _log_failure(error: BaseException, run: RunDir, run_log: RunLog) -> None:
     if getattr(error, "on_every_host", False) and not hosts.is_first():
         return
     if not run_log.has_started:
