@@ -229,12 +229,13 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     run = RunDir(locate(config.run_dir))
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
-    _, timeline = timeline_of(config, last_step_before(config))
+    _, timeline = timeline_of(config, stored := last_step_before(config))
     # A run's text is shown only if it is still the text that the run saw.
     saved = run.config() if run.started else None
     is_same = bool(saved and saved.data.sources == config.data.sources)
     is_same &= bool(saved and saved.tokenizer == config.tokenizer)
-    inputs = open_inputs(config, run if saved else None, step, compare=is_same, timeline=timeline)
+    earlier, done = run if saved else None, stored.step if stored else 0
+    inputs = open_inputs(config, earlier, step, compare=is_same, timeline=timeline, trained_to=done)
     if step > (steps := with_steps(config, timeline, lambda: inputs).train.steps):
         raise UserError(f"--step {step}: the run has only {steps} steps.")
     shown = []
