@@ -225,10 +225,13 @@ def edges_in(content: bytes, documents: np.ndarray) -> np.ndarray:
     if np.diff(documents).max(initial=0) < 2 * _SHORTEST:
         return _each_once(documents)
     # Two hashes of the next 8 bytes mark one position in 2,048. The first rules out most at once.
-    text = mixed = np.frombuffer(content, np.uint8)
-    for width, factor in ((1, 5), (2, 59), (4, 157)):
-        mixed = mixed[:-width] * np.uint8(factor) + mixed[width:]
-    marks = np.flatnonzero(mixed == 77)
+    text, found = np.frombuffer(content, np.uint8), []
+    for at in range(0, len(text), step := 4 * _AT_ONCE):
+        mixed = text[at : at + step + 7]
+        for width, factor in ((1, 5), (2, 59), (4, 157)):
+            mixed = mixed[:-width] * np.uint8(factor) + mixed[width:]
+        found.append(at + np.flatnonzero(mixed == 77))
+    marks = np.concatenate(found)
     marks = marks[(text[marks + 2] + text[marks + 3] + text[marks + 5]) % 8 == 1]
     marks = marks[np.diff(marks, append=len(text) + 8) > 8]  # A run of one character counts once.
     cuts = _word_ends(content, marks, documents[documents.searchsorted(marks, side="right")])

@@ -17,6 +17,7 @@ import sentencepiece
 import jaxpt
 from jaxpt import UserError
 from jaxpt.corpus import files, index, prepare
+from jaxpt.corpus.shards import edges_in
 from jaxpt.corpus.store import TokenStore
 from jaxpt.data.sequences import read_rows
 from jaxpt.job.inputs import open_inputs
@@ -225,6 +226,13 @@ def test_a_book_has_the_same_stretches_wherever_it_stands_and_however_shards_div
     lengths = found[0]["stop"] - found[0]["start"]
     assert lengths.sum() == whole.tokens and found[0]["bytes"].max() < 14_000
     assert len(np.setdiff1d(found[0]["hash"], found[2]["hash"])) <= 2
+
+
+def test_where_stretches_end_never_changes():
+    """Stored runs name their held-out text by them. These values may not be updated."""
+    content = " ".join(f"w{n * n % 9973}" for n in range(50_000)).encode()
+    edges = edges_in(content, np.array([0, len(content)]))
+    assert (len(edges), edges[1:4].tolist(), edges.sum()) == (87, [3071, 4280, 6352], 12914167)
 
 
 def test_held_out_text_comes_from_all_over_and_is_little_more_than_is_scored(monkeypatch):
