@@ -15,6 +15,7 @@ from jaxpt.corpus import shards
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import Interrupted, RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints, Saver
+from jaxpt.runs.metrics import MetricsFile
 from jaxpt.training.step import SkipReason, TrainStep
 from tests import toy
 from tests.toy import assert_identical, losses, metrics, steps_in, train
@@ -237,3 +238,22 @@ def test_a_run_that_stops_at_a_streak_of_skipped_steps_saves_the_weights_that_th
     train(finished, *branch, "checkpoint.keep_every=6")
     ours, theirs = jaxpt.load(run), jaxpt.load(tmp_path / "six", step=6)
     np.testing.assert_array_equal(ours.logits("arma"), theirs.logits("arma"))
+
+
+def test_a_run_whose_last_metrics_were_not_stored_has_not_finished(config, finished, tmp_path):
+    outage = mock.patch.object(MetricsFile, "_sync", side_effect=TransientError("an outage"))
+    with outage, pytest.raises(TransientError, match="an outage"):
+        train(config)
+    assert {4, 8, 12} <= {*steps_in(tmp_path / "run")}, "no checkpoint waited for an upload"
+    train(config)
+    assert_identical(tmp_path / "run", finished)
+
+
+def test_a_run_that_ended_at_guessing_does_not_finish_by_being_run_again(config):
+    scores = [{"eval_loss": loss, "eval_bits_per_byte": loss} for loss in (3, 5.7)]
+    for _ in range(2):  # With no rate, its training loss is that of guessing too.
+        with (
+            mock.patch("jaxpt.job.wiring.held_out_loss", side_effect=scores),
+            pytest.raises(RunError, match="no better than guessing, though step 6"),
+        ):
+            train(config, "optimizer.lr=1e-9")
