@@ -20,7 +20,6 @@ from jaxpt.cli.options import (
     print_json,
     read_options,
 )
-from jaxpt.config import layers
 from jaxpt.errors import UserError
 from jaxpt.system.console import log, printable
 
@@ -145,6 +144,8 @@ def convert(
 @app.command()
 def recipes() -> None:
     """List the bundled configs."""
+    from jaxpt.config import layers
+
     width = max(map(len, layers.recipes())) + 2
     for name, path in sorted(layers.recipes().items()):
         comment = path.read_text(encoding="utf-8").splitlines()[0]  # It says what the recipe is.

@@ -12,7 +12,6 @@ from typer import Option
 
 from jaxpt import api
 from jaxpt.cli.options import AsJson, ConfigName, Mfu, Overrides, Target, print_json
-from jaxpt.config.layers import recipes
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.console import for_sharing, log, printable, say
 
@@ -49,6 +48,7 @@ def check(
         raise UserError(f"{flag} applies to a --target. Give one, or leave it out.")
     if show_secrets and not as_json:
         raise UserError("--show-secrets applies to --json. Add that, or leave it out.")
+    from jaxpt.config.layers import recipes
     from jaxpt.corpus.listing import MissingSource
     from jaxpt.devices.machine import Machine
     from jaxpt.job.plan import plan
