@@ -59,7 +59,7 @@ def bench(config: Config, task: dict) -> dict:
         "seconds": seconds,
         "first_step": first_step,
         "device": f"{math.prod(layout.mesh)} × {kind}, {layout.compute.kernel.name} attention, "
-        f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}",
+        f"{layout.micro_batches} × {layout.micro_batch_size} rows, remat {layout.compute.remat}",
         "seconds_at_peak": machine.chip.flops and flops / machine.chip.flops / machine.count,
         "kernels": kernels,
     }

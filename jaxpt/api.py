@@ -53,14 +53,16 @@ def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
 
 
 def register(kind: str, name: str) -> Callable[[F], F]:
-    """A decorator for an `activation`, `attention`, `objective`, `optimizer` or `metric`."""
+    """A decorator for a plug-in, such as a `mixer` or a `loss`. docs/plugins.md has the kinds."""
     from typing import get_args
 
     from jaxpt.config import plugins
+    from jaxpt.config.model import BUILT_IN_PARTS
     from jaxpt.config.run import type_at
 
     built_in = get_args(type_at(tuple(plugins.KEYS.get(kind, "").split("."))))
-    return plugins.register(kind, name, taken=built_in)
+    parts = (*BUILT_IN_PARTS, "inherit") if kind in ("mixer", "feed_forward") else ()
+    return plugins.register(kind, name, taken=built_in + parts)
 
 
 def prepare(

@@ -71,7 +71,7 @@ def _explain(found: ErrorDetails, key: Key) -> str:
         choices = re.findall(r"'(.*?)'", found["ctx"]["expected"])
         close = get_close_matches(str(value).lower(), choices, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(choices)}."
-        if ".".join(key) in plugins.KEYS.values():
+        if ".".join(key) in plugins.KEYS.values() or key[-1] in ("mixer", "feed_forward"):
             fix += f" {plugins.HOW_TO_REGISTER}"
         return f"{_short(value)} is not a choice. {fix}"
     if kind == "model_type" and key[:-1] in CORPORA and key[-1] in fields_at(key):

@@ -1,10 +1,11 @@
 """The function that is learned: one transformer, and the families that are presets of it."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from jaxpt.config.plugins import only_registered, or_registered
 from jaxpt.config.section import (
@@ -17,13 +18,11 @@ from jaxpt.config.section import (
     Section,
     Share,
     Whole,
+    as_typed,
     divisors,
     expects,
 )
 from jaxpt.families import FAMILIES
-
-# MERGED config.rotary
-# The ways to stretch rotary positions over a longer context.
 
 # The keys that each type has beside `factor`, with their defaults.
 SCALING_KEYS: dict[str, dict[str, Any]] = {
@@ -79,10 +78,6 @@ class RopeScaling(Section):
         return high
 
 
-# MERGED config.experts
-# A mixture of experts, in place of a layer's one feed-forward.
-
-
 class ExpertsConfig(Section):
     """A mixture of experts. A router sends each token to a few of them, and none is dropped."""
 
@@ -129,9 +124,6 @@ class ExpertsConfig(Section):
         return gate
 
 
-# MERGED config.pattern
-# What may differ from one layer to the next.
-
 T = TypeVar("T")
 Inherit = Literal["inherit"]
 
@@ -154,6 +146,10 @@ class LayerConfig(Section):
     """null leaves its rotary frequencies unscaled."""
     experts: _Switch = "inherit"
     """null gives it one dense feed-forward, of `model.mlp_width`."""
+    mixer: Annotated[Literal["inherit", "attention"], or_registered("mixer")] = "inherit"
+    """Its mixer, which may be a plug-in."""
+    feed_forward: Annotated[Literal["inherit", "mlp"], or_registered("feed_forward")] = "inherit"
+    """Its feed-forward, which may be a plug-in."""
 
 
 class LayerSpec(NamedTuple):
@@ -163,6 +159,9 @@ class LayerSpec(NamedTuple):
     rope_theta: float | None
     rope_scaling: RopeScaling | None
     experts: ExpertsConfig | None
+    mixer: str
+    feed_forward: str
+    """The name of a part: `mlp`, `experts` or a plug-in."""
 
 
 def shortest_pattern(layers: Sequence[T]) -> list[T]:
@@ -176,9 +175,37 @@ def is_nth(layer: int, interval: int | None) -> bool:
     return interval is not None and (layer + 1) % interval == 0
 
 
-# MERGED config.model
-
 MAX_LAYERS = 10_000
+
+_INPUT_NORMS = {"mixer_norm": "attention_norm", "feed_forward_norm": "mlp_norm"}
+_OUTPUT_NORMS = {
+    "mixer_output_norm": "attention_output_norm",
+    "feed_forward_output_norm": "mlp_output_norm",
+}
+BUILT_IN_PARTS = ("attention", "mlp", "experts", *_INPUT_NORMS.values(), *_OUTPUT_NORMS.values())
+
+
+def _specs(model: dict[str, Any]) -> tuple[LayerSpec, ...]:
+    specs = []
+    for layer in model["pattern"] or [LayerConfig()]:
+        own = {key: model[key] if value == "inherit" else value for key, value in layer}
+        if not own["rope_theta"]:
+            own["rope_scaling"] = None
+        if own["feed_forward"] != "mlp":
+            own["experts"] = None
+        elif own["experts"]:
+            own["feed_forward"] = "experts"
+        specs.append(LayerSpec(**own))
+    return tuple(specs)
+
+
+def _repeats(pattern: Sequence[T], layers: Sequence[T]) -> int:
+    """How often `layers` begins with `pattern`."""
+    count = 1
+    while layers[count * len(pattern) : (count + 1) * len(pattern)] == pattern:
+        count += 1
+    return count
+
 
 # One table cannot start at both 1 and 0, and a norm would blow a branch's zeros up.
 _NEEDED_BY_MUP = {
@@ -200,7 +227,7 @@ def _head_size(model: dict[str, Any]) -> int:
 
 def _mlp_width(model: dict[str, Any]) -> int:
     # A gated block has three matrices, so 8/3 gives it the parameters of an ungated one at 4.
-    return -(-model["width"] * 8 // (3 * 64)) * 64 if model["gated"] else 4 * model["width"]
+    return 64 * math.ceil(model["width"] * 8 / 3 / 64) if model["gated"] else 4 * model["width"]
 
 
 def _require_causal(model: dict[str, Any]) -> None:
@@ -227,6 +254,10 @@ class ModelConfig(Section):
     """Width of the residual stream."""
     heads: Count
     """Query heads per layer."""
+    mixer: Annotated[Literal["attention"], or_registered("mixer")] = "attention"
+    """What carries information between positions in a block. It may be a plug-in."""
+    feed_forward: Annotated[Literal["mlp"], or_registered("feed_forward")] = "mlp"
+    """What follows the mixer: the built-in one, with `experts` if they are set, or a plug-in."""
     causal: bool = True
     """Whether a token attends only to earlier ones."""
     norm: Literal["rms", "layer", "rms_plus_one"] = "rms"
@@ -293,27 +324,83 @@ class ModelConfig(Section):
     pattern: tuple[LayerConfig, ...] = DERIVED
     """Each layer's own settings, repeated through the depth, which their number must divide.
     Default: the family's, cut off at `layers`. With `[]`, all layers are alike."""
+    options: dict[Name, dict[str, Any]] = Field(default={})
+    """By the name of a plug-in mixer or feed-forward, the keywords that it is made with."""
+
+    def __hash__(self) -> int:
+        return hash((self.family, self.layers, self.width, self.pattern))  # `options` has none.
 
     @property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         """One period of the pattern, with what each layer inherits filled in."""
-
-        def spec(layer: LayerConfig) -> LayerSpec:
-            own = {key: getattr(self, key) if value == "inherit" else value for key, value in layer}
-            return LayerSpec(**own if own["rope_theta"] else own | {"rope_scaling": None})
-
-        return tuple(map(spec, self.pattern or [LayerConfig()]))
+        return _specs(dict(self))
 
     @property
     def all_layer_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(islice(cycle(self.layer_specs), self.layers))
 
     @property
-    def plugins(self) -> dict[str, str]:
-        """The names of those that the model needs, by kind."""
+    def layer_groups(self) -> list[tuple[tuple[LayerSpec, ...], int]]:
+        """The depth as patterns and their repeats, such as 3 dense layers and then 58 others."""
+        if self.layers > len(self.layer_specs):
+            return [(self.layer_specs, self.layers // len(self.layer_specs))]
+        left, groups = self.layer_specs, []
+        while left:
+            runs = [(left[:n], _repeats(left[:n], left)) for n in range(1, len(left) // 2 + 1)]
+            repeating = [(pattern, count) for pattern, count in runs if count > 1]
+            pattern, count = max(repeating, key=lambda x: len(x[0]) * x[1], default=(left[:1], 1))
+            groups.append((pattern, count))
+            left = left[len(pattern) * count :]
+        return groups
+
+    def parts_of(self, layer: LayerSpec) -> dict[str, str]:
+        """By their roles in the block, the names that a layer's parts are stored under."""
+        parts = {"mixer": layer.mixer, "feed_forward": layer.feed_forward}
+        if self.branch_norm != "after":
+            parts |= _INPUT_NORMS
+        if self.branch_norm != "before":
+            parts |= _OUTPUT_NORMS
+        return parts
+
+    @property
+    def layers_by_part(self) -> dict[str, tuple[int, ...]]:
+        """The layers that have each part. The built-in ones come first, and draw weights first."""
+        layers: dict[str, list[int]] = {name: [] for name in BUILT_IN_PARTS}
+        for number, layer in enumerate(self.all_layer_specs):
+            for name in self.parts_of(layer).values():
+                layers.setdefault(name, []).append(number)
+        return {name: tuple(own) for name, own in layers.items() if own}
+
+    def kind_of(self, part: str) -> str:
+        """Whether it is a `mixer` or a `feed_forward`. A norm is neither."""
+        if any(layer.mixer == part for layer in self.layer_specs):
+            return "mixer"
+        return "feed_forward" if any(x.feed_forward == part for x in self.layer_specs) else ""
+
+    @property
+    def plugins(self) -> list[tuple[str, str]]:
+        """The kind and the name of each that the model needs."""
         is_ours = self.activation in get_args(type(self).model_fields["activation"].annotation)
         named = {"activation": None if is_ours else self.activation, "attention": self.attention}
-        return {kind: name for kind, name in named.items() if name}
+        parts = [name for name in self.layers_by_part if name not in BUILT_IN_PARTS]
+        functions = [(kind, name) for kind, name in named.items() if name]
+        return functions + [(self.kind_of(name), name) for name in parts]
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """The length of each axis of a block's weights, by the letters of devices/mesh.py."""
+        experts = self.experts
+        return {
+            "D": self.width,
+            "E": self.width,
+            "F": self.mlp_width,
+            "U": self.expert_width,
+            "W": experts.shared_width if experts else 0,
+            "R": experts.count if experts else 0,
+            "H": self.heads,
+            "G": self.kv_heads,
+            "K": self.head_size,
+        }
 
     @property
     def expert_width(self) -> int:
@@ -353,9 +440,35 @@ class ModelConfig(Section):
             isinstance(layer.rope_theta, float) for layer in pattern
         ):
             raise ValueError("this model has learned positions. Remove each rope_theta.")
-        if pattern and model.get("experts") and not any(layer.experts for layer in pattern):
-            raise ValueError("no layer of it has experts. Set model.experts to null.")
         return pattern
+
+    @field_validator("pattern")
+    @classmethod
+    def _uses_every_part(cls, pattern: tuple[LayerConfig, ...], info: ValidationInfo) -> Any:
+        if not set(LayerSpec._fields) <= (model := info.data).keys():
+            return pattern  # One of them is wrong, and only that is reported.
+        specs = _specs(model | {"pattern": pattern})
+        mixers = {layer.mixer for layer in specs}
+        feed_forwards = {layer.feed_forward for layer in specs}
+        if model["experts"] and "experts" not in feed_forwards:
+            raise ValueError("no layer has experts. Set model.experts to null.")
+        if model.get("attention") and "attention" not in mixers:
+            raise ValueError("no layer has attention. Set model.attention to null.")
+        for key, used in (("mixer", mixers), ("feed_forward", feed_forwards)):
+            if model[key] not in {*used, *BUILT_IN_PARTS}:
+                raise ValueError(f"each layer has its own {key}. Remove model.{key}.")
+        if both := mixers & feed_forwards:
+            raise ValueError(f"{min(both)} names both a mixer and a feed-forward. Rename one.")
+        return pattern
+
+    @field_validator("options")
+    @classmethod
+    def _are_of_its_plugins(cls, options: dict[str, Any], info: ValidationInfo) -> Any:
+        if {*LayerSpec._fields, "pattern"} <= info.data.keys():
+            parts = {name for x in _specs(info.data) for name in (x.mixer, x.feed_forward)}
+            if unused := options.keys() - (parts - set(BUILT_IN_PARTS)):
+                raise ValueError(f"no layer has a plug-in named {min(unused)}. Remove its options.")
+        return {name: {k: as_typed(v) for k, v in own.items()} for name, own in options.items()}
 
     @field_validator("init")
     @classmethod

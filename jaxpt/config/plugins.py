@@ -8,6 +8,7 @@ import hashlib
 import importlib
 import inspect
 import itertools
+import re
 import sys
 import sysconfig
 import traceback
@@ -26,6 +27,9 @@ from jaxpt.system.console import log
 F = TypeVar("F", bound=Callable[..., Any])
 
 KEYS = {
+    "mixer": "model.mixer",
+    "feed_forward": "model.feed_forward",
+    "loss": "train.loss",
     "activation": "model.activation",
     "attention": "model.attention",
     "objective": "data.objective",
@@ -50,7 +54,9 @@ _is_unchecked = ContextVar("is_unchecked", default=False)
 def register(kind: str, name: str, taken: Iterable[str] = ()) -> Callable[[F], F]:
     if kind not in KEYS:
         raise UserError(f"{kind!r} is not a kind of plug-in. Use one of {', '.join(KEYS)}.")
-    if not (isinstance(name, str) and name) or name.lower() in taken:
+    # A part's name becomes part of its weights' names.
+    spelling = r"[^\W\d_][\w-]*" if kind in ("mixer", "feed_forward") else ".+"
+    if not (isinstance(name, str) and re.fullmatch(spelling, name)) or name.lower() in taken:
         raise UserError(f"{name!r} cannot name a new {kind}. Choose another name.")
 
     def add(function: F) -> F:
@@ -86,6 +92,10 @@ def settled() -> Iterator[None]:
         _versions.clear()
 
 
+def registered(kind: str, name: str) -> Any:
+    return _registered.get((kind, name))
+
+
 def is_registered(kind: str, name: object) -> bool:
     return isinstance(name, str) and (kind, name) in _registered
 
@@ -97,7 +107,10 @@ def find(kind: str, name: str) -> Callable[..., Any]:
 
 @contextmanager
 def blamed(kind: str, name: str) -> Iterator[None]:
-    """Around any call of a plug-in's code, or of what it has made."""
+    """Around any call of a part that may be a plug-in, or of what it has made."""
+    if not is_registered(kind, name):
+        yield
+        return
     if kind != "objective" and not _is_settled.get():  # An objective is in no program.
         _versions.clear()
     try:
@@ -123,13 +136,10 @@ def fingerprint(kind: str, name: str) -> dict[str, str]:
     }
 
 
-def warn_of_changes(
-    recorded: dict[str, dict[str, str]], used: dict[str, str] | None = None
-) -> None:
-    """`recorded` has a run's fingerprints by `KIND NAME`. `used` narrows them to names by kind."""
-    for title, then in recorded.items():
-        kind, _, name = title.partition(" ")
-        if is_registered(kind, name) and (used is None or used.get(kind) == name):
+def warn_of_changes(recorded: dict[str, dict[str, str]], used: Iterable[tuple[str, str]]) -> None:
+    """`recorded` has a run's fingerprints by `KIND NAME`, and `used` some kinds and names."""
+    for kind, name in used:
+        if then := recorded.get(title := f"{kind} {name}"):
             now = fingerprint(kind, name)
             if any(then[key] != now[key] for key in ("source", "uses") if key in then):
                 log.warning(
@@ -296,6 +306,9 @@ def only_registered(kind: str) -> AfterValidator:
 
 
 def _definition(function: Callable[..., Any]) -> tuple[str, int]:
+    """Of a module's class, it is where `__call__` stands."""
+    if inspect.isclass(function):
+        function = inspect.getattr_static(function, "__call__", function.__init__)
     code = getattr(inspect.unwrap(function), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else (repr(function), 0)
 

@@ -24,11 +24,10 @@ from jaxpt.config.section import (
     steps_in,
 )
 
-# MERGED config.training
-
 WeightKind = Literal["matrices", "embeddings", "vectors"]
 WeightKinds = tuple[WeightKind, ...]
 GIVEN_OPTIMIZER = "optax"
+"""The `optimizer.name` of a run that `jaxpt.train` was given an optimizer for."""
 
 
 class TrainConfig(Section):
@@ -47,6 +46,9 @@ class TrainConfig(Section):
     micro_batch_size: Annotated[CountOrAuto, MayChange.ON_RESUME] = "auto"
     """Sequences in one forward and backward pass on one device. Gradient accumulation makes up
     the rest of the batch. `auto` takes the most that fit."""
+    loss: Annotated[Literal["cross_entropy"], or_registered("loss")] = "cross_entropy"
+    """What training minimises, which may be a plug-in. Held-out text is always scored by its
+    cross-entropy."""
     z_loss: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.0
     """Weight of the z-loss, the squared log-sum-exp of the logits. The logged loss omits it."""
     skip_steps: Annotated[tuple[Count, ...], MayChange.FOR_LATER_STEPS] = ()
@@ -238,9 +240,6 @@ class LogConfig(Section):
             raise ValueError(f"give the first step, then the last: [{steps[1]}, {steps[0]}].")
         return steps
 
-
-# MERGED config.compute
-# How a step is spread over the devices and computed.
 
 Flag = Annotated[bool | int | float | str, BeforeValidator(as_typed)]
 

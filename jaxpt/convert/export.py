@@ -30,7 +30,7 @@ _RECORD = "jaxpt_export.json"  # Which model and step a folder holds, and a hash
 
 def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
     """Why this model cannot be exported, for each format that its family has and it cannot."""
-    for kind, name in config.plugins.items():  # An export might load, but as another model.
+    for kind, name in config.plugins:  # An export might load, but as another model.
         return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
     either = why_config_unsupported(config) + why_tokenizer_unsupported(tokenizer)
     found = {"hf": either}

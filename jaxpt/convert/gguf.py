@@ -17,7 +17,7 @@ from jaxpt.config.model import SCALING_KEYS, LayerSpec, ModelConfig, RopeScaling
 from jaxpt.convert.hf_tokenizer import is_own_tokenizer, token_roles
 from jaxpt.convert.hf_weights import MARK, Pretrained, Tensor, cast, tensors_of
 from jaxpt.families import FAMILIES
-from jaxpt.model.layers import rotary_gain, rotary_scales
+from jaxpt.model.attention import rotary_gain, rotary_scales
 from jaxpt.model.network import Network
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer

@@ -25,7 +25,6 @@ from jaxpt.convert.hf_tokenizer import exported_config, write_tokenizer
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
 from jaxpt.families.family import HuggingFace
-from jaxpt.model.layers import layers_with
 from jaxpt.model.network import Network
 from jaxpt.system import files
 from jaxpt.system.console import count, log
@@ -106,7 +105,7 @@ def tensors_of(network: Network, *, conv1d: bool) -> Iterator[Tensor]:
         if not (weight := network.weights.get(parts[0])):
             continue
         stack = len(weight.stack)
-        layers = layers_with(network.config, parts[0]) if stack else [0]
+        layers = weight.layers or [0]
         indices = product(layers, *map(range, weight.shape[1:stack]))
         names = [f"{theirs.format(*index)}.{_SUFFIXES[suffix]}" for index in indices]
         shape = network.real_shape(parts[0])[stack:]

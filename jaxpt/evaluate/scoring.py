@@ -29,6 +29,7 @@ from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
 from jaxpt.kernels.attention import Kernel
 from jaxpt.model.layers import Compute
+from jaxpt.model.loss import log_probabilities
 from jaxpt.model.network import Network
 from jaxpt.system.console import log
 
@@ -229,7 +230,7 @@ def predict_pieces(
 ) -> Iterator[tuple[Piece, Prediction]]:
     """In the order given. Every host must give the same pieces, and gets all the results."""
     # A plug-in that mixes tokens need not keep to their segment, so it gets one piece at a time.
-    may_pack = set(model.network.config.plugins) <= {"activation"}
+    may_pack = all(kind == "activation" for kind, _ in model.network.config.plugins)
     groups, ahead = tee(_packed(pieces, shape[1]) if may_pack else ([each] for each in pieces))
     model = replace(model, compute=_masking_documents(model.network, model.compute))
     predictions = _predict(model, (_laid_out(group, shape[1]) for group in ahead), shape)
@@ -320,6 +321,6 @@ def _compiled(network: Network, mesh: Mesh, compute: Compute) -> Any:
         take = jax.vmap(lambda values_T, order_T: values_T[order_T])
         targets_BT, weights_BT = take(batch.targets, order_BT), take(batch.weights, order_BT)
         batch = batch._replace(targets=targets_BT, weights=weights_BT)
-        return network.log_probabilities(params, batch, take(positions_BT, order_BT), compute)
+        return log_probabilities(network.bind(params, compute), batch, take(positions_BT, order_BT))
 
     return compute.jit(mesh, predict, out_shardings=placed(mesh))

@@ -1,4 +1,4 @@
-"""The ways to lay a step out on a machine, fastest first."""
+"""The ways to lay a step out on a machine: its mesh, kernels, remat and micro-batch size."""
 
 import math
 from collections.abc import Callable
@@ -20,12 +20,10 @@ from jaxpt.errors import UserError
 from jaxpt.kernels.attention import Kernel, choose_kernel
 from jaxpt.kernels.grouped_matmul import Grouped, choose_grouped
 from jaxpt.model.layers import REMAT_POLICIES, Compute
-from jaxpt.model.network import Network, Params
+from jaxpt.model.network import Network
+from jaxpt.model.transformer import Params
 from jaxpt.training.optimizer import Optimizer
 from jaxpt.training.step import TrainStep
-
-# MERGED fit.workload
-# A training step to be fitted, and one way of fitting it.
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Layout:
     mesh: MeshShape
     compute: Compute
     micro_batch_size: int
-    passes: int
+    micro_batches: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Workload:
 
     @property
     def scored(self) -> int:
-        """The most weighted targets in a row."""
+        """The most weighted targets in a sequence."""
         seq_len, rate = self.data.seq_len, self.data.mask_rate
         return masked_count(seq_len, rate) if rate else seq_len
 
@@ -71,9 +69,7 @@ class Workload:
     def state_shapes(self) -> list[Params]:
         """Of the weights, and of each field of the optimizer's state."""
         weights = self.network.weights
-        params: Any = {
-            name: jax.ShapeDtypeStruct(w.shape, "float32") for name, w in weights.items()
-        }
+        params: Any = {name: jax.ShapeDtypeStruct(w.shape, w.dtype) for name, w in weights.items()}
         return [params, *jax.eval_shape(Optimizer(self.optimizer, weights).init, params).values()]
 
     def but(self, keys: dict[str, Any]) -> "Workload":
@@ -97,7 +93,7 @@ class Workload:
             make_mesh(layout.mesh, machine.devices),
             batch_shape=(self.train.batch_size, self.data.seq_len),
             scored=self.scored,
-            passes=layout.passes,
+            micro_batches=layout.micro_batches,
             z_loss=self.train.z_loss,
             logs_norms=self.log.norms,
             plugin_metrics=self.log.metrics,
@@ -108,10 +104,6 @@ class Workload:
 @lru_cache(maxsize=32)
 def _shared(step: TrainStep) -> TrainStep:
     return step
-
-
-# MERGED fit.meshes
-# The mesh that a config asks for, with its `auto` sizes filled in and each size checked.
 
 
 NEIGHBOURS = 8  # The GPUs of one host share the fast links. On a TPU, so few are a few hops apart.
@@ -193,29 +185,28 @@ def _check_expert(work: Workload, expert: int, context: int) -> None:
 
 def _check_tensor(work: Workload) -> None:
     network, tensor = work.network, work.mesh.tensor
+    sizes = network.config.axis_sizes | {"V": network.padded_vocab_size}
     split = set("GFUWV") & {axis for weight in network.weights.values() for axis in weight.axes}
-    if (common := math.gcd(*(network.sizes[letter] for letter in split))) % tensor:
+    if (common := math.gcd(*(sizes[letter] for letter in split))) % tensor:
         raise UserError(
-            f"mesh.tensor: {tensor} must divide the key/value heads ({network.sizes['G']}), "
+            f"mesh.tensor: {tensor} must divide the key/value heads ({sizes['G']}), "
             f"the feed-forward width and the padded vocabulary. Use one of {divisors(common)}."
         )
 
 
-# MERGED fit.layouts
-
 # A CPU wants a chunk of logits that its cache can hold, and a GPU wants few, large products.
 _LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**29, "tpu": 2**27}
 _MOST_LAYERS_UNROLLED = 48  # Past this, the compile takes longer than the speed is worth.
-_LONGEST_DENSE_MASK = 2**14  # For rows that are spread: every device would hold all of it.
+_LONGEST_DENSE_MASK = 2**14  # For sequences that are spread: every device would hold all of it.
 
 
 def layouts(work: Workload, machine: Machine) -> list[Layout]:
     """All that the config allows. Accumulating costs less than recomputing, so it comes first."""
     mesh, asked = mesh_shape(work, machine), work.compute.remat
     compute = _compute(work, machine, mesh)
-    rows = work.train.batch_size // mesh.batch_shards
+    sequences = work.train.batch_size // mesh.batch_shards
     return [
-        Layout(mesh, replace(compute, remat=remat), micro_batch_size, rows // micro_batch_size)
+        Layout(mesh, replace(compute, remat=remat), micro_batch_size, sequences // micro_batch_size)
         for remat in (REMAT_POLICIES if asked == "auto" else [asked])
         for micro_batch_size in _micro_batch_sizes(work, mesh)
     ]
@@ -271,28 +262,21 @@ def _grouped(work: Workload, chip: Chip, mesh: MeshShape) -> Grouped:
 
 def _micro_batch_sizes(work: Workload, mesh: MeshShape) -> list[int]:
     batch, wanted = work.train.batch_size, work.train.micro_batch_size
-    rows, left_over = divmod(batch, mesh.batch_shards)
+    sequences, left_over = divmod(batch, mesh.batch_shards)
     if left_over:
         axes = "mesh.data × mesh.fsdp" + " × mesh.expert" * (mesh.expert > 1)
         raise UserError(
-            f"train.batch_size: {batch} rows do not split over {mesh.batch_shards} devices "
-            f"({axes}). Use a multiple, such as {(rows + 1) * mesh.batch_shards}."
+            f"train.batch_size: {batch} sequences do not split over {mesh.batch_shards} devices "
+            f"({axes}). Use a multiple, such as {(sequences + 1) * mesh.batch_shards}."
         )
     if wanted == "auto":
-        return [n for n in range(rows, 0, -1) if rows % n == 0]
-    if rows % wanted:
+        return [n for n in range(sequences, 0, -1) if sequences % n == 0]
+    if sequences % wanted:
         raise UserError(
-            f"train.micro_batch_size: each device has {rows} rows a step, which do not split into "
-            f"passes of {wanted}. Use auto or one of {divisors(rows)}."
+            f"train.micro_batch_size: each device has {sequences} sequences a step, which do not "
+            f"split into micro-batches of {wanted}. Use auto or one of {divisors(sequences)}."
         )
     return [wanted]
-
-
-# MERGED fit.cores
-# Gives each core of a CPU its own share of a small model's batch.
-#
-# XLA splits every operation over the cores, and a small model's operations are too short to repay
-# that. As data-parallel devices, the cores meet only to add up their gradients.
 
 
 # At twice this size nothing is gained, and each device would hold a copy of its state.
@@ -301,7 +285,11 @@ _FEWEST_TOKENS = 256  # A device's, in a step.
 
 
 def over_cores(work: Workload, machine: Machine) -> tuple[Workload, Machine]:
-    """On the most cores that the batch splits over. XLA's own threads use any that are left."""
+    """On the most cores that the batch splits over. XLA's own threads use any that are left.
+
+    XLA splits every operation over the cores, and a small model's operations are too short to repay
+    that. As data-parallel devices, the cores meet only to add up their gradients.
+    """
     tokens = work.train.batch_size * work.data.seq_len
     copies = work.but({"mesh.fsdp": 1}) if work.mesh.fsdp == "auto" else work
     for count in range(len(machine.cores), 1, -1):
@@ -315,8 +303,7 @@ def over_cores(work: Workload, machine: Machine) -> tuple[Workload, Machine]:
     return work, machine
 
 
-# MERGED fit.candidates
-# The layouts that are worth timing, as changes to a config.
+# The layouts that `bench --tune` times, as changes to a config.
 
 Keys = dict[str, Any]
 
@@ -343,8 +330,8 @@ def _meshes(best: Layout) -> list[Keys]:
     return [free | {"mesh.fsdp": fsdp, "mesh.tensor": tensor} for fsdp, tensor in shapes]
 
 
-def _experts_and_rows(best: Layout) -> list[Keys]:
-    """Experts on fewer or more devices, and then rows."""
+def _experts_and_contexts(best: Layout) -> list[Keys]:
+    """Experts on fewer or more devices, and then sequences."""
     free = {"mesh.data": "auto", "mesh.fsdp": "auto", "train.micro_batch_size": "auto"}
     experts = [{"mesh.expert": n} for n in (1, 2, 4, 8, 16) if n != best.mesh.expert]
     contexts = [{"mesh.context": n} for n in (best.mesh.context // 2, best.mesh.context * 2) if n]
@@ -360,8 +347,8 @@ def _remats(best: Layout) -> list[Keys]:
 
 
 def _micro_batches(best: Layout) -> list[Keys]:
-    rows, size = best.micro_batch_size * best.passes, best.micro_batch_size
-    smaller = [n for n in range(size // 2, 0, -1) if rows % n == 0]
+    sequences, size = best.micro_batch_size * best.micro_batches, best.micro_batch_size
+    smaller = [n for n in range(size // 2, 0, -1) if sequences % n == 0]
     return [{"train.micro_batch_size": n} for n in smaller[:2]]
 
 
@@ -384,7 +371,7 @@ def _unrolling(best: Layout) -> list[Keys]:
 # Each gives changes to the best layout so far. Some may be impossible, or change nothing.
 ROUNDS: list[Callable[[Layout], list[Keys]]] = [
     _meshes,
-    _experts_and_rows,
+    _experts_and_contexts,
     _remats,
     _micro_batches,
     _kernels,

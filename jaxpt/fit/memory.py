@@ -5,6 +5,7 @@ import math
 from jaxpt.devices.chips import Chip
 from jaxpt.devices.mesh import MeshShape, partition
 from jaxpt.fit.layouts import Layout, Workload
+from jaxpt.model.layers import Saved
 from jaxpt.model.loss import chunk_size
 from jaxpt.model.moe_dispatch import room
 from jaxpt.training.optimizer import Optimizer
@@ -31,7 +32,7 @@ def state_bytes(work: Workload, mesh: MeshShape) -> int:
 
 def estimate(work: Workload, layout: Layout) -> int:
     narrow = 2 if layout.compute.dtype == "bfloat16" else 4
-    passing = _weights_in_a_pass(work, layout, narrow) + _activations(work, layout, narrow)
+    passing = _weights_in_a_micro_batch(work, layout, narrow) + _activations(work, layout, narrow)
     # In the update: each gradient by layer, the same stacked, and Muon's three narrow arrays.
     own = [
         math.prod(w.shape) // _shards(w.axes, layout.mesh) for w in work.network.weights.values()
@@ -41,10 +42,10 @@ def estimate(work: Workload, layout: Layout) -> int:
     return state_bytes(work, layout.mesh) + working
 
 
-def _weights_in_a_pass(work: Workload, layout: Layout, narrow: int) -> int:
+def _weights_in_a_micro_batch(work: Workload, layout: Layout, narrow: int) -> int:
     """Their gradients, and their copies in the activations' type."""
     compute, weights = layout.compute, work.network.weights.values()
-    accumulates, slices = layout.passes > 1, compute.unroll and compute.remat != "none"
+    accumulates, slices = layout.micro_batches > 1, compute.unroll and compute.remat != "none"
     tables = [math.prod(w.shape) // layout.mesh.tensor for w in weights if w.is_table]
     rest = sum(
         math.prod(w.shape) // _shards(w.axes, layout.mesh) for w in weights if not w.is_table
@@ -58,15 +59,17 @@ def _weights_in_a_pass(work: Workload, layout: Layout, narrow: int) -> int:
 def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     """What the blocks keep, and on top of that the loss's logits or one block's backward pass."""
     network, compute, mesh = work.network, layout.compute, layout.mesh
-    rows, remat = layout.micro_batch_size, compute.remat
-    heads, vocabulary = (network.sizes[letter] // mesh.tensor for letter in "HV")
+    sequences, remat = layout.micro_batch_size, compute.remat
+    heads, vocabulary = (
+        network.config.heads // mesh.tensor,
+        network.padded_vocab_size // mesh.tensor,
+    )
     backward = max(_kept_by_block(work, layout, "none", narrow)) * (1 if remat == "none" else 2)
     backward += _experts_workspace(work, layout, narrow)
-    backward += compute.kernel.module.workspace(compute.kernel, rows, heads // mesh.context)
-    scored = max(1, rows * work.scored // mesh.context)
+    backward += compute.kernel.module.workspace(compute.kernel, sequences, heads // mesh.context)
+    scored = max(1, sequences * work.scored // mesh.context)
     logits = 2 * narrow * vocabulary * chunk_size(scored, vocabulary, compute.logits_at_once)
-    windows = {spec.window for spec in network.config.layer_specs}
-    masks = len(windows) * compute.kernel.mask_bytes(rows)
+    masks = len(network.attention_calls) * compute.kernel.mask_bytes(sequences)
     return sum(_kept_by_block(work, layout, remat, narrow)) + masks + max(backward, logits)
 
 
@@ -75,22 +78,23 @@ def _kept_by_block(work: Workload, layout: Layout, remat: str, narrow: int) -> l
     tokens = layout.micro_batch_size * work.data.seq_len // mesh.context
     choices, received, rows = _expert_rows(work, layout)
 
-    def values(axes: str) -> float:
-        count = math.prod(network.sizes[letter] for letter in axes) // _shards(axes, mesh)
-        if axes == "GK":  # Each device attends with at least one key/value head.
-            groups = network.sizes["G"] // mesh.tensor
-            return count * mesh.context // math.gcd(mesh.context, groups)
-        return count * rows / choices if axes == "U" else count
+    model = network.config
+    heads = model.heads // mesh.tensor
+    # Under mesh.context, each device attends with at least one key/value head.
+    key_copies = mesh.context // math.gcd(mesh.context, model.kv_heads // mesh.tensor)
+    # Attention's output is then kept twice: by head, and by position.
+    by_head = heads * model.head_size if mesh.context > 1 and remat == "none" else 0
+    # A float32 statistic for each head and each document that a packed sequence has room for.
+    documents = 0 if remat == "full" else max(kernel.capacities, default=0)
+    statistics = 4 * documents * tokens * heads
 
-    def block(saved: list[str]) -> int:
-        by_head = ["HK"] * (mesh.context > 1 and remat == "none")  # Attention's output, again.
-        travelled = ("U" in saved and mesh.expert > 1) * received * network.config.width
-        # A float32 statistic for each head and each document that a packed row has room for.
-        documents = max(kernel.capacities, default=0) * (remat != "full")
-        statistics = 4 * documents * tokens * values("H")
-        return int(narrow * (tokens * sum(map(values, saved + by_head)) + travelled) + statistics)
+    def block(saved: Saved) -> int:
+        routed = saved.routed and saved.routed * rows / choices
+        split = (saved.split + saved.keys * key_copies + routed) / mesh.tensor
+        travelled = received * model.width if saved.routed and mesh.expert > 1 else 0
+        return int(narrow * (tokens * (saved.whole + split + by_head) + travelled) + statistics)
 
-    return [block(saved) for saved in network.saved_activations(remat)]
+    return [block(saved) for saved in network.saved_activations(remat, work.data.seq_len)]
 
 
 def _expert_rows(work: Workload, layout: Layout) -> tuple[int, int, int]:
@@ -115,7 +119,7 @@ def _experts_workspace(work: Workload, layout: Layout, narrow: int) -> int:
     later_round = (mesh.expert > 1) * held * 4  # Its gradients, beside the sum so far.
     kernel, width = layout.compute.grouped.kernel, network.config.width
     tile, _ = kernel.tiling(received, experts.count // mesh.expert, mesh.expert > 1)
-    copies = kernel.whole_tiles * rows // tile * width * network.sizes["U"] // mesh.tensor
+    copies = kernel.whole_tiles * rows // tile * width * network.config.expert_width // mesh.tensor
     return gathered + later_round + 2 * rows * width * narrow + copies * 4
 
 

@@ -23,18 +23,15 @@ from jaxpt.system.console import is_out_of_memory, log, size
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.step import Controls, State, TrainStep
 
-# MERGED fit.long_rows
-# The layouts for rows that are too long for one device, or for cuDNN's scratch memory.
-
 _LEANEST = {"train.micro_batch_size": 1, "compute.remat": "full", "mesh.context": 1}
 
 
 def all_layouts(work: Workload, machine: Machine) -> list[Layout]:
-    """Those that keep a row on one device; any that `auto` may spread it in; a slower kernel's."""
+    """Those that keep a sequence on one device; any that `auto` spreads it in; a slow kernel's."""
     spread = _spread(work, machine) if work.mesh.context == "auto" else []
     try:
         whole = layouts(work, machine)
-    except UserError:  # A batch of long rows may have fewer rows than there are devices.
+    except UserError:  # A batch of long sequences may have fewer sequences than there are devices.
         if not spread:
             raise
         return spread
@@ -49,8 +46,8 @@ def _spread(work: Workload, machine: Machine) -> list[Layout]:
     """Among neighbours before slower links; then the least recomputing; then the fewest devices."""
     found: list[Layout] = []
     with suppress(UserError):
-        one_row = work.but(_LEANEST | {"train.batch_size": machine.count})
-        if estimate(one_row, layouts(one_row, machine)[0]) <= usable_memory(machine.chip):
+        one_each = work.but(_LEANEST | {"train.batch_size": machine.count})
+        if estimate(one_each, layouts(one_each, machine)[0]) <= usable_memory(machine.chip):
             return []
         for context in range(2, largest_context(work) + 1):
             with suppress(UserError):  # This size does not divide what it must.
@@ -62,8 +59,6 @@ def _spread(work: Workload, machine: Machine) -> list[Layout]:
 
     return sorted(found, key=cost)
 
-
-# MERGED fit.search
 
 # The estimate is at most this many times the GPU compiler's figure, so a layout whose estimate is
 # further over the memory is not worth compiling.
@@ -208,10 +203,6 @@ def _remedies(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload,
         for tensor in (2, 4, 8):
             split = work.but({"mesh.tensor": tensor})
             yield in_words([*words, f"mesh.tensor={tensor}"], more), split, more
-
-
-# MERGED fit.stages
-# Fits for a run whose batch size changes. They share a mesh, so that the state stays in place.
 
 
 def fit_batch_sizes(

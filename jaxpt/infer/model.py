@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -15,9 +16,9 @@ from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
 from jaxpt.infer.stored import opening_token
-from jaxpt.model.layers import Compute
-from jaxpt.model.network import Network, Params
-from jaxpt.model.transformer import Caches
+from jaxpt.model.layers import Compute, Stacks
+from jaxpt.model.network import Network
+from jaxpt.model.transformer import Params, Transformer, params_of
 from jaxpt.system.console import log
 from jaxpt.tokenizer import Tokenizer
 
@@ -47,6 +48,11 @@ class Model:
         opening = opening_token(pretrained.tokenizer, predicts_first_token)
         parts = (network, pretrained.tokenizer, params, mesh, Compute(), opening)
         return cls(*parts, step=pretrained.step)
+
+    @functools.cached_property
+    def module(self) -> Transformer:
+        """As an `nnx.Module`. If it is trained in place, `generate` and `logits` follow it."""
+        return self.network.bind(self.params, _plain(self.compute))
 
     def logits(self, text: str | Sequence[int]) -> np.ndarray:
         """[tokens, vocab_size]. Text is framed as in training; ids are taken as they are."""
@@ -102,40 +108,77 @@ class Model:
         return self.tokenizer.decode([id_ for id_ in ids if id_ not in frame])
 
     def _continue(self, prompt: list[int], tokens: int, choose: Any) -> list[int]:
-        room = min(self.network.context, 1 << max(7, (len(prompt) + tokens - 1).bit_length()))
-        cache = self.network.empty_cache(room, self.compute.dtype)
-        ids, unread, at = list(prompt), latest(prompt, room, self.tokenizer), 0
+        room = min(self.network.context, _padded(len(prompt) + tokens, least=128))
+        empty = _empty_caches(self.network, room, self.compute.dtype)
+        ids, caches = list(prompt), empty
+        text, read = latest(prompt, room, self.tokenizer), 0
         while len(ids) < len(prompt) + tokens:
-            if at + len(unread) > room:  # The context is full: start again from its later half.
-                unread, at = latest(ids, room // 2, self.tokenizer), 0
-            while unread:
-                size = _PROMPT_CHUNK if len(unread) >= _PROMPT_CHUNK else 1
-                logits, cache = self._run(unread[:size], at, cache)
-                unread, at = unread[size:], at + size
-            if (chosen := choose(np.asarray(logits)[-1])) == self.tokenizer.end:
+            if len(text) > room:  # The context is full: start again from its later half.
+                text, read, caches = latest(ids, room // 2, self.tokenizer), 0, empty
+            logits_V, caches = self._read(text, read, caches)
+            if (chosen := choose(logits_V)) == self.tokenizer.end:
                 break
             ids.append(chosen)
-            unread = [chosen]
+            text, read = [*text, chosen], len(text)
         return ids[len(prompt) :]
+
+    def _read(self, text: list[int], read: int, caches: Stacks | None) -> tuple[np.ndarray, Any]:
+        """The logits after `text`, of which the caches have `read` tokens, and the next caches."""
+        if caches is None:  # All of it again, padded so that few lengths compile.
+            length = min(self.network.context, _padded(len(text), least=_PROMPT_CHUNK))
+            logits_TV, _ = self._run(np.pad(text, (0, length - len(text))), 0, None)
+            return np.asarray(logits_TV)[len(text) - 1], None
+        while read < len(text):
+            size = _PROMPT_CHUNK if len(text) - read >= _PROMPT_CHUNK else 1
+            logits_TV, caches = self._run(text[read : read + size], read, caches)
+            read += size
+        return np.asarray(logits_TV)[-1], caches
 
     @property
     def _causal(self) -> bool:
         return self.network.config.causal
 
-    def _run(self, ids: Any, start: int, cache: Caches | None) -> tuple[Array, Caches]:
-        forward = _compiled_forward(self.network, self.mesh, self.compute)
-        result = forward(self.params, np.asarray(ids, np.int32), np.int32(start), cache)
+    def _run(self, ids: Any, start: int, caches: Stacks | None) -> tuple[Array, Stacks | None]:
+        params = params_of(self.module) if "module" in vars(self) else self.params
+        forward = _compiled_forward(self.network, self.mesh, _plain(self.compute))
+        result = forward(params, np.asarray(ids, np.int32), np.int32(start), caches)
         self.between_launches(result[0])
         return jax.block_until_ready(result)  # Or a long prompt would queue too many launches.
 
 
+def logits_from(
+    model: Transformer, ids_T: Array, start: Array, caches: Stacks | None
+) -> tuple[Array, Stacks | None]:
+    """The logits of one text, or of its tokens from `start` on if `caches` have those before."""
+    positions_BT = start + jnp.arange(len(ids_T))[None]
+    x_BTD, extras = model.hidden_states(ids_T[None], positions_BT, 0 * positions_BT, caches=caches)
+    return model.logits(x_BTD)[0], caches and {key: extras[key] for key in caches}
+
+
 @functools.cache
 def _compiled_forward(network: Network, mesh: Mesh, compute: Compute) -> Any:
-    # One text, of any length, suits no fused kernel.
-    plain = Compute(compute.dtype, compiler_options=compute.compiler_options)
-    forward, whole = functools.partial(network.logits, compute=plain), placed(mesh)
+    def forward(params: Params, *text: Any) -> Any:
+        return logits_from(network.bind(params, compute), *text)
+
+    whole = placed(mesh)
     placements = (network.shardings(mesh), whole, whole, whole)
-    return plain.jit(mesh, forward, in_shardings=placements, out_shardings=whole)
+    return compute.jit(mesh, forward, in_shardings=placements, out_shardings=whole)
+
+
+@functools.lru_cache(maxsize=2)
+def _empty_caches(network: Network, length: int, dtype: str) -> Stacks | None:
+    """On the host, so that every process of a run can hand them to the mesh."""
+    return jax.device_get(jax.jit(lambda: network.empty_caches(length, dtype))())
+
+
+def _plain(compute: Compute) -> Compute:
+    """One text, of any length, suits no fused kernel."""
+    return Compute(compute.dtype, compiler_options=compute.compiler_options)
+
+
+def _padded(length: int, least: int) -> int:
+    """The next power of two."""
+    return max(least, 2 ** (length - 1).bit_length())
 
 
 def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool, parses: bool = False) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import psutil
@@ -10,7 +10,6 @@ import psutil
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.plugins import is_registered, warn_of_changes
 from jaxpt.convert.hf_config import read_config
-from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.runs.metrics import require_best_step
@@ -18,11 +17,14 @@ from jaxpt.system.console import log
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from jaxpt.convert.hf_weights import Pretrained
+
 
 class StoredModel(NamedTuple):
     config: ModelConfig
     tokenizer_path: str
-    open: Callable[[], Pretrained]
+    open: Callable[[], "Pretrained"]
     run: RunDir | None = None
 
     @property
@@ -48,7 +50,7 @@ def find_model(
             raise UserError(f"{name} is step {named_step}, but --step asks for {number}.")
         number = named_step if number is None else number
         config = run.config().whole_model
-        for kind, plugin in config.plugins.items():
+        for kind, plugin in config.plugins:
             if not is_registered(kind, plugin):
                 raise UserError(
                     f"{name}: its {kind}, {plugin}, is a plug-in, and opening a model runs no "
@@ -64,7 +66,7 @@ def find_model(
 
 def open_model(
     name: str, step: int | Literal["best"] | None = None, average: int = 1
-) -> Pretrained:
+) -> "Pretrained":
     """For use elsewhere, where a text with no begin token is taken to follow an end token."""
     model = (found := find_model(name, step, average)).open()
     if opening_token(model.tokenizer, found.predicts_first_token) is None:
@@ -76,13 +78,13 @@ def open_model(
     return model
 
 
-def _open_huggingface(name: str) -> Pretrained:
+def _open_huggingface(name: str) -> "Pretrained":
     from jaxpt.convert.hf_weights import read_model
 
     return read_model(name)
 
 
-def _open_average(run: RunDir, config: ModelConfig, step: int | None, count: int) -> Pretrained:
+def _open_average(run: RunDir, config: ModelConfig, step: int | None, count: int) -> "Pretrained":
     from jaxpt.runs.checkpoints import Checkpoints
 
     if count == 1:
@@ -97,27 +99,28 @@ def _open_average(run: RunDir, config: ModelConfig, step: int | None, count: int
     models = [_open_run(run, config, each) for each in steps]
 
     def mean(name: str) -> np.ndarray:
-        total = sum(model.weight(name).astype(np.float64) for model in models)
-        return np.asarray(total / count, np.float32)
+        arrays = (model.weight(name) for model in models)
+        first = next(arrays)
+        return (sum(arrays, first.astype(np.float64)) / count).astype(first.dtype)
 
     name = f"{run.path} averaged over steps {', '.join(map(str, steps))}"
     return replace(models[-1], name=name, weight=mean)
 
 
-def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> Pretrained:
+def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> "Pretrained":
     import jax
 
+    from jaxpt.convert.hf_weights import Pretrained
     from jaxpt.devices import hosts
     from jaxpt.model.network import Network
     from jaxpt.runs.checkpoints import Checkpoints
 
     tokenizer = run.load_tokenizer()
-    if run.config().starts_from_scratch:  # Its folder may hold the lender's settings too.
-        tokenizer = tokenizer.borrowed()
     network, checkpoints = Network(config, tokenizer.vocab_size), Checkpoints(run.checkpoints)
+    network.require_as_recorded(run.record().get("plugins", {}))
 
     def read(step: int, name: str) -> np.ndarray:
-        like = jax.ShapeDtypeStruct(network.weights[name].shape, np.float32)
+        like = jax.ShapeDtypeStruct(network.weights[name].shape, network.weights[name].dtype)
         stored = checkpoints.restore(step, {"params": {name: like}})["params"][name]
         return stored[: network.real_shape(name)[0]]
 

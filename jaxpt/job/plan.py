@@ -267,7 +267,7 @@ def _rehearse(
                 "eval.prompts: a sample does not fit on the devices beside the run's state. "
                 "Lower eval.sample_tokens, or set eval.prompts=[] and use jaxpt sample."
             ) from None
-    batch_size, last = step.batch_shape[0] // step.passes, config.train.steps
+    batch_size, last = step.sequences_at_once, config.train.steps
     for evaluation in evaluations:
         if evaluation.scored_on(last):  # Samples are no score.
             with suppress(_Launched):

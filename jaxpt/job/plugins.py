@@ -1,107 +1,199 @@
-"""The plug-ins that a run uses: tried before step 1, and recorded."""
+"""Users' code in a run: plug-ins, which are tried before step 1 and recorded, and callbacks."""
 
 import copy
 from collections.abc import Callable, Container
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orjson
+from flax import nnx
 from jax import Array
 
 from jaxpt.config import plugins
+from jaxpt.config.model import ModelConfig
 from jaxpt.config.run import Config
-from jaxpt.config.yaml_file import flatten
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
 from jaxpt.model.layers import shape_preserving
+from jaxpt.model.network import Network, run_alone, with_pull_back
+from jaxpt.model.transformer import make_part
 from jaxpt.runs.folder import OWN_KEYS, RunDir
 from jaxpt.runs.metrics import Line
 from jaxpt.training.loop import Observer
 from jaxpt.training.step import State, TrainStep
 
-# MERGED job.plugins
-
 _TRIAL_LENGTH = 512
+_SHORT_TEXT = 32
+
+Trial = Callable[[list[Array], Array], Array]
+"""A plug-in's output for some inputs, each [B, T, ...], and their segments."""
 
 
 def in_use(config: Config) -> dict[str, dict[str, str]]:
     """As run.json has them, by `KIND NAME`."""
-    values = flatten(config.model_dump())
-    return {
-        f"{kind} {name}": plugins.fingerprint(kind, name)
-        for kind, key in plugins.KEYS.items()
-        for name in (values[key] if isinstance(values[key], tuple) else [values[key]])
-        if plugins.is_registered(kind, name)
-    }
+    used = {f"{kind} {name}": plugins.fingerprint(kind, name) for kind, name in _named_in(config)}
+    weights = _network_of(config).plugin_weights if used else {}
+    for title in used.keys() & weights.keys():
+        used[title]["weights"] = weights[title]
+    return used
+
+
+def _named_in(config: Config) -> list[tuple[str, str]]:
+    named = [
+        *config.model.plugins,
+        ("loss", config.train.loss),
+        ("objective", config.data.objective),
+        ("optimizer", config.optimizer.name),
+        *(("metric", name) for name in config.log.metrics),
+    ]
+    return [(kind, name) for kind, name in named if plugins.is_registered(kind, name)]
+
+
+def _network_of(config: Config) -> Network:
+    return Network(config.whole_model, vocab_size=1, loss=config.train.loss)  # No part sees it.
 
 
 def try_out(
     config: Config, earlier: RunDir | None, batches: Batches | None, step: TrainStep | None
 ) -> None:
-    if not (used := in_use(config)):
+    if not (used := _named_in(config)):
         return
     recorded = earlier.record().get("plugins", {}) if earlier else {}
-    plugins.warn_of_changes({title: then for title, then in recorded.items() if title in used})
+    _network_of(config).require_as_recorded(recorded)
+    plugins.warn_of_changes(recorded, used)
     if batches:
         batches.rows([(name, 0) for name in batches.sources])
     if step:
         step.traced(max(step.compute.kernel.capacities, default=None))
-    for kind, name in config.model.plugins.items() if config.model.causal else ():
+    for kind, name in config.model.plugins:
         try:
-            leak = _leak(kind, name, config, min(config.data.seq_len, _TRIAL_LENGTH))
+            fault = _fault(kind, name, config, min(config.data.seq_len, _TRIAL_LENGTH))
         except UserError:  # It may work only at the run's own length.
-            leak = _leak(kind, name, config, config.data.seq_len)
-        if leak:
-            raise plugins.mistake(kind, name, leak)
+            fault = _fault(kind, name, config, config.data.seq_len)
+        if fault:
+            raise plugins.mistake(kind, name, fault)
 
 
-def _leak(kind: str, name: str, config: Config, length: int) -> str | None:
-    """Change some of two sequences' inputs, and see whether outputs move that must not."""
-    model, plugin = config.model, shape_preserving(kind, name)
-    shapes: list[tuple[int, ...]]
+def _fault(kind: str, name: str, config: Config, length: int) -> str | None:
+    """What is wrong with a plug-in of the model, when it is run by itself on two sequences."""
+    model, rng = config.whole_model, np.random.default_rng(0)
+
+    def noise(*shape: int) -> np.ndarray:
+        return rng.standard_normal((2, length, *shape), np.float32)
+
+    def of_function(inputs: list[Array], segments_BT: Array) -> Array:
+        attend = [_simple_attention(segments_BT[0])] if kind == "attention" else []
+        return shape_preserving(kind, name)(*inputs, *attend)
+
+    if kind in ("activation", "attention") and not model.causal:
+        return None
+    if kind == "activation":
+        return _leak(of_function, [noise(model.mlp_width)], config, "")
     if kind == "attention":
-        heads = (model.heads, model.kv_heads, model.kv_heads)
-        shapes = [(2, length, count, model.head_size) for count in heads]
-    else:
-        shapes = [(2, length, model.mlp_width)]
-    rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+        inputs = [noise(n, model.head_size) for n in (model.heads, model.kv_heads, model.kv_heads)]
+        return _leak(of_function, inputs, config, "Mix positions only through `attend`")
 
+    def awake(weight: Array) -> Any:
+        """A weight that starts at zero would hide what lies behind it."""
+        return weight if weight.any() else rng.normal(0, 0.1, weight.shape).astype(weight.dtype)
+
+    def of_part(inputs: list[Array], segments_BT: Array) -> Array:
+        return run_alone(model, name, nnx.clone(part), inputs[0], segments_BT)[0]
+
+    part, x_BTD = make_part(model, name, nnx.Rngs(config.seed)), noise(model.width)
+    if fault := _not_finite(model, name, part, x_BTD):
+        return fault
+    nnx.update(part, jax.tree.map(awake, nnx.state(part, nnx.Param)))
+    advice = "Mix two positions only where their context.segments are equal"
+    return _leak(of_part, [x_BTD], config, advice) or _wrong_sample(config, name, part, x_BTD)
+
+
+def _not_finite(model: ModelConfig, name: str, part: nnx.Module, x_BTD: np.ndarray) -> str | None:
     @jax.jit
-    def outputs(inputs: list[Array], starts_T: Array) -> Array:
-        attend = [_simple_attention(starts_T)] if kind == "attention" else []
-        return jnp.nan_to_num(plugin(*inputs, *attend))
+    def output_and_gradients(part: nnx.Module, x_BTD: Array, segments_BT: Array) -> Any:
+        y_BTD, pull_back = with_pull_back(model, name, part, x_BTD, segments_BT)
+        d_weights, dx_BTD = pull_back(x_BTD)
+        by_name = {".".join(map(str, path)): x[...] for path, x in nnx.to_flat_state(d_weights)}
+        return y_BTD, by_name | {"its input": dx_BTD}
 
-    def moves_others(changed_BT: np.ndarray, starts_T: np.ndarray) -> bool:
+    indices_T = np.arange(x_BTD.shape[1])
+    segments_BT = np.stack([0 * indices_T, np.searchsorted([1, 3], indices_T, "right")])
+    with plugins.blamed(model.kind_of(name), name):
+        y_BTD, gradients = output_and_gradients(part, x_BTD, segments_BT.astype(np.int32))
+    if not np.isfinite(y_BTD).all():
+        return "gives values that are not finite."
+    for of, gradient in gradients.items():
+        if not np.isfinite(gradient).all():
+            return f"has a gradient that is not finite, for {of}."
+    return None
+
+
+def _leak(trial: Trial, inputs: list[np.ndarray], config: Config, advice: str) -> str | None:
+    """Change some of the inputs, and see whether outputs move that must not."""
+    rng, length = np.random.default_rng(1), inputs[0].shape[1]
+    outputs = jax.jit(lambda *arguments: jnp.nan_to_num(trial(*arguments)))
+
+    def moves_others(changed_BT: np.ndarray, segments_T: np.ndarray) -> bool:
         changed = [x.copy() for x in inputs]
         for x in changed:
             x[changed_BT] = 3 + 2 * rng.standard_normal(x[changed_BT].shape)
-        before, after = (np.asarray(outputs(x, starts_T))[~changed_BT] for x in (inputs, changed))
+        segments_BT = np.tile(segments_T, (2, 1)).astype(np.int32)
+        before, after = (
+            np.asarray(outputs(x, segments_BT))[~changed_BT] for x in (inputs, changed)
+        )
         return bool(abs(after - before).max(initial=0) > 1e-4 * abs(before).max(initial=0))
 
-    positions_T = np.arange(length)
+    indices_T, advice = np.arange(length), advice or "Work on one token at a time"
     cuts = sorted({1, length // 2 | 1, length // 2, length - 1})
-    for cut in cuts:
-        if moves_others(np.tile(positions_T >= cut, (2, 1)), np.zeros_like(positions_T)):
+    for cut in cuts if config.model.causal else ():
+        if moves_others(np.tile(indices_T >= cut, (2, 1)), 0 * indices_T):
             return (
-                "lets a token see later ones, so a causal model would copy its targets. Mix "
-                "positions only through `attend`, or from earlier to later ones."
+                "lets a token see later ones, so a causal model would copy its targets. "
+                "Mix positions only from earlier to later ones."
             )
     for cut in cuts if config.data.mask_documents else ():
-        others_BT = np.stack([positions_T < cut, np.ones(length, bool)])
-        if moves_others(others_BT, np.where(positions_T < cut, 0, cut)):
+        if moves_others(np.stack([indices_T < cut, np.ones(length, bool)]), indices_T >= cut):
             return (
-                "lets a token see other documents, which data.mask_documents keeps apart. Mix "
-                "positions only through `attend`, or set data.mask_documents=false."
+                "lets a token see other documents, which data.mask_documents keeps apart. "
+                f"{advice}, or set data.mask_documents=false."
             )
     return None
 
 
-def _simple_attention(starts_T: Array) -> Callable[[Array, Array, Array], Array]:
+def _wrong_sample(config: Config, name: str, part: Any, x_BTD: np.ndarray) -> str | None:
+    """Sampling runs a part on short texts, and through its cache if it has one."""
+    model, x_BTD = config.whole_model, x_BTD[:1, :_SHORT_TEXT]
+    length, has_cache = x_BTD.shape[1], hasattr(part, "empty_cache")
+
+    @jax.jit
+    def run(part: Any, x_BTD: Array, start: Any, cache: Any) -> tuple[Array, Any]:
+        segments_BT = jnp.zeros(x_BTD.shape[:2], jnp.int32)
+        y_BTD, context = run_alone(model, name, part, x_BTD, segments_BT, start, cache)
+        return y_BTD, context.cache
+
+    if not model.causal or not (has_cache or config.eval.prompts):
+        return None
+    part.eval()
+    whole_BTD, _ = run(part, x_BTD, 0, None)
+    if not has_cache:
+        return None
+    with plugins.blamed(model.kind_of(name), name):
+        cache = part.empty_cache(length, "float32")
+    for start, end in pairwise([0, *range(length // 2 or 1, length + 1)]):
+        y_BTD, cache = run(part, x_BTD[:, start:end], start, cache)
+        if abs(y_BTD - whole_BTD[:, start:end]).max() > 1e-2 * abs(whole_BTD).max():
+            return "gives other values through its cache than over the whole text."
+    return None
+
+
+def _simple_attention(segments_T: Array) -> Callable[[Array, Array, Array], Array]:
     """Stands in for the kernel: a softmax over each token itself and its document's first token."""
+    starts_T = jnp.searchsorted(segments_T, segments_T)
 
     def attend(q_BTHK: Array, k_BTGK: Array, v_BTGK: Array) -> Array:
         group = q_BTHK.shape[2] // k_BTGK.shape[2]
@@ -122,7 +214,6 @@ def with_whole_paths(config: Config) -> Config:
     return config.model_copy(update={"plugins": tuple(names)})
 
 
-# MERGED job.callbacks
 # Users' functions that are called at each logged step.
 
 IN_A_CALLBACK = "It was raised in a callback of jaxpt.train."

@@ -111,7 +111,7 @@ def summarise(
         "remat": layout.compute.remat,
         "unroll": layout.compute.unroll,
         "micro_batch_size": layout.micro_batch_size,
-        "passes": layout.passes,
+        "passes": layout.micro_batches,
         "bytes_per_device": fit.bytes_per_device,
         "state_bytes_per_device": state_bytes(work, layout.mesh),
         "capacity_per_device": chip.memory,

@@ -34,11 +34,9 @@ from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.optimizer import BranchPoint, learning_rate
 from jaxpt.training.step import Controls, State, TrainStep
 
-# MERGED job.wiring
-
 
 def workload(config: Config, vocab_size: int) -> Workload:
-    network = Network(config.whole_model, vocab_size)
+    network = Network(config.whole_model, vocab_size, config.train.loss)
     return _workload_of(config, network)
 
 
@@ -110,7 +108,6 @@ def metrics_logger(
     )
 
 
-# MERGED job.evaluation
 # A run's evaluations: opened and checked before step 1, then given to the loop as observers.
 
 
@@ -241,7 +238,7 @@ def observers(
     def run(evaluation: Evaluation, state: State, line: Line) -> Line:
         between_launches(state.progress)
         model = model_at(state, step, inputs, between_launches)
-        size = step.batch_shape[0] // step.passes
+        size = step.sequences_at_once
         results = evaluation.run(model, line["step"], batch_size=size)
         if bases := evaluation.scored_on(line["step"]):
             results["scored_on"] = line.get("scored_on", {}) | bases

@@ -1,9 +1,9 @@
-"""Self-attention and its key/value cache."""
+"""The attention mixer, with its rotary positions and its key/value cache."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,161 +12,182 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpt.config.model import LayerSpec, ModelConfig
+from jaxpt.config.model import LayerSpec, ModelConfig, RopeScaling
 from jaxpt.devices.mesh import constrain
 from jaxpt.kernels.attention import RESIDUALS, AttentionCall, plain_attention
-from jaxpt.model.layers import (
-    Compute,
-    Linear,
-    Norm,
-    Sizes,
-    project,
-    rotary_gain,
-    rotary_rates,
-    rotary_scales,
-    scaled,
-    shape_preserving,
-)
-
-# MERGED model.rotary
-# Rotary position embeddings.
-
-Rotation = tuple[Array, Array]
-
-
-def rotation_at(places_T: Array, spec: LayerSpec, head_size: int) -> Rotation | None:
-    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257.
-
-    Scores depend only on distances, so places in the row serve, wherever its documents start.
-    """
-    if not (theta := spec.rope_theta):
-        return None
-    rates = rotary_rates(theta, head_size) * rotary_scales(theta, head_size, spec.rope_scaling)
-    angles = places_T[:, None, None].astype(jnp.float32) * rates.astype(np.float32)
-    gain = rotary_gain(spec.rope_scaling)
-    # Without the barrier, the compiler works these out again inside every layer.
-    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
-
-
-def rotate(x_BTHK: Array, rotation: Rotation, fused: bool) -> Array:
-    """Turn each pair of dimensions (i, i + K/2) by its angle."""
-    if not fused:
-        (cos, sin), (a, b) = rotation, jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BTHK.dtype)
-    # The halves are swapped by a flip, which fuses with its neighbours as a concatenation does not.
-    cos, sin = (each[..., None, :] for each in rotation)
-    halves = x_BTHK.astype(jnp.float32).reshape(*x_BTHK.shape[:-1], 2, -1)
-    turned = halves * cos + jnp.flip(halves, -2) * (sin * np.array([[-1], [1]], np.float32))
-    return turned.reshape(x_BTHK.shape).astype(x_BTHK.dtype)
-
-
-# MERGED model.attention
-
-
-Attend = Callable[[Array, Array, Array], Array]
-
-
-class Cache(NamedTuple):
-    """A layer's keys and values so far: [B, S, G, K]. With a window, only the latest S."""
-
-    keys: Array
-    values: Array
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Context:
-    """Where each token stands and what it may see, for one kind of layer."""
-
-    spec: LayerSpec = field(metadata={"static": True})
-    places_T: Array
-    rotation: Rotation | None
-    call: AttentionCall
-    is_real_BT: Array
-    """False for padding."""
+from jaxpt.model.layers import Context, Linear, Norm, Saved, project, scaled, shape_preserving
 
 
 class Attention(nnx.Module):
     """Grouped-query self-attention."""
 
-    def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs):
         self.config = config
-        self.query = Linear("D->HK", sizes, config, rngs)
-        self.key = Linear("D->GK", sizes, config, rngs)
-        self.value = Linear("D->GK", sizes, config, rngs)
-        self.output = Linear("HK->D", sizes, config, rngs)
+        self.query = Linear("D->HK", config, rngs)
+        self.key = Linear("D->GK", config, rngs)
+        self.value = Linear("D->GK", config, rngs)
+        self.output = Linear("HK->D", config, rngs)
         if config.qk_norm:
             together = config.qk_norm == "all_heads"
-            self.query_norm = Norm("HK" if together else "K", sizes, config)
-            self.key_norm = Norm("GK" if together else "K", sizes, config)
+            self.query_norm = Norm("HK" if together else "K", config)
+            self.key_norm = Norm("GK" if together else "K", config)
 
-    def __call__(
-        self, x_BTD: Array, context: Context, compute: Compute, cache: Cache | None
-    ) -> tuple[Array, Cache | None]:
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        compute = context.compute
         # An accelerator fuses a reshaping into the work beside it. A CPU makes a copy.
         fused = compute.kernel.chip.platform != "cpu"
         q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused, compute.fp8)
         if self.config.qk_norm:
-            q_BTHK, k_BTGK = self.query_norm(q_BTHK), self.key_norm(k_BTGK)
-        if scalar := self.config.query_scalar:  # The kernels divide by the head size's root.
-            q_BTHK = scaled(q_BTHK, (self.config.head_size / scalar) ** 0.5)
+            q_BTHK = self.query_norm(q_BTHK)
+            k_BTGK = self.key_norm(k_BTGK)
         if context.rotation:
-            q_BTHK, k_BTGK = (rotate(each, context.rotation, fused) for each in (q_BTHK, k_BTGK))
-        if cache is None:
-            q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q_BTHK, k_BTGK, v_BTGK))
-            attend: Attend = functools.partial(compute.kernel, call=context.call)
-        else:
-            q, ((k, v), attend, cache) = q_BTHK, _with_cache(Cache(k_BTGK, v_BTGK), cache, context)
-        variant = self.config.attention
-        y_BTHK = (
-            shape_preserving("attention", variant)(q, k, v, attend) if variant else attend(q, k, v)
-        )
-        return checkpoint_name(self.output(y_BTHK, compute.fp8), RESIDUALS), cache
+            q_BTHK = rotate(q_BTHK, context.rotation, fused)
+            k_BTGK = rotate(k_BTGK, context.rotation, fused)
+        y_BTHK = self._attend(q_BTHK, k_BTGK, v_BTGK, context)
+        return checkpoint_name(self.output(y_BTHK, compute.fp8), RESIDUALS)
 
     def _project(self, x_BTD: Array, fused: bool, in_fp8: bool) -> list[Array]:
         """Queries, keys and values. One fused product is laid out by group, to shard by G."""
-        parts, (rows, length, width) = (self.query, self.key, self.value), x_BTD.shape
+        parts = (self.query, self.key, self.value)
         if not fused:
             return [part(x_BTD, in_fp8) for part in parts]
+        sequences, length, width = x_BTD.shape
         groups, size = self.config.kv_heads, self.config.head_size
         weight = jnp.concatenate([p.weight[...].reshape(width, groups, -1, size) for p in parts], 2)
         qkv = project(x_BTD, weight.reshape(width, -1), in_fp8)
-        qkv = constrain(qkv.reshape(rows, length, *weight.shape[1:]), "BTG")
+        qkv = constrain(qkv.reshape(sequences, length, *weight.shape[1:]), "BTG")
         heads = self.config.heads // groups
         split = zip(parts, jnp.split(qkv, [heads, heads + 1], axis=3), strict=True)
-        return [part.add_bias(y.reshape(rows, length, -1, size)) for part, y in split]
+        return [part.add_bias(y.reshape(sequences, length, -1, size)) for part, y in split]
+
+    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        call = replace(self.call(context.layer), segments=context.segments)
+        if context.cache is None:
+            q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q, k, v))
+            attend: Any = context.compute.kernel
+        else:
+            cache = context.cache.update(k, v, context.indices_T, slides=call.left is not None)
+            context.cache = cache.latest(context.cache.length)
+            k, v, indices_S = cache.keys, cache.values, cache.indices[0]
+            visible_TS = call.in_reach(context.indices_T, indices_S) & (indices_S >= 0)
+            attend = functools.partial(plain_attention, visible_BTS=visible_TS[None])
+        if not self.config.attention:
+            return attend(q, k, v, call)
+        # A plug-in is promised the usual scale, so any other goes into the queries.
+        q = scaled(q, call.scale * q.shape[-1] ** 0.5 if call.scale else 1)
+        attend = functools.partial(attend, call=replace(call, scale=None))
+        return shape_preserving("attention", self.config.attention)(q, k, v, attend)
+
+    def call(self, layer: LayerSpec) -> AttentionCall:
+        """What it asks of the kernel in such a layer. A window counts the query's own token."""
+        scalar = self.config.query_scalar
+        return AttentionCall(
+            left=layer.window - 1 if layer.window else None,
+            right=0 if self.config.causal else None,
+            scale=scalar**-0.5 if scalar else None,
+        )
 
     def flops(self, seq_len: int, window: int | None) -> float:
-        """For a token, forward and backward. A causal token sees half of its row, on average."""
+        """A causal token sees half of its sequence, on average."""
         config, reach = self.config, min(seq_len, window or seq_len)
         keys = reach * (1 - reach / seq_len / 2) if config.causal else seq_len
         projections = sum(each.flops for each in (self.query, self.key, self.value, self.output))
         return projections + 12 * config.heads * config.head_size * keys
 
-    def saved_activations(self, remat: str) -> list[str]:
-        """The axes of each array that the backward pass finds kept for a token."""
-        kernels = ["HK", "GK", "GK", "HK"]
-        before_norm = ["HK", "GK"] if self.config.qk_norm else []
-        return {"none": ["E", *before_norm, *kernels], "selective": [*kernels, "E"]}.get(remat, [])
-
-
-def _with_cache(new: Cache, cache: Cache, context: Context) -> tuple[Cache, Attend, Cache]:
-    """The keys and values to attend to, the way to do so, and the next cache."""
-    start, room = context.places_T[0], cache.keys.shape[1]
-    if context.spec.window:  # The cache slides: it holds the places just before `start`.
-        seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), cache, new)
-        places_S = start - room + jnp.arange(seen.keys.shape[1])
-    else:
-        seen = jax.tree.map(
-            lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, start, 1), cache, new
+    def saved_activations(self, remat: str) -> Saved:
+        """Its input, or else its output; and the kernel's queries, keys, values and output."""
+        if remat == "full":
+            return Saved()
+        config = self.config
+        arrays = 3 if config.qk_norm and remat == "none" else 2  # With each norm's input.
+        return Saved(
+            whole=config.width,
+            split=arrays * config.heads * config.head_size,
+            keys=arrays * config.kv_heads * config.head_size,
         )
-        places_S = jnp.arange(room)
-    visible_TS = context.call.in_reach(context.places_T, places_S) & (places_S >= 0)
-    kept = jax.tree.map(lambda each: each[:, -room:], seen)
-    return seen, lambda q, k, v: plain_attention(q, k, v, context.call, visible_TS[None]), kept
+
+    def empty_cache(self, length: int, dtype: str) -> "Cache":
+        zeros = jnp.zeros((1, length, self.config.kv_heads, self.config.head_size), dtype)
+        return Cache(zeros, zeros, jnp.full((1, length), -1, jnp.int32))
 
 
-def attention_call(config: ModelConfig, spec: LayerSpec) -> AttentionCall:
-    if not config.causal:
-        return AttentionCall(right=None)
-    return AttentionCall(left=spec.window and spec.window - 1)
+class Cache(NamedTuple):
+    """A layer's keys and values so far: [1, S, G, K]. With a window, only the latest S."""
+
+    keys: Array
+    values: Array
+    indices: Array
+    """[1, S]: each one's index in the text, or -1 where there is none yet."""
+
+    @property
+    def length(self) -> int:
+        return self.keys.shape[1]
+
+    def update(self, keys: Array, values: Array, indices_T: Array, *, slides: bool) -> "Cache":
+        """With these too. One that slides grows by them, and any other has room for them."""
+
+        def joined(old: Array, new: Array) -> Array:
+            if slides:
+                return jnp.concatenate([old, new], axis=1)
+            return jax.lax.dynamic_update_slice_in_dim(old, new, indices_T[0], axis=1)
+
+        return jax.tree.map(joined, self, Cache(keys, values, indices_T[None]))
+
+    def latest(self, count: int) -> "Cache":
+        return jax.tree.map(lambda array: array[:, -count:], self)
+
+
+def rotate(x_BTHK: Array, rotation: tuple[Array, Array], fused: bool) -> Array:
+    """Turn each pair of dimensions (i, i + K/2) by its angle."""
+    cos, sin = rotation
+    if not fused:
+        a, b = jnp.split(x_BTHK.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BTHK.dtype)
+    # The halves are swapped by a flip, which fuses with its neighbours as a concatenation does not.
+    halves = x_BTHK.astype(jnp.float32).reshape(*x_BTHK.shape[:-1], 2, -1)
+    signed_sin = sin[..., None, :] * np.array([[-1], [1]], np.float32)
+    turned = halves * cos[..., None, :] + jnp.flip(halves, -2) * signed_sin
+    return turned.reshape(x_BTHK.shape).astype(x_BTHK.dtype)
+
+
+def rotation_at(indices_T: Array, layer: LayerSpec, head_size: int) -> tuple[Array, Array] | None:
+    """Cosines and sines, always in float32: bfloat16 cannot tell position 256 from 257.
+
+    Scores depend only on distances, so indices in the sequence serve, wherever documents start.
+    """
+    if not (theta := layer.rope_theta):
+        return None
+    rates = rotary_rates(theta, head_size) * rotary_scales(theta, head_size, layer.rope_scaling)
+    angles = indices_T[:, None, None].astype(jnp.float32) * rates.astype(np.float32)
+    gain = rotary_gain(layer.rope_scaling)
+    # Without the barrier, the compiler works these out again inside every layer.
+    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
+
+
+def rotary_rates(theta: float, head_size: int) -> np.ndarray:
+    """The angle by which one position turns each pair of dimensions, before any scaling."""
+    return theta ** (-np.arange(0, head_size, 2) / head_size)
+
+
+def rotary_scales(theta: float, head_size: int, scaling: RopeScaling | None) -> np.ndarray:
+    """What `scaling` multiplies each of those rates by."""
+    rates = rotary_rates(theta, head_size)
+    if not scaling or scaling.type == "linear":
+        return np.full_like(rates, 1 / scaling.factor if scaling else 1)
+    fastest = (scaling.original_max_positions or 0) / (2 * np.pi)  # Its turns in that context.
+    if scaling.low_freq_factor:  # The ramp is linear in a pair's turns.
+        bounds = np.array([scaling.low_freq_factor, scaling.high_freq_factor])
+        return np.interp(fastest * rates, bounds, [1 / scaling.factor, 1])
+    # YaRN's ramp is linear in a pair's index, between those that make beta turns.
+    betas = np.array([scaling.beta_fast, scaling.beta_slow])
+    first, last = head_size / 2 * np.log(fastest / betas) / max(math.log(theta), 1e-9)
+    first, last = max(math.floor(first), 0), min(math.ceil(last), head_size - 1)
+    ramp = np.clip((np.arange(len(rates)) - first) / ((last - first) or 1), 0, 1)
+    return 1 + ramp * (1 / scaling.factor - 1)
+
+
+def rotary_gain(scaling: RopeScaling | None) -> float:
+    """What `scaling` multiplies queries and keys by."""
+    if not scaling or scaling.type != "yarn":
+        return 1
+    return scaling.attention_factor or 1 + math.log(max(scaling.factor, 1)) / 10

@@ -1,27 +1,33 @@
-"""Projections, norms, tables and dropout."""
+"""What a model is made of: projections, norms, tables, the feed-forward, and their context.
+
+A mixer or a feed-forward, built in or a user's, is an `nnx.Module` that is made as
+`Part(config, rngs=rngs)` and called as `part(x_BTD, context)`. These methods are optional:
+
+- `flops(seq_len, window)`: for a token, forward and backward. Default: the compiler's count;
+- `saved_activations(remat)`: what the backward pass finds kept. Default: measured by tracing;
+- `empty_cache(length, dtype)`: its `context.cache` before any token. Without this method, each
+  token is sampled by running over the whole text again;
+- `after_step(totals)`: changes its variables once the weights are updated, and returns metrics.
+"""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
 from jaxpt.config import plugins
-from jaxpt.config.model import LayerSpec, ModelConfig, RopeScaling
+from jaxpt.config.model import LayerSpec, ModelConfig
 from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, token_shards
-from jaxpt.kernels.attention import RESIDUALS, Kernel
+from jaxpt.kernels.attention import RESIDUALS, STATIC, Kernel
 from jaxpt.kernels.grouped_matmul import Grouped
 from jaxpt.kernels.matmul import fp8_matmul, matmul
-
-# MERGED model.compute
-# How the model's function is computed. No choice here changes it, beyond rounding.
 
 
 def _is_attention(primitive: Any, *_: Any, **parameters: Any) -> bool:
@@ -37,9 +43,14 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
+# For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
+recomputed = jax.checkpoint
+
 
 @dataclass(frozen=True)
 class Compute:
+    """How the model's function is computed. No choice here changes it, beyond rounding."""
+
     dtype: str = "float32"
     kernel: Kernel = field(default_factory=Kernel)
     remat: str = "none"
@@ -75,101 +86,96 @@ class Compute:
         return jax.jit(traced, compiler_options=dict(self.compiler_options), **options)
 
 
-# MERGED model.geometry
-# What follows from a model's config, for the network and for the formats that store it.
+class Key(NamedTuple):
+    """Names something that is stacked over the layers that have it."""
 
-Sizes = dict[str, int]
-
-
-def axis_sizes(config: ModelConfig, vocabulary_rows: int) -> Sizes:
-    """The length of each axis of the weights, by the letters of devices/mesh.py."""
-    experts = config.experts
-    return {
-        "D": config.width,
-        "E": config.width,
-        "F": config.mlp_width,
-        "U": config.expert_width,
-        "W": experts.shared_width if experts else 0,
-        "N": experts.count if experts else 0,
-        "R": experts.count if experts else 0,
-        "H": config.heads,
-        "G": config.kv_heads,
-        "K": config.head_size,
-        "V": vocabulary_rows,
-        "P": config.max_positions or 0,
-        "Y": config.token_types,
-        "L": config.layers,
-    }
+    kind: str
+    """What goes into a layer: "weights", "number" or "cache". What comes out: "cache", "metric",
+    "loss" or "total"."""
+    part: str = ""
+    name: str = ""
 
 
-def cache_name(spec: LayerSpec) -> str:
-    """Layers with the same window keep their keys and values in one stack."""
-    return f"cache_{spec.window or 'all'}"
+Stacks = dict[Key, Any]
 
 
-def has_part(spec: LayerSpec, name: str) -> bool:
-    """Whether a layer has the weight or the cache with this dotted name."""
-    parts = name.split(".")
-    if any(part.startswith("cache_") for part in parts):
-        return cache_name(spec) in parts
-    return ("mlp" if spec.experts else "experts") not in parts
+def cache_key(part: str, layer: LayerSpec) -> Key:
+    """A cache's length depends on the window, so each window has its own stack."""
+    return Key("cache", part, str(layer.window))
 
 
-def layers_with(config: ModelConfig, name: str) -> list[int]:
-    """The layers that a stack has an entry for."""
-    return [n for n, spec in enumerate(config.all_layer_specs) if has_part(spec, name)]
+@jax.tree_util.register_dataclass
+@dataclass
+class Context:
+    """What a part is told beside its input, and where it leaves what it has beside its output."""
+
+    layer: LayerSpec = field(metadata=STATIC)
+    compute: Compute = field(metadata=STATIC)
+    positions: Array
+    """[B, T]: each token's position in its document."""
+    segments: Array
+    """[B, T]: the number of each token's document. Different ones must not see each other."""
+    is_real: Array
+    """[B, T]: false for padding."""
+    indices_T: Array
+    """Each token's index in the sequence, counting those that are in the cache."""
+    rotation: tuple[Array, Array] | None
+    """The cosines and sines of the rotary angles, which are worked out once for all layers."""
+    part: str = field(default="", metadata=STATIC)
+    """The one that is running."""
+    extras: Stacks = field(default_factory=dict)
+
+    @property
+    def cache(self) -> Any:
+        """In sampling, what the part has kept of the earlier tokens. Otherwise None."""
+        return self.extras.get(cache_key(self.part, self.layer))
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        if self.cache is not None:
+            self.extras[cache_key(self.part, self.layer)] = cache
+
+    def log(self, name: str, value: Array) -> None:
+        """A scalar, or one for each sequence. Its mean over the layers and the batch is logged."""
+        value_B = jnp.broadcast_to(value, len(self.segments)).astype(jnp.float32)
+        self.extras[Key("metric", self.part, name)] = value_B
+
+    def add_loss(self, name: str, value: Array, weight: float = 1.0) -> None:
+        """As `log`, and `weight` times that mean is added to the loss."""
+        self.log(name, value)
+        self.extras[Key("loss", self.part, name)] = (
+            weight * self.extras[Key("metric", self.part, name)]
+        )
+
+    def add_to_total(self, name: str, value: Array) -> None:
+        """The part's `after_step` gets this layer's sum over the micro-batches."""
+        self.extras[Key("total", self.part, name)] = jax.lax.stop_gradient(value)
 
 
-def rotary_rates(theta: float, head_size: int) -> np.ndarray:
-    """The angle by which one position turns each pair of dimensions, before any scaling."""
-    return theta ** (-np.arange(0, head_size, 2) / head_size)
+class Saved(NamedTuple):
+    """How many values a token leaves for the backward pass, by how the mesh splits them."""
+
+    whole: float = 0
+    split: int = 0
+    """Of query heads and feed-forward widths, which `mesh.tensor` splits."""
+    keys: int = 0
+    """Of key/value heads."""
+    routed: int = 0
+    """Inside the experts that the token goes to."""
 
 
-def rotary_scales(theta: float, head_size: int, scaling: RopeScaling | None) -> np.ndarray:
-    """What `scaling` multiplies each of those rates by."""
-    rates = rotary_rates(theta, head_size)
-    if not scaling or scaling.type == "linear":
-        return np.full_like(rates, 1 / scaling.factor if scaling else 1)
-    fastest = (scaling.original_max_positions or 0) / (2 * np.pi)  # Its turns in that context.
-    if scaling.low_freq_factor:  # The ramp is linear in a pair's turns.
-        bounds = np.array([scaling.low_freq_factor, scaling.high_freq_factor])
-        return np.interp(fastest * rates, bounds, [1 / scaling.factor, 1])
-    # YaRN's ramp is linear in a pair's index, between those that make beta turns.
-    betas = np.array([scaling.beta_fast, scaling.beta_slow])
-    first, last = head_size / 2 * np.log(fastest / betas) / max(math.log(theta), 1e-9)
-    first, last = max(math.floor(first), 0), min(math.ceil(last), head_size - 1)
-    ramp = np.clip((np.arange(len(rates)) - first) / ((last - first) or 1), 0, 1)
-    return 1 + ramp * (1 / scaling.factor - 1)
+def shape_of(axes: str, config: ModelConfig) -> list[int]:
+    sizes = config.axis_sizes
+    return [sizes[letter] for letter in axes.replace("->", "")]
 
 
-def rotary_gain(scaling: RopeScaling | None) -> float:
-    """What `scaling` multiplies queries and keys by."""
-    if not scaling or scaling.type != "yarn":
-        return 1
-    return scaling.attention_factor or 1 + math.log(max(scaling.factor, 1)) / 10
+def normal(axes: str, shape: list[int], std: float, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(rngs(), shape), axes=axes)
 
 
-# MERGED model.plugins
-# Users' own functions inside the model.
+def filled(axes: str, shape: list[int], value: float) -> nnx.Param:
+    return nnx.Param(jnp.full(shape, value, jnp.float32), axes=axes)
 
-
-def shape_preserving(kind: str, name: str) -> Callable[..., Array]:
-    """A plug-in whose result takes the place of its first argument."""
-
-    def call(x: Array, *others: Any) -> Array:
-        y = plugins.find(kind, name)(x, *others)
-        if (shape := getattr(y, "shape", None)) != x.shape:
-            raise plugins.mistake(kind, name, f"must return the shape {x.shape}, not {shape}.")
-        return y.astype(x.dtype)
-
-    return call
-
-
-# MERGED model.layers
-
-
-# For elementwise work: redo it in the backward pass rather than keep its float32 intermediates.
-recomputed = jax.checkpoint
 
 _BIASED: dict[Any, tuple[str, ...]] = {
     "qkv": ("D->HK", "D->GK"),
@@ -177,36 +183,19 @@ _BIASED: dict[Any, tuple[str, ...]] = {
 }
 
 
-def shape_of(axes: str, sizes: Sizes) -> list[int]:
-    return [sizes[letter] for letter in axes.replace("->", "")]
-
-
-def normal(axes: str, sizes: Sizes, std: float, rngs: nnx.Rngs) -> nnx.Param:
-    return nnx.Param(std * jax.random.normal(rngs(), shape_of(axes, sizes)), axes=axes)
-
-
-def filled(axes: str, sizes: Sizes, value: float) -> nnx.Param:
-    return nnx.Param(jnp.full(shape_of(axes, sizes), value, jnp.float32), axes=axes)
-
-
-def project(x_BTI: Array, weight_IO: Array, in_fp8: bool) -> Array:
-    # As one matrix by another: with more axes, a CPU copies to transpose for the gradient.
-    x = as_tokens(x_BTI).reshape(-1, len(weight_IO))
-    return as_sequences((fp8_matmul if in_fp8 else matmul)(x, weight_IO), len(x_BTI))
-
-
 class Linear(nnx.Module):
     """A projection named by its axes: "D->HK" maps the model width to heads."""
 
-    def __init__(self, axes: str, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
+    def __init__(self, axes: str, config: ModelConfig, rngs: nnx.Rngs):
         self.inputs, self.outputs = axes.split("->")
-        # The 2 × layers branches that add to the residual stream share one branch's variance.
-        is_residual = self.outputs == "D" and not config.post_norm
-        std = config.init_std / math.sqrt(2 * config.layers if is_residual else 1)
-        self.weight = normal(axes, sizes, 0 if is_residual and config.init == "mup" else std, rngs)
+        std = config.init_std
+        if self.outputs == "D" and not config.post_norm:
+            # The 2 × layers branches that add to the residual stream share one branch's variance.
+            std = 0 if config.init == "mup" else std / math.sqrt(2 * config.layers)
+        self.weight = normal(axes, shape_of(axes, config), std, rngs)
         is_biased = config.bias is True or axes in _BIASED.get(config.bias, ())
-        self.bias = filled(self.outputs, sizes, 0) if is_biased else None
-        self.flops = 6 * math.prod(shape_of(axes, sizes))  # For a token, forward and backward.
+        self.bias = filled(self.outputs, shape_of(self.outputs, config), 0) if is_biased else None
+        self.flops = 6 * math.prod(shape_of(axes, config))  # For a token, forward and backward.
 
     def __call__(self, x: Array, in_fp8: bool = False) -> Array:
         weight, split = self.weight[...], len(self.inputs)
@@ -219,13 +208,21 @@ class Linear(nnx.Module):
         return constrain(y, f"BT{self.outputs}")
 
 
+def project(x_BTI: Array, weight_IO: Array, in_fp8: bool) -> Array:
+    # As one matrix by another: with more axes, a CPU copies to transpose for the gradient.
+    x = as_tokens(x_BTI).reshape(-1, len(weight_IO))
+    y = fp8_matmul(x, weight_IO) if in_fp8 else matmul(x, weight_IO)
+    return as_sequences(y, len(x_BTI))
+
+
 class Norm(nnx.Module):
     """RMSNorm or LayerNorm over the last axes, computed in float32."""
 
-    def __init__(self, axes: str, sizes: Sizes, config: ModelConfig):
-        self.eps, self.offset = config.norm_eps, int(config.norm == "rms_plus_one")
-        self.scale = filled(axes, sizes, 1 - self.offset)
-        self.bias = filled(axes, sizes, 0) if config.norm == "layer" else None
+    def __init__(self, axes: str, config: ModelConfig):
+        self.eps = config.norm_eps
+        self.offset = 1 if config.norm == "rms_plus_one" else 0
+        self.scale = filled(axes, shape_of(axes, config), 1 - self.offset)
+        self.bias = filled(axes, shape_of(axes, config), 0) if config.norm == "layer" else None
 
     def __call__(self, x: Array) -> Array:
         # On a list of tokens, as the products around it are, so that it compiles to one kernel.
@@ -241,26 +238,12 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def scaled(x: Array, factor: float) -> Array:
-    """In float32, because bfloat16 would round the factor itself, by up to 0.4%."""
-    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
-
-
-def per_device(table: Array, rows: int, length: int) -> Array:
-    """A table [V, D] as [Z, V, D], with a copy for each device that has some of a batch's tokens.
-
-    Each device then sums its own gradient. A table that has its copies is left as it is.
-    """
-    copies = token_shards(rows, length)
-    return constrain(jnp.broadcast_to(table, (copies, *table.shape[-2:])), "ZV")
-
-
 class Embedding(nnx.Module):
     """A vector for each id."""
 
-    def __init__(self, axis: str, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
+    def __init__(self, axis: str, count: int, config: ModelConfig, rngs: nnx.Rngs):
         std = 1 if config.init == "mup" else config.init_std
-        self.weight = normal(f"{axis}D", sizes, std, rngs)
+        self.weight = normal(f"{axis}D", [count, config.width], std, rngs)
 
     def __call__(self, ids_BT: Array, compute: Compute) -> Array:
         def look_up(table_VD: Array, ids: Array) -> Array:
@@ -273,19 +256,42 @@ class Embedding(nnx.Module):
         return constrain(as_sequences(x.reshape(ids_BT.size, -1), len(ids_BT)), "BTD")
 
 
-def dropout(x_BTD: Array, rate: float, keys_B: Array | None, site: int | Array) -> Array:
-    """Each row has its own key, so its mask does not depend on the mesh or on accumulation."""
-    if keys_B is None or rate == 0:
-        return x_BTD
+def per_device(table: Array, sequences: int, length: int) -> Array:
+    """A table [V, D] as [Z, V, D], with a copy for each device that has some of a batch's tokens.
 
-    def kept(key: Array) -> Array:
-        return jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x_BTD.shape[1:])
-
-    return jnp.where(jax.vmap(kept)(keys_B), x_BTD / (1 - rate), 0)
+    Each device then sums its own gradient. A table that has its copies is left as it is.
+    """
+    copies = token_shards(sequences, length)
+    return constrain(jnp.broadcast_to(table, (copies, *table.shape[-2:])), "ZV")
 
 
-# MERGED model.mlp
-# The feed-forward sub-layer.
+class Mlp(nnx.Module):
+    """The dense feed-forward. `axis` names its width, which an expert has its own of."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, axis: str = "F"):
+        self.activation = config.activation
+        self.width, self.hidden_width = config.width, config.axis_sizes[axis]
+        self.gate = Linear(f"D->{axis}", config, rngs) if config.gated else None
+        self.up = Linear(f"D->{axis}", config, rngs)
+        self.down = Linear(f"{axis}->D", config, rngs)
+
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        in_fp8 = context.compute.fp8
+        up_BTF = self.up(x_BTD, in_fp8)
+        gate_BTF = self.gate(x_BTD, in_fp8) if self.gate else None
+        hidden_BTF = recomputed(functools.partial(activate, self.activation))(up_BTF, gate_BTF)
+        return self.down(hidden_BTF, in_fp8)
+
+    def flops(self, seq_len: int, window: int | None) -> float:
+        return sum(each.flops for each in (self.gate, self.up, self.down) if each)
+
+    def saved_activations(self, remat: str) -> Saved:
+        if remat != "none":
+            return Saved()
+        return Saved(whole=self.width, split=self.hidden_width * (3 if self.gate else 2))
+
+    def empty_cache(self, length: int, dtype: str) -> None:
+        """It looks at one token at a time, so it keeps nothing."""
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -302,21 +308,30 @@ def activate(activation: str, up: Array, gate: Array | None) -> Array:
     return function(up) if gate is None else function(gate) * up
 
 
-class Mlp(nnx.Module):
-    def __init__(self, axis: str, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
-        self.axis, self.activation = axis, config.activation
-        self.gate = Linear(f"D->{axis}", sizes, config, rngs) if config.gated else None
-        self.up = Linear(f"D->{axis}", sizes, config, rngs)
-        self.down = Linear(f"{axis}->D", sizes, config, rngs)
+def shape_preserving(kind: str, name: str, function: Any = None) -> Callable[..., Array]:
+    """A plug-in, or a module that it has made, whose result replaces its first argument."""
 
-    def __call__(self, x_BTD: Array, in_fp8: bool) -> tuple[Array, dict[str, Array]]:
-        """The output, and any metrics to log."""
-        hidden = recomputed(functools.partial(activate, self.activation))
-        up, gate = self.up(x_BTD, in_fp8), self.gate(x_BTD, in_fp8) if self.gate else None
-        return self.down(hidden(up, gate), in_fp8), {}
+    def call(x: Array, *others: Any) -> Array:
+        with plugins.blamed(kind, name):
+            y = (plugins.find(kind, name) if function is None else function)(x, *others)
+        if (shape := getattr(y, "shape", f"a {type(y).__name__}")) != x.shape:
+            raise plugins.mistake(kind, name, f"must return the shape {x.shape}, not {shape}.")
+        return y.astype(x.dtype)
 
-    def flops(self) -> int:
-        return sum(each.flops for each in (self.gate, self.up, self.down) if each)
+    return call
 
-    def saved_activations(self, remat: str) -> list[str]:
-        return ["E", *self.axis * (3 if self.gate else 2)] if remat == "none" else []
+
+def scaled(x: Array, factor: float) -> Array:
+    """In float32, because bfloat16 would round the factor itself, by up to 0.4%."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
+def dropout(x_BTD: Array, rate: float, keys_B: Array | None, site: int | Array) -> Array:
+    """Each sequence has its own key, so its mask depends on neither the mesh nor accumulation."""
+    if keys_B is None or rate == 0:
+        return x_BTD
+
+    def kept(key: Array) -> Array:
+        return jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x_BTD.shape[1:])
+
+    return jnp.where(jax.vmap(kept)(keys_B), x_BTD / (1 - rate), 0)

@@ -1,159 +1,143 @@
-"""Weighted cross-entropy, a chunk of tokens at a time, so that no device holds all logits.
+"""The loss: cross-entropy, a chunk of tokens at a time, so that no device holds all logits.
 
-Inside, B has one entry for each device, as the mesh's Z does, and T runs over all of that device's
-tokens.
+In the chunks, Z has one entry for each device, and T runs over that device's tokens.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, shards
+from jaxpt.config import plugins
+from jaxpt.data.objectives import Batch
+from jaxpt.devices.mesh import (
+    as_sequences,
+    as_tokens,
+    ceil_div,
+    constrain,
+    power_of_two_below,
+    round_up,
+    shards,
+)
 from jaxpt.kernels.matmul import transposed_matmul
+from jaxpt.model.layers import per_device
+from jaxpt.model.transformer import Transformer, biased_and_capped, check_metrics
 
-IMPOSSIBLE = -1e30  # The bias, and so the logit, of a row that only pads the vocabulary.
-
-
-def logits_of(x_BTD: Array, table_BVD: Array, bias_V: Array | None, cap: float | None) -> Array:
-    logits_BTV = jnp.einsum("BTD,BVD->BTV", x_BTD, table_BVD.astype(x_BTD.dtype))
-    logits_BTV = constrain(logits_BTV, "ZTV").astype(jnp.float32)
-    logits_BTV = logits_BTV if bias_V is None else logits_BTV + bias_V
-    if not cap:
-        return logits_BTV
-    return jnp.where(logits_BTV <= IMPOSSIBLE, IMPOSSIBLE, cap * jnp.tanh(logits_BTV / cap))
+Metrics = dict[str, Any]
+TOTALS = "totals"
+"""Among a loss's metrics: what the parts' `after_step` needs, if any has one. It is not logged."""
 
 
-def chunk_size(tokens: int, vocabulary: int, logits_at_once: int) -> int:
-    """Even chunks, in multiples of 128 tokens, which the compiler need not pad."""
-    most = 1 << max(1, logits_at_once // vocabulary).bit_length() - 1
-    multiple = min(128, most, tokens)
-    return -(-tokens // -(-tokens // most) // multiple) * multiple
+def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metrics]:
+    """The mean over the targets, in nats, plus the z-loss and the losses that the parts add.
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
-def cross_entropy(
-    x_BTD: Array,
-    table_BVD: Array,
-    bias_V: Array | None,
-    targets_BT: Array,
-    weights_BT: Array,
-    z_loss: float,
-    logits_at_once: int,
-    cap: float | None = None,
-) -> Array:
-    """The weighted sum of the targets' losses, in nats.
-
-    Its gradient is that of the sum plus `z_loss` times each weighted squared log-normaliser.
+    Among the metrics, `loss` is the cross-entropy alone.
     """
-    # The compiler drops the gradients when only the value is asked for.
-    arrays = (x_BTD, table_BVD, bias_V, targets_BT, weights_BT)
-    return _forward(*arrays, z_loss, logits_at_once, cap)[0]
-
-
-def _forward(
-    x_BTD: Array,
-    table_BVD: Array,
-    bias_V: Array | None,
-    targets_BT: Array,
-    weights_BT: Array,
-    z_loss: float,
-    logits_at_once: int,
-    cap: float | None,
-) -> tuple[Array, tuple[Array, Array, Array | None]]:
-    """The sum, and its gradients too: they are formed while each chunk's logits are at hand."""
-    devices, vocabulary, width = table_BVD.shape
-    tokens = targets_BT.size // devices
-    size = chunk_size(tokens, vocabulary // shards("V"), logits_at_once)
-    table_BVD = table_BVD.astype(x_BTD.dtype)
-
-    def in_chunks(array: Array) -> Array:
-        array = as_tokens(array).reshape(devices, tokens, *array.shape[2:])
-        array = jnp.pad(array, [(0, 0), (0, -tokens % size), (0, 0)][: array.ndim])
-        return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AZ")
-
-    def add_chunk(sums: Any, chunk: tuple[Array, ...]) -> tuple[Any, Array]:
-        *terms, dx = _chunk(table_BVD, bias_V, z_loss, cap, *chunk)
-        return [total + term for total, term in zip(sums, terms, strict=True)], dx
-
-    zeros = [constrain(jnp.zeros(table_BVD.shape[:n]), "ZVE"[:n]) for n in (1, 3, 2)]
-    chunks = tuple(map(in_chunks, (x_BTD, targets_BT, weights_BT)))
-    (loss_B, d_table, d_bias_BV), dx = jax.lax.scan(add_chunk, zeros, chunks)
-    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
-    dx = as_sequences(dx.reshape(-1, width), len(x_BTD))
-    return loss_B.sum(), (dx, d_table, None if bias_V is None else d_bias_BV.sum(0))
-
-
-def _chunk(
-    table_BVD: Array,
-    bias_V: Array | None,
-    z_loss: float,
-    cap: float | None,
-    x_BTD: Array,
-    targets_BT: Array,
-    weights_BT: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """The chunk's loss, and its gradients for the table, the bias and x."""
-    logits_BTV = logits_of(x_BTD, table_BVD, bias_V, cap)
-    normaliser_BT = jax.lax.platform_dependent(
-        logits_BTV, cuda=online_logsumexp, default=functools.partial(jax.nn.logsumexp, axis=-1)
+    batch = Batch(*map(jnp.asarray, batch))
+    # Padding is a last segment with no targets.
+    last_B1 = jnp.where(batch.weights > 0, batch.segments, -1).max(1, keepdims=True)
+    x_BTD, extras = model.hidden_states(
+        batch.inputs, batch.positions, batch.segments, is_real_BT=batch.segments <= last_B1
     )
-    losses_BT = normaliser_BT - jnp.take_along_axis(logits_BTV, targets_BT[..., None], -1)[..., 0]
-
-    is_target_BTV = targets_BT[..., None] == jnp.arange(logits_BTV.shape[-1])
-    pull_BT = 1 + 2 * z_loss * normaliser_BT
-    d_logits_BTV = jnp.exp(logits_BTV - normaliser_BT[..., None]) * pull_BT[..., None]
-    d_logits_BTV = (d_logits_BTV - is_target_BTV) * weights_BT[..., None]
-    if cap:
-        d_logits_BTV *= 1 - (jnp.maximum(logits_BTV, -cap) / cap) ** 2
-    d_logits_BTV = d_logits_BTV.astype(x_BTD.dtype)
-    d_table = transposed_matmul(d_logits_BTV, x_BTD)
-    return (
-        (losses_BT * weights_BT).sum(-1),
-        constrain(d_table, "ZVD"),
-        d_logits_BTV.sum(1, dtype=jnp.float32),
-        jnp.einsum("BTV,BVD->BTD", d_logits_BTV, table_BVD),
+    weights_BT = batch.weights / total_weight(batch)
+    x_BTD, targets_BT, weights_BT = _scored_only(
+        model.most_targets, x_BTD, batch.targets, weights_BT
     )
+    table, bias_V = model.output_layer()
+    cap, z_loss = model.config.logit_cap, model.z_loss
+
+    def of_chunk(products_ZTV: Array, bias_V: Any, targets_ZT: Array, weights_ZT: Array) -> Any:
+        logits_ZTV = biased_and_capped(products_ZTV, bias_V, cap)
+        nats_ZT, normaliser_ZT = _nats_and_normaliser(logits_ZTV, targets_ZT)
+        penalised_ZT = nats_ZT + z_loss * normaliser_ZT**2 if z_loss else nats_ZT
+        return (weights_ZT * penalised_ZT).sum(-1), (weights_ZT * nats_ZT).sum(-1)
+
+    loss, nats = sum_in_chunks(
+        of_chunk,
+        model.compute.logits_at_once,
+        x_BTD=model.head(x_BTD),
+        table_ZVD=per_device(table, *targets_BT.shape),
+        bias_V=bias_V,
+        per_token=(targets_BT, weights_BT),
+    )
+    metrics: Metrics = {"loss": nats}
+    for key, by_layer in extras.items():
+        if key.kind == "total":
+            metrics.setdefault(TOTALS, {})[key] = by_layer
+            continue
+        mean = (by_layer.mean(0) * weights_BT.sum(1)).sum()  # A sequence counts by its targets.
+        if key.kind == "loss":
+            loss += mean
+        else:
+            metrics[key.name] = mean
+    return loss, metrics
 
 
-def log_probabilities(
-    x_BTD: Array,
-    table_BVD: Array,
-    bias_V: Array | None,
-    targets_BT: Array,
-    logits_at_once: int,
-    cap: float | None,
-) -> tuple[Array, Array]:
-    """Of each target, and whether it is the likeliest token.
-
-    A row's targets come first and -1 fills the rest, for which next to no logits are computed.
-    """
-    (rows, length, width), (devices, vocabulary, _) = x_BTD.shape, table_BVD.shape
-    tokens = chunk_size(targets_BT.size // devices, vocabulary // shards("V"), logits_at_once)
-    size = min(length, max(1, tokens * devices // rows // shards("T")) * shards("T"))
-    table_BVD = table_BVD.astype(x_BTD.dtype)
-    x_BTD, targets_BT = constrain(x_BTD, "B"), constrain(targets_BT, "B")  # Each chunk is split.
-
-    def add_chunk(number: Array, results: Any) -> Any:
-        at = jnp.minimum(number * size, length - size)
-        x, targets = (jax.lax.dynamic_slice_in_dim(a, at, size, 1) for a in (x_BTD, targets_BT))
-        x, targets = as_tokens(x), as_tokens(targets)
-        logits_BTV = logits_of(x.reshape(devices, -1, width), table_BVD, bias_V, cap)
-        own_BT = jnp.take_along_axis(logits_BTV, targets.reshape(devices, -1, 1), -1)[..., 0]
-        chunk = own_BT - jax.nn.logsumexp(logits_BTV, -1), own_BT == logits_BTV.max(-1)
-        return tuple(
-            jax.lax.dynamic_update_slice_in_dim(all_BT, as_sequences(new.ravel(), rows), at, 1)
-            for all_BT, new in zip(results, chunk, strict=True)
-        )
-
-    chunks = -(-(targets_BT >= 0).sum(1).max() // size)
-    nothing = jnp.zeros((rows, length)), jnp.zeros((rows, length), bool)
-    return jax.lax.fori_loop(0, chunks, add_chunk, nothing)
+def total_weight(batch: Batch[Array]) -> Array:
+    """What a mean over the targets is divided by. A batch may have none."""
+    total = batch.weights.sum()
+    return jnp.where(total > 0, total, 1)
 
 
-def online_logsumexp(logits_BTV: Array) -> Array:
+def _scored_only(most: int | None, x_BTD: Array, targets_BT: Array, weights_BT: Array) -> Any:
+    """A masked model has few targets, and only those need logits."""
+    if not most or (count := round_up(most, shards("T"))) >= targets_BT.shape[1]:
+        return x_BTD, targets_BT, weights_BT
+    chosen_BT = jnp.argsort(-weights_BT, axis=1)[:, :count]
+    return [_at(array, chosen_BT) for array in (x_BTD, targets_BT, weights_BT)]
+
+
+def _at(array_BT: Array, indices_BT: Array) -> Array:
+    return jax.vmap(lambda sequence, indices: sequence[indices])(array_BT, indices_BT)
+
+
+def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Array, Metrics]:
+    """A user's, checked as it is traced. One that is a module has its weights in `model.loss`."""
+    with plugins.blamed("loss", name):
+        result = getattr(model, "loss", plugins.find("loss", name))(model, batch)
+    match result:
+        case (Array(shape=()) as loss, dict() as metrics):
+            pass
+        case _:
+            raise plugins.mistake("loss", name, "must return a scalar and a dict of metrics.")
+    given_by_jaxpt = {"loss", "balance_loss", "router_z_loss", TOTALS}
+    check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - given_by_jaxpt})
+    if model.config.experts and TOTALS not in metrics:
+        fault = "must return the metrics of jaxpt.cross_entropy with its own, for the experts."
+        raise plugins.mistake("loss", name, fault)
+    return loss, {"loss": loss, "total_loss": loss} | metrics
+
+
+@jax.custom_vjp
+def _nats_and_normaliser(logits_ZTV: Array, targets_ZT: Array) -> tuple[Array, Array]:
+    """Each target's loss, and the logsumexp. JAX's own gradient would scatter, which is slow."""
+    normaliser_ZT = jax.lax.platform_dependent(
+        logits_ZTV, cuda=online_logsumexp, default=functools.partial(jax.nn.logsumexp, axis=-1)
+    )
+    target_ZT = jnp.take_along_axis(logits_ZTV, targets_ZT[..., None], -1)[..., 0]
+    return normaliser_ZT - target_ZT, normaliser_ZT
+
+
+def _nats_forward(logits_ZTV: Array, targets_ZT: Array) -> Any:
+    nats_ZT, normaliser_ZT = _nats_and_normaliser(logits_ZTV, targets_ZT)
+    return (nats_ZT, normaliser_ZT), (logits_ZTV, targets_ZT, normaliser_ZT)
+
+
+def _nats_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> Any:
+    logits_ZTV, targets_ZT, normaliser_ZT = kept
+    d_nats_ZT1, d_normaliser_ZT1 = (each[..., None] for each in gradients)
+    softmax_ZTV = jnp.exp(logits_ZTV - normaliser_ZT[..., None])
+    is_target_ZTV = targets_ZT[..., None] == jnp.arange(logits_ZTV.shape[-1])
+    return softmax_ZTV * (d_nats_ZT1 + d_normaliser_ZT1) - is_target_ZTV * d_nats_ZT1, None
+
+
+_nats_and_normaliser.defvjp(_nats_forward, _nats_backward)
+
+
+def online_logsumexp(logits_ZTV: Array) -> Array:
     """In one pass over the logits, with a running maximum. Only a GPU does that quickly."""
 
     def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -163,15 +147,127 @@ def online_logsumexp(logits_BTV: Array) -> Array:
         return jnp.maximum(top_a, top_b), total
 
     # Each device reduces its own part of the vocabulary, and the few results are merged as usual.
-    parts = logits_BTV.reshape(*logits_BTV.shape[:2], shards("V"), -1)
+    parts = logits_ZTV.reshape(*logits_ZTV.shape[:2], shards("V"), -1)
     nothing = (jnp.finfo(jnp.float32).min, jnp.float32(0))
     top, total = jax.lax.reduce((parts, jnp.ones_like(parts)), nothing, merge, (3,))
     return jax.nn.logsumexp(top + jnp.log(total), axis=-1)
 
 
-def _backward(z_loss: float, logits_at_once: int, cap: Any, gradients: Any, scale: Array) -> Any:
-    scaled = jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients)
-    return *scaled, None, None
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def sum_in_chunks(
+    of_chunk: Callable[..., tuple[Array, Array]],
+    logits_at_once: int,
+    x_BTD: Array,
+    table_ZVD: Array,
+    bias_V: Array | None,
+    per_token: tuple[Array, ...],
+) -> tuple[Array, Array]:
+    """The sums over the chunks of a loss, and of a figure beside it that has no gradient.
+
+    `of_chunk(products_ZTV, bias_V, *per_token)` gives both for each device, from the products of a
+    chunk of x with the table. A chunk is padded with zeros, which must count for nothing.
+    """
+    # The compiler drops the gradients when only the value is asked for.
+    return _chunks_forward(of_chunk, logits_at_once, x_BTD, table_ZVD, bias_V, per_token)[0]
 
 
-cross_entropy.defvjp(_forward, _backward)
+def _chunks_forward(
+    of_chunk: Callable[..., tuple[Array, Array]],
+    logits_at_once: int,
+    x_BTD: Array,
+    table_ZVD: Array,
+    bias_V: Array | None,
+    per_token: tuple[Array, ...],
+) -> Any:
+    """The sums, and the gradients too: they are formed while each chunk's logits are at hand."""
+    devices, vocabulary, width = table_ZVD.shape
+    tokens = x_BTD.size // width // devices
+    size = chunk_size(tokens, vocabulary // shards("V"), logits_at_once)
+    table_ZVD = table_ZVD.astype(x_BTD.dtype)
+
+    def in_chunks(array: Array) -> Array:
+        array = as_tokens(array).reshape(devices, tokens, *array.shape[2:])
+        array = jnp.pad(array, [(0, 0), (0, -tokens % size), (0, 0)][: array.ndim])
+        return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AZ")
+
+    def add_chunk(sums: dict[str, Array], chunk: list[Array]) -> tuple[Any, Array]:
+        x_ZTD, *others = chunk
+        loss_Z, pull_back, figure_Z = jax.vjp(
+            lambda products_ZTV, bias_Z1V: of_chunk(products_ZTV, bias_Z1V, *others),
+            _products(x_ZTD, table_ZVD),
+            None if bias_V is None else jnp.broadcast_to(bias_V, (devices, 1, vocabulary)),
+            has_aux=True,
+        )
+        d_products_ZTV, d_bias_Z1V = pull_back(jnp.ones_like(loss_Z))
+        terms = {
+            "loss": loss_Z,
+            "figure": figure_Z,
+            "d_table": constrain(transposed_matmul(d_products_ZTV, x_ZTD), "ZVD"),
+            "d_bias": 0 if bias_V is None else d_bias_Z1V[:, 0],
+        }
+        dx_ZTD = jnp.einsum("ZTV,ZVD->ZTD", d_products_ZTV, table_ZVD)
+        return {name: sums[name] + terms[name] for name in sums}, dx_ZTD
+
+    axes = {"loss": "Z", "figure": "Z", "d_bias": "ZV", "d_table": "ZVE"}
+    zeros = {name: constrain(jnp.zeros(table_ZVD.shape[: len(a)]), a) for name, a in axes.items()}
+    sums, dx = jax.lax.scan(add_chunk, zeros, [in_chunks(each) for each in (x_BTD, *per_token)])
+    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
+    dx_BTD = as_sequences(dx.reshape(-1, width), len(x_BTD))
+    d_bias_V = None if bias_V is None else sums["d_bias"].sum(0)
+    return (sums["loss"].sum(), sums["figure"].sum()), (dx_BTD, sums["d_table"], d_bias_V)
+
+
+def _chunks_backward(of_chunk: Any, logits_at_once: int, gradients: Any, d_sums: Any) -> Any:
+    d_loss, _ = d_sums
+    return *jax.tree.map(lambda each: (each * d_loss).astype(each.dtype), gradients), None
+
+
+sum_in_chunks.defvjp(_chunks_forward, _chunks_backward)
+
+
+def _products(x_ZTD: Array, table_ZVD: Array) -> Array:
+    return constrain(jnp.einsum("ZTD,ZVD->ZTV", x_ZTD, table_ZVD), "ZTV")
+
+
+def chunk_size(tokens: int, vocabulary: int, logits_at_once: int) -> int:
+    """Even chunks, in multiples of 128 tokens, which the compiler need not pad."""
+    most = power_of_two_below(logits_at_once // vocabulary)
+    chunks = ceil_div(tokens, most)
+    return round_up(ceil_div(tokens, chunks), min(128, most, tokens))
+
+
+def log_probabilities(
+    model: Transformer, batch: Batch[Array], indices_BT: Array
+) -> tuple[Array, Array]:
+    """For scoring: of each target, as predicted at its index; and whether it is the likeliest.
+
+    A sequence's weighted targets come first, and several may have the same index. For the rest,
+    next to no logits are computed.
+    """
+    x_BTD, _ = model.hidden_states(batch.inputs, batch.positions, batch.segments)
+    x_BTD = constrain(model.head(_at(x_BTD, indices_BT)), "B")  # Each chunk is split.
+    targets_BT = constrain(jnp.where(batch.weights > 0, batch.targets, -1), "B")
+    sequences, length, width = x_BTD.shape
+    table, bias_V = model.output_layer()
+    table_ZVD = per_device(table, sequences, length).astype(x_BTD.dtype)
+    devices, vocabulary, _ = table_ZVD.shape
+    at_once = model.compute.logits_at_once
+    tokens = chunk_size(targets_BT.size // devices, vocabulary // shards("V"), at_once)
+    size = min(length, max(1, tokens * devices // sequences // shards("T")) * shards("T"))
+
+    def add_chunk(number: Array, results: Any) -> Any:
+        start = jnp.minimum(number * size, length - size)
+        x = as_tokens(jax.lax.dynamic_slice_in_dim(x_BTD, start, size, 1))
+        targets = as_tokens(jax.lax.dynamic_slice_in_dim(targets_BT, start, size, 1))
+        products_ZTV = _products(x.reshape(devices, -1, width), table_ZVD)
+        logits_ZTV = biased_and_capped(products_ZTV, bias_V, model.config.logit_cap)
+        own_ZT = jnp.take_along_axis(logits_ZTV, targets.reshape(devices, -1, 1), -1)[..., 0]
+        chunk = own_ZT - jax.nn.logsumexp(logits_ZTV, -1), own_ZT == logits_ZTV.max(-1)
+        return tuple(
+            jax.lax.dynamic_update_slice_in_dim(old, as_sequences(new.ravel(), sequences), start, 1)
+            for old, new in zip(results, chunk, strict=True)
+        )
+
+    chunks = ceil_div((targets_BT >= 0).sum(1).max(), size)
+    nothing = jnp.zeros((sequences, length)), jnp.zeros((sequences, length), bool)
+    return jax.lax.fori_loop(0, chunks, add_chunk, nothing)

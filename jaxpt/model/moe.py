@@ -1,4 +1,4 @@
-"""A mixture of experts that drops no token."""
+"""The feed-forward that is a mixture of experts, and its router. No token is dropped."""
 
 import functools
 from typing import Any
@@ -10,93 +10,40 @@ from jax import Array
 
 from jaxpt.config.model import ExpertsConfig, ModelConfig
 from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, partition, token_shards
-from jaxpt.model.layers import Compute, Mlp, Sizes, filled, normal, recomputed
+from jaxpt.model.layers import Context, Mlp, Saved, filled, normal, recomputed
 from jaxpt.model.moe_dispatch import AXES, FeedForward, Tokens, Weights, mix
-
-# MERGED model.router
-# Which experts a token goes to, and the losses that keep their loads even. All in float32.
-
-LOADS = "expert_loads"
-
-
-class Router(nnx.Module):
-    def __init__(self, sizes: Sizes, std: float, rngs: nnx.Rngs):
-        self.weight = normal("D->R", sizes, std, rngs)
-        self.flops = 6 * sizes["D"] * sizes["R"]
-
-    @recomputed
-    def __call__(self, x_BTD: Array) -> Array:
-        """A logit for each expert. In bfloat16, close ones would tie."""
-        x = as_tokens(x_BTD).astype(jnp.float32)
-        logits = jnp.matmul(x, self.weight[...], precision="highest")
-        return constrain(as_sequences(logits, len(x_BTD)), "BTR")
-
-
-def choose(logits_TN: Array, config: ExpertsConfig) -> tuple[Array, Array]:
-    """Each token's C active experts, and the weight of each."""
-    _, chosen_TC = jax.lax.top_k(jax.lax.stop_gradient(logits_TN), config.active)
-    # A masked sum and not a gather, whose gradient would be a scatter.
-    is_chosen_TCN = chosen_TC[..., None] == jnp.arange(config.count)
-    logits_TC = jnp.where(is_chosen_TCN, logits_TN[:, None], 0).sum(-1)
-    among = logits_TC if config.renormalize else logits_TN
-    return chosen_TC, jnp.exp(logits_TC - jax.nn.logsumexp(among, -1, keepdims=True))
-
-
-def statistics(logits_BTN: Array, chosen_BTC: Array, is_real_BT: Array) -> dict[str, Array]:
-    """Each row's losses, and how many tokens each expert got. Padding counts in none of them.
-
-    A loss is a row's own, so that it does not depend on how rows fall into micro-batches.
-    """
-    count, active = logits_BTN.shape[-1], chosen_BTC.shape[-1]
-    share_BT = is_real_BT / jnp.maximum(is_real_BT.sum(1, keepdims=True), 1)
-    goes_BTN = (chosen_BTC[..., None] == jnp.arange(count)).any(2) & is_real_BT[..., None]
-    load_BN = (share_BT[..., None] * goes_BTN).sum(1) / active
-    probability_BN = (share_BT[..., None] * jax.nn.softmax(logits_BTN)).sum(1)
-    return {
-        "balance_loss": count * (load_BN * probability_BN).sum(-1),
-        "router_z_loss": (share_BT * jax.nn.logsumexp(logits_BTN, -1) ** 2).sum(1),
-        LOADS: goes_BTN.sum((0, 1), dtype=jnp.float32),
-    }
-
-
-def penalty(metrics: dict[str, Array], config: ExpertsConfig) -> Array:
-    """What the routers add to the objective."""
-    return config.balance * metrics["balance_loss"] + config.z_loss * metrics["router_z_loss"]
-
-
-def extreme_loads(loads_LN: Array) -> dict[str, Array]:
-    """Of the busiest and the idlest expert in any layer. 1 is an even share."""
-    shares_LN = loads_LN * loads_LN.shape[1] / jnp.maximum(loads_LN.sum(1, keepdims=True), 1)
-    return {"expert_load_max": shares_LN.max(), "expert_load_min": shares_LN.min()}
-
-
-# MERGED model.experts
 
 
 class Experts(nnx.Module):
-    def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs):
         assert config.experts
         self.config, self.activation = config.experts, config.activation
-        self.router = Router(sizes, config.init_std, rngs)
-        keys = jax.random.split(rngs(), self.config.count)
-        self.routed = jax.vmap(lambda key: Mlp("U", sizes, config, nnx.Rngs(key)))(keys)
-        self.shared = Mlp("W", sizes, config, rngs) if self.config.shared_width else None
-        self.shared_gate = filled("D", sizes, 0) if self.config.shared_gate else None
+        self.router = Router(config, rngs)
+        keys_N = jax.random.split(rngs(), self.config.count)
+        self.routed = jax.vmap(lambda key: Mlp(config, rngs=nnx.Rngs(key), axis="U"))(keys_N)
+        for _, weight in nnx.to_flat_state(nnx.state(self.routed)):
+            weight.set_metadata(stack="N")
+        self.shared = Mlp(config, rngs=rngs, axis="W") if self.config.shared_width else None
+        self.shared_gate = filled("D", [config.width], 0) if self.config.shared_gate else None
 
-    def __call__(
-        self, x_BTD: Array, is_real_BT: Array, compute: Compute
-    ) -> tuple[Array, dict[str, Array]]:
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
         logits_BTN = self.router(x_BTD)
-        y_BTD, chosen_BTC = self._on_each_device(x_BTD, logits_BTN, compute)
-        if self.shared:
-            y_BTD += self._shared(x_BTD, compute)
-        return y_BTD, statistics(logits_BTN, chosen_BTC, is_real_BT)
+        y_BTD, chosen_BTC = self._on_each_device(x_BTD, logits_BTN, context)
+        self._add_router_losses(logits_BTN, chosen_BTC, context)
+        if self.shared is None:
+            return y_BTD
+        shared_BTD = self.shared(x_BTD, context)
+        if self.shared_gate is not None:
+            gate_BT1 = jax.nn.sigmoid((x_BTD * self.shared_gate[...]).sum(-1, keepdims=True))
+            shared_BTD *= gate_BT1.astype(shared_BTD.dtype)
+        return y_BTD + shared_BTD
 
-    def _on_each_device(self, x_BTD: Array, logits_BTN: Array, compute: Compute) -> Any:
+    def _on_each_device(self, x_BTD: Array, logits_BTN: Array, context: Context) -> Any:
         """The compiler cannot split a sort. Devices that split U each give a part of the sum."""
         parts = {name: getattr(self.routed, name) for name in AXES}
         weights = {name: part.weight[...] for name, part in parts.items() if part}
-        mixed: Any = functools.partial(self._mix, FeedForward(self.activation, compute.grouped))
+        layer = FeedForward(self.activation, context.compute.grouped)
+        mixed: Any = functools.partial(self._mix, layer)
         if jax.sharding.get_abstract_mesh().size > 1:
             tokens = "BT" if token_shards(*x_BTD.shape[:2]) > 1 else ""  # One text is not split.
             specs = {name: partition(AXES[name]) for name in weights}
@@ -114,21 +61,65 @@ class Experts(nnx.Module):
         y_TD = mix(layer, weights, Tokens(x_BTD.reshape(-1, x_BTD.shape[-1]), chosen_TC, gates_TC))
         return y_TD.reshape(1, *x_BTD.shape), chosen_TC.reshape(*x_BTD.shape[:2], -1)
 
-    def _shared(self, x_BTD: Array, compute: Compute) -> Array:
-        assert self.shared
-        y_BTD, _ = self.shared(x_BTD, compute.fp8)
-        if self.shared_gate is None:
-            return y_BTD
-        gate_BT1 = jax.nn.sigmoid((x_BTD * self.shared_gate[...]).sum(-1, keepdims=True))
-        return y_BTD * gate_BT1.astype(y_BTD.dtype)
+    def _add_router_losses(self, logits_BTN: Array, chosen_BTC: Array, context: Context) -> None:
+        """Each is a sequence's own, so that micro-batches do not change it. Padding is left out."""
+        config, is_real_BT = self.config, context.is_real
+        share_BT = is_real_BT / jnp.maximum(is_real_BT.sum(1, keepdims=True), 1)
+        is_chosen_BTN = (chosen_BTC[..., None] == jnp.arange(config.count)).any(2)
+        goes_BTN = is_chosen_BTN & is_real_BT[..., None]
+        load_BN = (share_BT[..., None] * goes_BTN).sum(1) / config.active
+        probability_BN = (share_BT[..., None] * jax.nn.softmax(logits_BTN)).sum(1)
+        balance_B = config.count * (load_BN * probability_BN).sum(-1)
+        z_B = (share_BT * jax.nn.logsumexp(logits_BTN, -1) ** 2).sum(1)
+        context.add_loss("balance_loss", balance_B, config.balance)
+        context.add_loss("router_z_loss", z_B, config.z_loss)
+        context.add_to_total("tokens", goes_BTN.sum((0, 1), dtype=jnp.float32))
 
-    def flops(self) -> int:
-        shared = self.shared.flops() if self.shared else 0
-        return self.router.flops + self.config.active * self.routed.flops() + shared
+    def after_step(self, totals: dict[str, Array]) -> dict[str, Array]:
+        """The loads of the busiest and the idlest expert. 1 is an even share."""
+        tokens_N = totals["tokens"]
+        loads_N = tokens_N * self.config.count / jnp.maximum(tokens_N.sum(), 1)
+        return {"expert_load_max": loads_N.max(), "expert_load_min": loads_N.min()}
 
-    def saved_activations(self, remat: str) -> list[str]:
+    def flops(self, seq_len: int, window: int | None) -> float:
+        shared = self.shared.flops(seq_len, window) if self.shared else 0
+        return self.router.flops + self.config.active * self.routed.flops(seq_len, window) + shared
+
+    def saved_activations(self, remat: str) -> Saved:
         if remat != "none":
-            return []
-        shared = self.shared.saved_activations(remat) if self.shared else []
-        projected = "UU" if self.routed.gate else "U"
-        return ["E", *"RRRR", *self.config.active * projected, *shared]
+            return Saved()
+        shared = self.shared.saved_activations(remat) if self.shared else Saved()
+        router = 4 * self.config.count  # Two float32 arrays, counted as four narrow ones.
+        projections = 2 if self.routed.gate else 1
+        return Saved(
+            whole=self.routed.width + router + shared.whole,
+            split=shared.split,
+            routed=self.config.active * projections * self.routed.hidden_width,
+        )
+
+    def empty_cache(self, length: int, dtype: str) -> None:
+        """It looks at one token at a time, so it keeps nothing."""
+
+
+class Router(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        count = config.axis_sizes["R"]
+        self.weight = normal("D->R", [config.width, count], config.init_std, rngs)
+        self.flops = 6 * config.width * count
+
+    @recomputed
+    def __call__(self, x_BTD: Array) -> Array:
+        """A logit for each expert, in float32. In bfloat16, close ones would tie."""
+        x = as_tokens(x_BTD).astype(jnp.float32)
+        logits = jnp.matmul(x, self.weight[...], precision="highest")
+        return constrain(as_sequences(logits, len(x_BTD)), "BTR")
+
+
+def choose(logits_TN: Array, config: ExpertsConfig) -> tuple[Array, Array]:
+    """Each token's C active experts, and the weight of each."""
+    _, chosen_TC = jax.lax.top_k(jax.lax.stop_gradient(logits_TN), config.active)
+    # A masked sum and not a gather, whose gradient would be a scatter.
+    is_chosen_TCN = chosen_TC[..., None] == jnp.arange(config.count)
+    logits_TC = jnp.where(is_chosen_TCN, logits_TN[:, None], 0).sum(-1)
+    among = logits_TC if config.renormalize else logits_TN
+    return chosen_TC, jnp.exp(logits_TC - jax.nn.logsumexp(among, -1, keepdims=True))

@@ -15,11 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpt.devices.mesh import MESH_AXES_OF, gathered, scattered_sum, shards
+from jaxpt.devices.mesh import MESH_AXES_OF, ceil_div, gathered, scattered_sum, shards
 from jaxpt.kernels.grouped_matmul import Grouped, Groups
 from jaxpt.model.layers import activate
-
-# MERGED model.dispatch
 
 
 class Order(NamedTuple):
@@ -64,15 +62,15 @@ class Route(NamedTuple):
 
 def room(choices: int, devices: int) -> tuple[int, int]:
     """The rows that a device may send to each other one: in the first round, and in a later one."""
-    even = -(-choices // devices)
-    return even + even // 8, -(-even // 4)
+    even = ceil_div(choices, devices)
+    return even + even // 8, ceil_div(even, 4)
 
 
 def later_rounds(chosen_TC: Array, held: int) -> Array:
     """How many follow the first, if each device holds `held` experts. The devices agree on it."""
     first, later = room(chosen_TC.size, shards("N"))
     most = jax.lax.pmax(_counts(chosen_TC // held, shards("N")).max(), MESH_AXES_OF["N"])
-    return -(-jnp.maximum(most - first, 0) // later)
+    return ceil_div(jnp.maximum(most - first, 0), later)
 
 
 def route(chosen_TC: Array, held: int, grouped: Grouped, later_round: Array | None) -> Route:
@@ -121,8 +119,7 @@ def _exchanged(x_MD: Array) -> Array:
     return jax.lax.all_to_all(x_MD, MESH_AXES_OF["N"], 0, 0, tiled=True)
 
 
-# MERGED model.routed
-# The routed experts' feed-forward on one device, inside a `shard_map`.
+# The routed experts' feed-forward on one device.
 #
 # Its gradient is written out, because JAX cannot differentiate a loop of unknown length, and so
 # that a layer's weights are gathered once each way and do not stay gathered in between.

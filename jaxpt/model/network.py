@@ -1,9 +1,11 @@
-"""The transformer as pure functions of a flat dictionary of named weights."""
+"""What there is to know of a model without its weights: their names and axes, FLOPs and memory."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -16,22 +18,22 @@ from jax.sharding import Mesh, NamedSharding
 from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
-from jaxpt.data.objectives import Batch
-from jaxpt.devices.mesh import placed, shards
+from jaxpt.devices.mesh import placed
 from jaxpt.kernels.attention import AttentionCall
-from jaxpt.model import moe
-from jaxpt.model.attention import Cache, attention_call
-from jaxpt.model.layers import Compute, Sizes, axis_sizes, cache_name, layers_with, per_device
-from jaxpt.model.loss import cross_entropy, log_probabilities, logits_of
-from jaxpt.model.transformer import Caches, Transformer
-
-Params = dict[str, Array]
-
-VOCAB_MULTIPLE = 128  # Suits the matrix units and any usual mesh. Checkpoints depend on it.
+from jaxpt.model.layers import Compute, Context, Saved, Stacks, cache_key
+from jaxpt.model.transformer import (
+    Params,
+    Transformer,
+    bind,
+    context_of,
+    params_of,
+    run_part,
+    variables_of,
+)
 
 
 class Weight(NamedTuple):
-    """What there is to know about a weight without making it."""
+    """One of a model's named arrays. Its axes have the letters of devices/mesh.py."""
 
     shape: tuple[int, ...]
     stack: str
@@ -39,6 +41,11 @@ class Weight(NamedTuple):
     "LN" for its experts."""
     own: str
     """The other axes. A projection's have an arrow between inputs and outputs: "D->HK"."""
+    kind: WeightKind | None
+    """None for a variable that no gradient trains."""
+    layers: tuple[int, ...] = ()
+    """Those that it is stacked over."""
+    dtype: Any = np.dtype("float32")
 
     @property
     def axes(self) -> str:
@@ -55,90 +62,85 @@ class Weight(NamedTuple):
         own, split = self.shape[len(self.stack) :], self.own.index("->")
         return math.prod(own[:split]), math.prod(own[split:])
 
-    @property
-    def kind(self) -> WeightKind:
-        if "->" in self.own:
-            return "matrices"
-        return "embeddings" if len(self.own) == 2 and self.own[1] == "D" else "vectors"
-
 
 @dataclass(frozen=True)
 class Network:
     config: ModelConfig
     """Its `max_positions` must be set."""
     vocab_size: int
+    loss: str = "cross_entropy"
+    """A loss that is a module adds its weights to the model's, as `loss.*`."""
     plugins_version: int = field(default_factory=plugins.version)
 
-    @property
-    def context(self) -> int:
-        return self.sizes["P"]
-
-    @property
-    def longest_text(self) -> int:
-        """Rotary angles go on past the context that they were trained on. A table does not."""
-        return self.context if self.config.positions == "learned" else 2**24
+    def _build(self, key: Any) -> Transformer:
+        rngs = nnx.Rngs(key)
+        model: Any = Transformer(self.config, self.vocab_size, rngs=rngs)
+        if inspect.isclass(plugins.registered("loss", self.loss)):
+            model.loss = plugins.find("loss", self.loss)(self.config, rngs=rngs)
+        return model
 
     @cached_property
-    def sizes(self) -> Sizes:
-        return axis_sizes(self.config, -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE)
+    def skeleton(self) -> Transformer:
+        """The model with shapes in place of its arrays."""
+        return jax.eval_shape(lambda: self._build(0))
 
-    @cached_property
-    def _skeleton(self) -> Transformer:
-        return jax.eval_shape(lambda: Transformer(self.sizes, self.config, nnx.Rngs(0)))
+    def bind(self, params: Params, compute: Compute) -> Transformer:
+        return bind(self.skeleton, params, compute)
+
+    def init(self, key: Array) -> Params:
+        params = params_of(self._build(key))
+        return {name: jnp.asarray(params[name], each.dtype) for name, each in self.weights.items()}
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
+        layers: dict[str, tuple[int, ...]] = {}
+        for part, own in self.config.layers_by_part.items():
+            names = variables_of(self.skeleton.blocks[part])
+            layers |= {f"blocks.{part}.{name}": own for name in names}
         return {
-            name: Weight(
-                param.shape, "LN"[: param.ndim - len(param.axes.replace("->", ""))], param.axes
-            )
-            for name, param in _named(self._skeleton).items()
+            name: _described(name, variable, layers.get(name, ()), self.config.width)
+            for name, variable in variables_of(self.skeleton).items()
         }
 
+    @property
+    def model_weights(self) -> dict[str, Weight]:
+        """Without the loss's, which serve only in training."""
+        return {name: each for name, each in self.weights.items() if not name.startswith("loss.")}
+
+    @property
+    def plugin_weights(self) -> dict[str, str]:
+        """For run.json, by `KIND NAME`: the names and shapes of each module's arrays."""
+        owners = {f"{kind} {name}": f"blocks.{name}." for kind, name in self.config.plugins}
+        owners[f"loss {self.loss}"] = "loss."
+        return {
+            title: ", ".join(
+                f"{name.removeprefix(prefix)} {list(weight.shape[len(weight.stack) :])}"
+                for name, weight in self.weights.items()
+                if name.startswith(prefix)
+            )
+            for title, prefix in owners.items()
+            if title.startswith(("mixer", "feed_forward", "loss"))
+        }
+
+    def require_as_recorded(self, recorded: dict[str, dict[str, str]]) -> None:
+        """A module whose weights have changed would find every checkpoint damaged."""
+        for title, now in self.plugin_weights.items():
+            if (then := recorded.get(title, {}).get("weights", now)) != now:
+                fault = f"has {now or 'no weights'}, but the run has {then or 'none'}."
+                kind, name = title.split(" ", 1)
+                raise plugins.mistake(kind, name, f"{fault} Undo the change, or start a new run.")
+
     def real_shape(self, name: str) -> tuple[int, ...]:
-        """A weight's shape without the rows that pad the vocabulary."""
+        """A weight's shape without the ids that pad the vocabulary."""
         weight = self.weights[name]
         sizes = zip(weight.axes, weight.shape, strict=True)
         return tuple(self.vocab_size if axis == "V" else size for axis, size in sizes)
-
-    @property
-    def attention_calls(self) -> list[AttentionCall]:
-        specs = self.config.layer_specs
-        return list(dict.fromkeys(attention_call(self.config, spec) for spec in specs))
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(self.real_shape(name)) for name in self.weights)
-
-    @property
-    def active_parameters(self) -> int:
-        """Those that one token meets: all but the experts that it does not go to."""
-        if not (experts := self.config.experts):
-            return self.parameters
-        one = sum(math.prod(w.shape) for w in self.weights.values() if "N" in w.stack)
-        return self.parameters - one // experts.count * (experts.count - experts.active)
-
-    def flops_per_token(self, seq_len: int, scored: int) -> float:
-        """Forward and backward, with causal attention at half and nothing recomputed."""
-        config, model, pattern = self.config, self._skeleton, self.config.layer_specs
-        block = sum(model.blocks.flops(seq_len, spec) for spec in pattern) / len(pattern)
-        logits = 6 * self.vocab_size * config.width * scored / seq_len
-        return config.layers * block + model.head.flops() + logits
-
-    def saved_activations(self, remat: str) -> list[list[str]]:
-        """For each block, the axes of each array that it keeps for a token's backward pass."""
-        blocks = self._skeleton.blocks
-        return [blocks.saved_activations(remat, spec) for spec in self.config.all_layer_specs]
-
-    def init(self, key: Array) -> Params:
-        model = Transformer(self.sizes, self.config, nnx.Rngs(key))
-        return {name: param[...] for name, param in _named(model).items()}
 
     def shardings(self, mesh: Mesh) -> dict[str, NamedSharding]:
         return {name: placed(mesh, weight.axes) for name, weight in self.weights.items()}
 
     def place(self, read: Callable[[str], np.ndarray], mesh: Mesh) -> Params:
-        """Put existing weights on the mesh, one at a time."""
+        """Put a model's existing weights on the mesh, one at a time."""
 
         def placed_weight(name: str, weight: Weight) -> Array:
             values = read(name)
@@ -147,93 +149,186 @@ class Network:
             sharding = placed(mesh, weight.axes)
             return jax.make_array_from_callback(weight.shape, sharding, values.__getitem__)
 
-        return {name: placed_weight(name, weight) for name, weight in self.weights.items()}
+        return {name: placed_weight(name, weight) for name, weight in self.model_weights.items()}
 
-    def bind(self, params: Params) -> Transformer:
-        graph, state = nnx.split(self._skeleton)
-        return nnx.merge(graph, nnx.map_state(lambda path, _: params[".".join(path)], state))
+    @property
+    def context(self) -> int:
+        return self.config.max_positions or 0
 
-    def loss(
-        self,
-        params: Params,
-        batch: Batch[Array],
-        compute: Compute,
-        *,
-        scored: int,
-        dropout_keys_B: Array | None = None,
-        z_loss: float = 0.0,
-    ) -> tuple[Array, dict[str, Array]]:
-        """The weighted sum of the targets' losses, and the sums that `metrics` takes.
+    @property
+    def longest_text(self) -> int:
+        """Rotary angles go on past the context that they were trained on. A table does not."""
+        return self.context if self.config.positions == "learned" else 2**24
 
-        The routers' losses and the z-loss are in its gradient, and not in its value. No row may
-        have more than `scored` weighted targets.
-        """
-        model, config = self.bind(params), self.config
-        # Padding is a last segment with no targets.
-        last_B1 = jnp.where(batch.weights > 0, batch.segments, -1).max(1, keepdims=True)
-        inputs = (batch.inputs, batch.positions, batch.segments)
-        x_BTD, extras = model(*inputs, compute, dropout_keys_B, None, batch.segments <= last_B1)
-        targets_BT, weights_BT = batch.targets, batch.weights
-        scored += -scored % shards("T")
-        if scored < targets_BT.shape[1]:
-            chosen_BT = jnp.argsort(-weights_BT, axis=1)[:, :scored]
-            take = jax.vmap(lambda row, chosen: row[chosen])
-            x_BTD, targets_BT, weights_BT = (take(a, chosen_BT) for a in (x_BTD, *batch[1:3]))
-        table, bias_V = model.output_layer(self.vocab_size)
-        output = (model.head(x_BTD), per_device(table, *targets_BT.shape), bias_V)
-        options = (z_loss, compute.logits_at_once, config.logit_cap)
-        loss = cross_entropy(*output, targets_BT, weights_BT, *options)
-        sums = {
-            name: each if name == moe.LOADS else (each.mean(0) * weights_BT.sum(1)).sum()
-            for name, each in extras.metrics.items()
-        }
-        if config.experts:
-            penalty = moe.penalty(sums, config.experts)
-            loss += penalty - jax.lax.stop_gradient(penalty)
-        return loss, sums
+    @property
+    def padded_vocab_size(self) -> int:
+        return self.weights["embed.weight"].shape[0]
 
-    def log_probabilities(
-        self, params: Params, batch: Batch[Array], places_BT: Array, compute: Compute
-    ) -> tuple[Array, Array]:
-        """Of each target, as predicted at its place in the row; and whether it is the likeliest.
+    @property
+    def parameters(self) -> int:
+        weights = self.model_weights
+        return sum(math.prod(self.real_shape(name)) for name in weights if weights[name].kind)
 
-        A row's weighted targets come first. Several may have the same place.
-        """
-        model = self.bind(params)
-        x_BTD, _ = model(batch.inputs, batch.positions, batch.segments, compute)
-        x_BTD = model.head(jax.vmap(lambda row, places: row[places])(x_BTD, places_BT))
-        table, bias_V = model.output_layer(self.vocab_size)
-        targets_BT = jnp.where(batch.weights > 0, batch.targets, -1)
-        options = (compute.logits_at_once, self.config.logit_cap)
-        table = per_device(table, *targets_BT.shape)
-        return log_probabilities(x_BTD, table, bias_V, targets_BT, *options)
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token meets: all but the experts that it does not go to."""
+        if not (experts := self.config.experts):
+            return self.parameters
+        routed = sum(math.prod(w.shape) for w in self.weights.values() if "N" in w.stack)
+        return self.parameters - routed // experts.count * (experts.count - experts.active)
 
-    def metrics(self, sums: dict[str, Array]) -> dict[str, Array]:
-        """Scalars to log, from the sums of `loss` over a batch whose weights add up to 1."""
-        means = {name: each for name, each in sums.items() if name != moe.LOADS}
-        return means | (moe.extreme_loads(sums[moe.LOADS]) if self.config.experts else {})
+    @property
+    def attention_calls(self) -> list[AttentionCall]:
+        layers = [layer for layer in self.config.layer_specs if layer.mixer == "attention"]
+        return list(dict.fromkeys(self.parts["attention"].call(x) for x in layers))
 
-    def logits(
-        self, params: Params, ids_T: Array, start: Array, cache: Caches | None, compute: Compute
-    ) -> tuple[Array, Caches]:
-        """The logits of one text, or of its tokens from `start` on if `cache` has those before."""
-        model = self.bind(params)
-        positions_BT = start + jnp.arange(len(ids_T))[None]
-        segments_BT = jnp.zeros_like(positions_BT)
-        x_BTD, extras = model(ids_T[None], positions_BT, segments_BT, compute, cache=cache)
-        table_VD, bias_V = model.output_layer(self.vocab_size)
-        logits_BTV = logits_of(model.head(x_BTD), table_VD[None], bias_V, self.config.logit_cap)
-        return logits_BTV[0, :, : self.vocab_size], extras.cache
+    def empty_caches(self, length: int, dtype: str) -> Stacks | None:
+        """For sampling a text of up to `length` tokens. None if some part cannot use a cache."""
+        config, by_key = self.config, dict[Any, list[Any]]()
+        for layer in config.all_layer_specs:
+            for name in (layer.mixer, layer.feed_forward):
+                if not hasattr(part := self.parts[name], "empty_cache"):
+                    return None
+                with plugins.blamed(config.kind_of(name), name):
+                    cache = part.empty_cache(min(length, layer.window or length), dtype)
+                if cache is not None:
+                    by_key.setdefault(cache_key(name, layer), []).append(cache)
+        return {key: jax.tree.map(lambda *each: jnp.stack(each), *by_key[key]) for key in by_key}
 
-    def empty_cache(self, length: int, dtype: str) -> Caches:
-        config, caches = self.config, {}
-        for spec in config.layer_specs:
-            name, room = cache_name(spec), min(length, spec.window or length)
-            shape = (len(layers_with(config, name)), 1, room, config.kv_heads, config.head_size)
-            zeros: Any = np.zeros(shape, jnp.dtype(dtype))
-            caches[name] = Cache(zeros, zeros)
-        return caches
+    def flops_per_token(self, seq_len: int, scored: int) -> float:
+        """Forward and backward, with causal attention at half and nothing recomputed."""
+        config, head = self.config, self.skeleton.head
+        pattern = 0.0
+        for layer in config.layer_specs:
+            for name in (layer.mixer, layer.feed_forward):
+                if hasattr(part := self.parts[name], "flops"):
+                    with plugins.blamed(config.kind_of(name), name):
+                        pattern += part.flops(seq_len, layer.window)
+                else:
+                    pattern += _compilers_flops(self, name, seq_len)
+        blocks = pattern * config.layers / len(config.layer_specs)
+        logits = 6 * self.vocab_size * config.width * scored / seq_len
+        return blocks + (head.transform.flops if config.head_transform else 0) + logits
+
+    def saved_activations(self, remat: str, seq_len: int) -> list[Saved]:
+        """What each block keeps of a token for the backward pass."""
+
+        def of_part(name: str) -> Saved:
+            if hasattr(part := self.parts[name], "saved_activations"):
+                return part.saved_activations(remat)
+            return Saved(whole=_traced_residuals(self, name, seq_len) if remat == "none" else 0)
+
+        def of_block(parts: list[Saved]) -> Saved:
+            norms = 4 if self.config.branch_norm == "both" else 2
+            inputs = norms if remat == "none" else 1  # Each norm's input, or else the block's.
+            parts.append(Saved(whole=inputs * self.config.width))
+            return Saved(*map(sum, zip(*parts, strict=True)))
+
+        layers = self.config.all_layer_specs
+        return [of_block([of_part(layer.mixer), of_part(layer.feed_forward)]) for layer in layers]
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        """Each as it is in one layer, with shapes in place of its arrays."""
+
+        def unstacked(array: Any) -> Any:
+            return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
+
+        names = self.config.layers_by_part
+        return {name: jax.tree.map(unstacked, self.skeleton.blocks[name]) for name in names}
 
 
-def _named(model: Transformer) -> dict[str, Any]:
-    return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
+def _described(name: str, variable: Any, layers: tuple[int, ...], width: int) -> Weight:
+    (array,) = jax.tree.leaves(variable)
+    metadata = variable.get_metadata() if isinstance(variable, nnx.Variable) else {}
+    stack = ("L" if layers else "") + metadata.get("stack", "")
+    shape = array.shape[len(stack) :]
+    own = metadata.get("axes") or _plain_axes(name, shape, width)
+    if not (isinstance(variable, nnx.Param) and jnp.issubdtype(array.dtype, jnp.floating)):
+        return Weight(array.shape, stack, own, None, layers, array.dtype)
+    kind: WeightKind = "matrices" if "->" in own else "vectors"
+    if own in ("VD", "PD", "YD") or name.endswith(".embedding"):
+        kind = "embeddings"
+    return Weight(array.shape, stack, own, kind, layers)
+
+
+def _plain_axes(name: str, shape: tuple[int, ...], width: int) -> str:
+    """For a weight that names none. FSDP splits its longest axis that is a multiple of the width.
+
+    As in Flax, a kernel's last axis is its output. So are the middle ones of one that leads from
+    the width to heads.
+    """
+    letters = ["E"] * len(shape)
+    if splittable := [size for size in shape if size % width == 0]:
+        letters[shape.index(max(splittable))] = "D"
+    is_matrix = sum(size > 1 for size in shape) > 1 and not name.endswith((".bias", ".scale"))
+    if is_matrix:
+        letters.insert(1 if shape[0] == width != shape[-1] else -1, "->")
+    return "".join(letters)
+
+
+def run_alone(
+    config: ModelConfig,
+    name: str,
+    part: Any,
+    x_BTD: Array,
+    segments_BT: Array,
+    start: int = 0,
+    cache: Any = None,
+) -> tuple[Array, Context]:
+    """A part by itself, as in the first layer that has it. `cache` has `start` tokens in it."""
+    layer = config.all_layer_specs[config.layers_by_part[name][0]]
+    indices_T = start + jnp.arange(x_BTD.shape[1])
+    positions_BT = indices_T - jax.vmap(jnp.searchsorted)(segments_BT, segments_BT)
+    context = context_of(config, layer, Compute(), positions_BT, segments_BT, None, indices_T)
+    if cache is not None:
+        context.extras[cache_key(name, layer)] = cache
+    return run_part(config.kind_of(name), part, x_BTD, context), context
+
+
+def with_pull_back(config: ModelConfig, name: str, part: Any, x: Array, segments: Array) -> Any:
+    """As `jax.vjp` of a part by itself, for its weights and its input."""
+    graph = nnx.graphdef(part)
+    weights, rest = nnx.state(part, nnx.Param), nnx.state(part, nnx.Not(nnx.Param))
+
+    def output(weights: Any, x: Array) -> Array:
+        return run_alone(config, name, nnx.merge(graph, weights, rest, copy=True), x, segments)[0]
+
+    return jax.vjp(output, weights, x)
+
+
+def _abstract_inputs(network: Network, name: str, sequences: int, seq_len: int) -> tuple[Any, ...]:
+    x_BTD = jax.ShapeDtypeStruct((sequences, seq_len, network.config.width), np.float32)
+    return network.parts[name], x_BTD, jax.ShapeDtypeStruct((sequences, seq_len), np.int32)
+
+
+@lru_cache(maxsize=64)
+def _compilers_flops(network: Network, name: str, seq_len: int) -> float:
+    def forward_and_backward(*inputs: Any) -> Any:
+        y_BTD, pull_back = with_pull_back(network.config, name, *inputs)
+        return y_BTD, pull_back(y_BTD)
+
+    with plugins.blamed(network.config.kind_of(name), name):
+        lowered = jax.jit(forward_and_backward).lower(*_abstract_inputs(network, name, 1, seq_len))
+    cost: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
+    flops = cost.get("flops", 0) / seq_len
+    if "stablehlo.while" not in lowered.as_text():
+        return flops
+    # The compiler counts a loop's body once. A token meets each matrix at least once.
+    own = [each for key, each in network.weights.items() if key.startswith(f"blocks.{name}.")]
+    return max(flops, sum(6 * math.prod(w.matrix_shape) for w in own if w.kind == "matrices"))
+
+
+@lru_cache(maxsize=64)
+def _traced_residuals(network: Network, name: str, seq_len: int) -> float:
+    """The float32 values of a token that its gradient holds on to, as twice as many narrow ones."""
+
+    def held(sequences: int) -> int:
+        traced = functools.partial(with_pull_back, network.config, name)
+        with plugins.blamed(network.config.kind_of(name), name):
+            _, pull_back = jax.eval_shape(
+                traced, *_abstract_inputs(network, name, sequences, seq_len)
+            )
+        return sum(each.size for each in jax.tree.leaves(pull_back))
+
+    return 2 * (held(2) - held(1)) / seq_len

@@ -1,8 +1,11 @@
-"""The one transformer: embeddings, a stack of blocks, and the head."""
+"""The one transformer: embeddings, blocks of a mixer and a feed-forward each, and the head."""
 
+import functools
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,138 +13,411 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxpt.config import plugins
 from jaxpt.config.model import LayerSpec, ModelConfig
-from jaxpt.devices.mesh import as_sequences, as_tokens, shards
-from jaxpt.model.attention import Attention, Cache, Context, attention_call, rotation_at
+from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, round_up, shards
+from jaxpt.errors import UserError
+from jaxpt.model.attention import Attention, rotation_at
 from jaxpt.model.layers import (
     Compute,
+    Context,
     Embedding,
+    Key,
     Linear,
     Mlp,
     Norm,
-    Sizes,
+    Stacks,
     activate,
-    cache_name,
+    cache_key,
     dropout,
     filled,
-    has_part,
-    layers_with,
     normal,
     scaled,
+    shape_preserving,
 )
-from jaxpt.model.loss import IMPOSSIBLE
 from jaxpt.model.moe import Experts
+from jaxpt.runs.folder import OWN_KEYS
 
-# MERGED model.block
-# One layer: attention and a feed-forward, each with its norms and residual connection.
+Params = dict[str, Array]
+"""A model's weights and other variables, by dotted names such as `blocks.mlp.up.weight`."""
+
+PARTS: dict[str, Any] = {"attention": Attention, "mlp": Mlp, "experts": Experts}
+"""The built-in mixers and feed-forwards. layers.py says what a part is."""
+
+VOCAB_MULTIPLE = 128  # Suits the matrix units and any usual mesh. Checkpoints depend on it.
+IMPOSSIBLE = -1e30  # The bias, and so the logit, of an id that only pads the vocabulary.
 
 
-class Block(nnx.Module):
-    """It has each kind of feed-forward that the pattern has. A layer's spec says which it uses."""
-
-    def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
-        self.config = config
-
-        def norm(unless: str) -> Norm | None:
-            return None if config.branch_norm == unless else Norm("D", sizes, config)
-
-        self.attention_norm, self.attention_output_norm = norm("after"), norm("before")
-        self.mlp_norm, self.mlp_output_norm = norm("after"), norm("before")
-        self.attention = Attention(sizes, config, rngs)
-        if not all(spec.experts for spec in config.layer_specs):
-            self.mlp = Mlp("F", sizes, config, rngs)
-        if config.experts:
-            self.experts = Experts(sizes, config, rngs)
+class Transformer(nnx.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int, *, rngs: nnx.Rngs):
+        self.config, self.vocab_size = config, vocab_size
+        padded = round_up(vocab_size, VOCAB_MULTIPLE)
+        self.embed = Embedding("V", padded, config, rngs)
+        if config.positions == "learned":
+            self.position = Embedding("P", config.max_positions or 0, config, rngs)
+        if config.token_types:
+            self.token_type = Embedding("Y", config.token_types, config, rngs)
+        if config.post_norm:
+            self.embed_norm = Norm("D", config)
+        else:
+            self.final_norm = Norm("D", config)
+        self.blocks = _stacked_parts(config, rngs())
+        self.head = Head(config, padded, rngs)
+        # What the training step sets for each micro-batch.
+        self.compute = Compute()
+        self.dropout_keys_B: Array | None = nnx.data(None)
+        self.z_loss = 0.0
+        self.most_targets: int | None = None  # In a sequence, if it is known.
 
     def __call__(
+        self, ids_BT: Array, positions_BT: Array | None = None, segments_BT: Array | None = None
+    ) -> Array:
+        """The logits, [B, T, vocab_size]. By default, each sequence is one document."""
+        ids_BT = jnp.asarray(ids_BT)
+        if ids_BT.ndim == 1:
+            return self(*jax.tree.map(lambda x: x[None], (ids_BT, positions_BT, segments_BT)))[0]
+        if positions_BT is None:
+            positions_BT = jnp.broadcast_to(jnp.arange(ids_BT.shape[1]), ids_BT.shape)
+        if segments_BT is None:
+            segments_BT = jnp.zeros_like(ids_BT)
+        x_BTD, _ = self.hidden_states(ids_BT, positions_BT, segments_BT)
+        # JAX would take an id that is out of range for another, and under `jit` cannot raise.
+        is_valid_B11 = ((ids_BT >= 0) & (ids_BT < self.vocab_size)).all(1)[:, None, None]
+        return jnp.where(is_valid_B11, self.logits(x_BTD), jnp.nan)
+
+    def hidden_states(
         self,
-        x: Array,
-        context: Context,
-        compute: Compute,
-        drop: Callable[[Array, int], Array],
-        cache: Cache | None,
-    ) -> tuple[Array, Cache | None, dict[str, Array]]:
-        """Each metric is a scalar, or has one for each row. Its mean over the layers is logged."""
+        ids_BT: Array,
+        positions_BT: Array,
+        segments_BT: Array,
+        *,
+        is_real_BT: Array | None = None,
+        caches: Stacks | None = None,
+    ) -> tuple[Array, Stacks]:
+        """Each token's last hidden state, and the extras that the parts left in their contexts."""
+        config = self.config
+        indices_T = jnp.arange(ids_BT.shape[1]) if caches is None else positions_BT[0]
+        contexts = {
+            layer: context_of(
+                config, layer, self.compute, positions_BT, segments_BT, is_real_BT, indices_T
+            )
+            for layer in dict.fromkeys(config.layer_specs)
+        }
+        x_BTD = self._embed(ids_BT, positions_BT)
+        x_BTD, extras = self._through_blocks(x_BTD, contexts, caches or {})
+        return x_BTD if config.post_norm else self.final_norm(x_BTD), extras
 
-        def residual(x: Array, site: int, norm: Any, output_norm: Any, branch: Any) -> Any:
-            y, extra = branch(norm(x) if norm and not self.config.post_norm else x)
-            x = _add(x, drop(output_norm(y) if output_norm else y, site))
-            return norm(x) if self.config.post_norm else x, extra
+    def logits(self, x_BTD: Array) -> Array:
+        """All at once. The loss takes them a chunk at a time."""
+        table_VD, bias_V = self.output_layer()
+        x_BTD = self.head(x_BTD)
+        products_BTV = constrain(x_BTD @ table_VD.astype(x_BTD.dtype).T, "BTV")
+        logits_BTV = biased_and_capped(products_BTV, bias_V, self.config.logit_cap)
+        return logits_BTV[..., : self.vocab_size]
 
-        def attend(x: Array) -> Any:
-            return self.attention(x, context, compute, cache)
+    def output_layer(self) -> tuple[Array, Array | None]:
+        """The output matrix and its bias. Ids that only pad the vocabulary get no probability."""
+        table = (self.embed if self.config.tie_embeddings else self.head).weight[...]
+        bias_V = self.head.bias[...] if self.config.head_transform else None
+        if self.vocab_size < table.shape[-2]:
+            is_real_V = jnp.arange(table.shape[-2]) < self.vocab_size
+            bias_V = jnp.where(is_real_V, 0.0 if bias_V is None else bias_V, IMPOSSIBLE)
+        return table, bias_V
 
-        def feed_forward(x: Array) -> Any:
-            if context.spec.experts:
-                return self.experts(x, context.is_real_BT, compute)
-            return self.mlp(x, compute.fp8)
+    def _embed(self, ids_BT: Array, positions_BT: Array) -> Array:
+        config = self.config
+        x_BTD = self.embed(ids_BT, self.compute)
+        if config.scale_embeddings:
+            x_BTD = scaled(x_BTD, config.width**0.5)
+        if config.positions == "learned":
+            if (length := ids_BT.shape[1]) > (config.max_positions or 0):
+                raise UserError(f"This model has {config.max_positions} positions, not {length}.")
+            x_BTD += self.position(positions_BT, self.compute)
+        if config.token_types:
+            x_BTD += self.token_type.weight[0].astype(x_BTD.dtype)
+        if config.post_norm:
+            x_BTD = self.embed_norm(x_BTD)
+        return dropout(x_BTD, config.dropout, self.dropout_keys_B, site=0)
 
-        x, new_cache = residual(x, 1, self.attention_norm, self.attention_output_norm, attend)
-        x, metrics = residual(x, 2, self.mlp_norm, self.mlp_output_norm, feed_forward)
-        return x, new_cache, metrics
+    def _through_blocks(
+        self, x_BTD: Array, contexts: dict[LayerSpec, Context], caches: Stacks
+    ) -> tuple[Array, Stacks]:
+        """Each group of layers is a pattern that repeats, and is one loop unless it is unrolled."""
+        config, compute = self.config, self.compute
 
-    def flops(self, seq_len: int, spec: LayerSpec) -> float:
-        feed_forward = self.experts if spec.experts else self.mlp
-        return self.attention.flops(seq_len, spec.window) + feed_forward.flops()
+        def block(x_BTD: Array, own: Stacks, context: Context) -> tuple[Array, Stacks]:
+            """`own` has this layer's entry of each stack."""
 
-    def saved_activations(self, remat: str, spec: LayerSpec) -> list[str]:
-        norms = 4 if self.config.branch_norm == "both" else 2
-        return [
-            *"E" * (norms if remat == "none" else 1),  # Each norm's input, or else the block's.
-            *self.attention.saved_activations(remat),
-            *(self.experts if spec.experts else self.mlp).saved_activations(remat),
-        ]
+            def drop(y_BTD: Array, branch: int) -> Array:
+                site = 2 * own[Key("number")] + branch
+                return dropout(y_BTD, config.dropout, self.dropout_keys_B, site)
+
+            names = config.parts_of(context.layer)
+            parts = {role: own[Key("weights", name)] for role, name in names.items()}
+            context = replace(context, extras={key: own[key] for key in own if key in caches})
+            return Block(config.post_norm, drop, **parts)(x_BTD, context), context.extras
+
+        def keys_of(layer: LayerSpec) -> list[Key]:
+            names = config.parts_of(layer).values()
+            own_caches = [key for name in names if (key := cache_key(name, layer)) in caches]
+            return [Key("number"), *(Key("weights", name) for name in names), *own_caches]
+
+        stacks = {Key("weights", name): self.blocks[name] for name in config.layers_by_part}
+        stacks |= {Key("number"): jnp.arange(config.layers), **caches}
+        groups = [(config.all_layer_specs, 1)] if compute.unroll else config.layer_groups
+        taken, extras = Counter[Key](), []
+        for pattern, repeats in groups:
+            traced_once = jax.jit(compute.checkpointed(block, in_a_loop=repeats > 1))
+            layers = [(contexts[layer], keys_of(layer)) for layer in pattern]
+            counts = Counter([key for _, keys in layers for key in keys] * repeats)
+            own = {k: _entries(stacks[k], slice(taken[k], taken[k] + counts[k])) for k in counts}
+            x_BTD, new = _repeated(traced_once, x_BTD, layers, own, repeats)
+            taken += counts
+            extras.append(new)
+        return x_BTD, _joined(extras, jnp.concatenate)
+
+    def after_step(self, totals: Stacks) -> dict[str, Array]:
+        """Runs each part's own `after_step`, layer by layer, and returns their metrics."""
+
+        def one_layer(part: Any, own_totals: dict[str, Array]) -> Any:
+            before = jax.tree.map(lambda array: array, part)
+            metrics = part.after_step(own_totals) or {}
+            return jax.tree.map(lambda new, old: new.astype(old.dtype), part, before), metrics
+
+        metrics: dict[str, Array] = {}
+        for name in self.config.layers_by_part:
+            if hasattr(self.blocks[name], "after_step"):
+                own = {key.name: total for key, total in totals.items() if key.part == name}
+                with plugins.blamed(self.config.kind_of(name), name):
+                    self.blocks[name], by_layer = jax.vmap(one_layer)(self.blocks[name], own)
+                check_metrics(self.config.kind_of(name), name, by_layer, ndim=1)
+                metrics |= by_layer
+        over_layers: Any = {"max": jnp.max, "min": jnp.min}  # By the ending of a metric's name.
+        return {k: over_layers.get(k.split("_")[-1], jnp.mean)(metrics[k]) for k in metrics}
 
 
-def _add(x: Array, y: Array) -> Array:
+def _unchanged(x: Array) -> Array:
+    return x
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer. Which of its four norms it has is up to `model.branch_norm`."""
+
+    post_norm: bool
+    dropout: Callable[[Array, int], Array]
+    mixer: nnx.Module
+    feed_forward: nnx.Module
+    mixer_norm: Callable[[Array], Array] = _unchanged
+    feed_forward_norm: Callable[[Array], Array] = _unchanged
+    mixer_output_norm: Callable[[Array], Array] = _unchanged
+    feed_forward_output_norm: Callable[[Array], Array] = _unchanged
+
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        if self.post_norm:
+            x_BTD = self.mixer_norm(_add(x_BTD, self._mix(x_BTD, context)))
+            return self.feed_forward_norm(_add(x_BTD, self._feed(x_BTD, context)))
+        x_BTD = _add(x_BTD, self._mix(self.mixer_norm(x_BTD), context))
+        return _add(x_BTD, self._feed(self.feed_forward_norm(x_BTD), context))
+
+    def _mix(self, x_BTD: Array, context: Context) -> Array:
+        y_BTD = run_part("mixer", self.mixer, x_BTD, context)
+        return self.dropout(self.mixer_output_norm(y_BTD), 1)
+
+    def _feed(self, x_BTD: Array, context: Context) -> Array:
+        y_BTD = run_part("feed_forward", self.feed_forward, x_BTD, context)
+        return self.dropout(self.feed_forward_output_norm(y_BTD), 2)
+
+
+def _add(x_BTD: Array, y_BTD: Array) -> Array:
     # On a list of tokens, like the product that gave y, which can then add x as it writes.
-    return as_sequences(as_tokens(x) + as_tokens(y), len(x))
+    return as_sequences(as_tokens(x_BTD) + as_tokens(y_BTD), len(x_BTD))
 
 
-# MERGED model.depth
-# Going through the layers: unrolled, or in a loop.
-#
-# `contexts` repeats through
-# the depth. `stacked` holds each layer's `own`. Where layers differ, a stack has an entry only for
-# those that have the part: the others get None for it. Each extra is stacked in the same way.
+class Head(nnx.Module):
+    """What stands between the last block and the logits, beyond a tied table."""
 
-Stacks = dict[str, Any]
-Layer = Callable[[Array, Context, Any], tuple[Array, Stacks]]
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs):
+        self.config = config
+        if not config.tie_embeddings:
+            std = 0 if config.init == "mup" else config.init_std
+            self.weight = normal("VD", [vocab_size, config.width], std, rngs)
+        if config.head_transform:
+            self.transform = Linear("D->E", config, rngs)
+            self.norm = Norm("D", config)
+            self.bias = filled("V", [vocab_size], 0)
+
+    def __call__(self, x_BTD: Array) -> Array:
+        if not self.config.head_transform:
+            return x_BTD
+        return self.norm(activate(self.config.activation, self.transform(x_BTD), None))
 
 
-def unrolled(
-    layer: Layer, x: Array, contexts: Sequence[Context], stacked: Any, periods: int
+def biased_and_capped(products_BTV: Array, bias_V: Array | None, cap: float | None) -> Array:
+    """The logits, in float32, from the products of hidden states and the output matrix."""
+    logits_BTV = products_BTV.astype(jnp.float32)
+    if bias_V is not None:
+        logits_BTV += bias_V
+    if not cap:
+        return logits_BTV
+    return jnp.where(logits_BTV <= IMPOSSIBLE, IMPOSSIBLE, cap * jnp.tanh(logits_BTV / cap))
+
+
+# Making and running a part.
+
+
+def make_part(config: ModelConfig, name: str, rngs: nnx.Rngs) -> nnx.Module:
+    if name in PARTS:
+        return PARTS[name](config, rngs=rngs)
+    if not (kind := config.kind_of(name)):
+        return Norm("D", config)
+    part = plugins.find(kind, name)(config, rngs=rngs, **config.options.get(name, {}))
+    if not isinstance(part, nnx.Module):
+        raise plugins.mistake(kind, name, f"must be an nnx.Module, not a {type(part).__name__}.")
+    if nnx.find_duplicates(part, only=nnx.Param):  # Stacking would make two weights of it.
+        raise plugins.mistake(kind, name, "holds one weight twice. Hold it once, and use it twice.")
+    return part
+
+
+def _stacked_parts(config: ModelConfig, key: Array) -> nnx.Dict:
+    """Each part by its name, with its weights stacked over the layers that have it."""
+    keys_L = jax.random.split(key, config.layers)
+
+    def every_part(key: Array) -> dict[str, nnx.Module]:
+        rngs = nnx.Rngs(key)
+        return {name: make_part(config, name, rngs) for name in config.layers_by_part}
+
+    stacked_over = functools.cache(lambda layers: jax.vmap(every_part)(keys_L[np.array(layers)]))
+    return nnx.Dict({name: stacked_over(own)[name] for name, own in config.layers_by_part.items()})
+
+
+def context_of(
+    config: ModelConfig,
+    layer: LayerSpec,
+    compute: Compute,
+    positions_BT: Array,
+    segments_BT: Array,
+    is_real_BT: Array | None,
+    indices_T: Array,
+) -> Context:
+    is_real_BT = jnp.ones(segments_BT.shape, bool) if is_real_BT is None else is_real_BT
+    rotation = rotation_at(indices_T, layer, config.head_size)
+    return Context(layer, compute, positions_BT, segments_BT, is_real_BT, indices_T, rotation)
+
+
+def run_part(kind: str, part: Any, x_BTD: Array, context: Context) -> Array:
+    """`part(x_BTD, context)`. A user's is checked as it is traced."""
+    name = context.part = getattr(context.layer, kind)
+    if name in PARTS:
+        return part(x_BTD, context)
+    before = jax.tree.leaves(variables_of(part))
+    y_BTD = shape_preserving(kind, name, part)(x_BTD, context)
+    if list(map(id, jax.tree.leaves(variables_of(part)))) != list(map(id, before)):
+        fault = (
+            "changes a variable as it runs, as a BatchNorm or `sow` does, so the result would "
+            "depend on the micro-batch size. Do that in `after_step`, or use `context.log`."
+        )
+        raise plugins.mistake(kind, name, fault)
+    own = {key: value for key, value in context.extras.items() if key.part == name}
+    check_metrics(kind, name, {key.name: own[key] for key in own if key.kind == "metric"}, ndim=1)
+    return constrain(y_BTD, "BTD")
+
+
+def check_metrics(kind: str, name: str, metrics: dict[str, Any], ndim: int = 0) -> None:
+    """A plug-in's are scalars, under names that jaxpt does not use."""
+    for key, value in metrics.items() if plugins.is_registered(kind, name) else ():
+        if not isinstance(value, Array | np.generic | float | int) or jnp.ndim(value) != ndim:
+            raise plugins.mistake(kind, name, f"must return a scalar for {key}.")
+        if key in OWN_KEYS:
+            raise plugins.mistake(kind, name, f"gives {key}, as jaxpt does. Rename it.")
+
+
+# Between a module and its named arrays.
+
+
+def variables_of(module: nnx.Module) -> dict[str, Any]:
+    """By name, all that a checkpoint holds. Random keys are drawn anew for each step."""
+    state = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
+    return {".".join(map(str, path)): variable for path, variable in state}
+
+
+def params_of(module: nnx.Module) -> Params:
+    return {name: jax.tree.leaves(each)[0] for name, each in variables_of(module).items()}
+
+
+def bind(
+    skeleton: Transformer, params: Params, compute: Compute, dropout_keys_B: Array | None = None
+) -> Transformer:
+    """A model with these weights. Without keys for dropout, it is in evaluation mode."""
+
+    def value(path: Any, variable: Any) -> Array:
+        name = ".".join(map(str, path))
+        if isinstance(variable, nnx.RngCount):
+            return jnp.zeros(variable.shape, variable.dtype)
+        if isinstance(variable, nnx.RngKey):
+            key = jax.random.key(0) if dropout_keys_B is None else dropout_keys_B[0]
+            own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+            return jax.random.split(own_key, variable.shape)
+        return params[name]
+
+    graph, state = nnx.split(skeleton)
+    model = nnx.merge(graph, nnx.map_state(value, state))
+    model.compute, model.dropout_keys_B = compute, nnx.data(dropout_keys_B)
+    if dropout_keys_B is None:
+        model.eval()
+    return model
+
+
+# Going through a group of layers.
+
+Layer = tuple[Context, list[Key]]
+"""A layer's context, and the stacks that it has an entry in."""
+
+
+class ByLayer(list[Array]):
+    """A stacked weight as an array for each layer, so that its gradient comes in the same way."""
+
+
+jax.tree_util.register_pytree_node(ByLayer, lambda each: (each, None), lambda _, x: ByLayer(x))
+
+
+def _repeated(
+    block: Any, x: Array, layers: Sequence[Layer], stacks: Stacks, repeats: int
 ) -> tuple[Array, Stacks]:
-    """A weight may come as a list with an array for each layer, and then so does its gradient."""
-    contexts = list(contexts) * periods
-    owns = _unstacked(stacked, contexts)
-    extras: dict[str, list[Any]] = {}
-    for n, context in enumerate(contexts):
-        if n + 1 < len(owns) and shards("Z") > 1:
-            x, owns[n + 1] = _gradients_together((x, owns[n + 1]))
-        x, extra = layer(x, context, owns[n])
-        for name, value in extra.items():
-            extras.setdefault(name, []).append(value)
-    return x, {name: jax.tree.map(lambda *a: jnp.stack(a), *each) for name, each in extras.items()}
-
-
-def scanned(
-    layer: Layer, x: Array, contexts: Sequence[Context], stacked: Any, periods: int
-) -> tuple[Array, Stacks]:
-    """The loop's body is one period of the pattern."""
-    by_period = jax.tree.map(lambda each: each.reshape(periods, -1, *each.shape[1:]), stacked)
-    x, extras = jax.lax.scan(lambda x, own: unrolled(layer, x, contexts, own, 1), x, by_period)
+    if repeats == 1:
+        return _in_turn(block, x, layers, stacks)
+    by_repeat = jax.tree.map(lambda each: each.reshape(repeats, -1, *each.shape[1:]), stacks)
+    x, extras = jax.lax.scan(lambda x, own: _in_turn(block, x, layers, own), x, by_repeat)
     return x, jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), extras)
 
 
-def _unstacked(stacked: Any, contexts: Sequence[Context]) -> list[Any]:
-    leaves, structure = jax.tree.flatten_with_path(stacked, lambda node: type(node) is list)
-    stacks = [
-        (jax.tree_util.keystr(path, simple=True, separator="."), iter(stack))
-        for path, stack in leaves
-    ]
-    layers = ([next(s) if has_part(c.spec, name) else None for name, s in stacks] for c in contexts)
-    return [jax.tree.unflatten(structure, own) for own in layers]
+def _in_turn(block: Any, x: Array, layers: Sequence[Layer], stacks: Stacks) -> tuple[Array, Stacks]:
+    taken, owns, extras = Counter[Key](), [], []
+    for _, keys in layers:
+        owns.append({key: _entries(stacks[key], taken[key]) for key in keys})
+        taken.update(keys)
+    for n, (context, _) in enumerate(layers):
+        if n + 1 < len(layers) and shards("Z") > 1:
+            x, owns[n + 1] = _gradients_together((x, owns[n + 1]))
+        x, new = block(x, owns[n], context)
+        extras.append(new)
+    return x, _joined(extras, jnp.stack)
+
+
+def _entries(stack: Any, which: int | slice) -> Any:
+    def of(array: Any) -> Any:
+        entries = array[which]
+        return ByLayer(entries) if isinstance(entries, list) else entries
+
+    return jax.tree.map(of, stack, is_leaf=lambda node: isinstance(node, ByLayer))
+
+
+def _joined(extras: Sequence[Stacks], join: Callable[[Any], Array]) -> Stacks:
+    by_key = defaultdict(list)
+    for each in extras:
+        for key, value in each.items():
+            by_key[key].append(value)
+    return {key: jax.tree.map(lambda *arrays: join(arrays), *by_key[key]) for key in by_key}
 
 
 @jax.custom_vjp
@@ -157,137 +433,3 @@ def _gradients_together(arrays: Any) -> Any:
 _gradients_together.defvjp(
     lambda arrays: (arrays, None), lambda _, grads: (jax.lax.optimization_barrier(grads),)
 )
-
-
-# MERGED model.transformer
-
-Caches = dict[str, Cache]
-"""Each is stacked over the layers that have its `cache_name`."""
-
-
-class Extras(NamedTuple):
-    """What the blocks give beside their output, stacked over the layers that give it."""
-
-    cache: Caches
-    metrics: dict[str, Array]
-
-
-class Head(nnx.Module):
-    """What stands between the last block and the logits, beyond a tied table."""
-
-    def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
-        self.config = config
-        if not config.tie_embeddings:
-            self.weight = normal("VD", sizes, 0 if config.init == "mup" else config.init_std, rngs)
-        if config.head_transform:
-            self.transform = Linear("D->E", sizes, config, rngs)
-            self.norm = Norm("D", sizes, config)
-            self.bias = filled("V", sizes, 0)
-
-    def __call__(self, x_BTD: Array) -> Array:
-        if not self.config.head_transform:
-            return x_BTD
-        return self.norm(activate(self.config.activation, self.transform(x_BTD), None))
-
-    def flops(self) -> int:
-        return self.transform.flops if self.config.head_transform else 0
-
-
-class Transformer(nnx.Module):
-    def __init__(self, sizes: Sizes, config: ModelConfig, rngs: nnx.Rngs):
-        self.config = config
-        self.embed = Embedding("V", sizes, config, rngs)
-        if config.positions == "learned":
-            self.position = Embedding("P", sizes, config, rngs)
-        if config.token_types:
-            self.token_type = Embedding("Y", sizes, config, rngs)
-        if config.post_norm:
-            self.embed_norm = Norm("D", sizes, config)
-        else:
-            self.final_norm = Norm("D", sizes, config)
-        self.blocks = _stacked_blocks(sizes, config, rngs())
-        self.head = Head(sizes, config, rngs)
-
-    def __call__(
-        self,
-        ids_BT: Array,
-        positions_BT: Array,
-        segments_BT: Array,
-        compute: Compute,
-        dropout_keys_B: Array | None = None,
-        cache: Caches | None = None,
-        is_real_BT: Array | None = None,
-    ) -> tuple[Array, Extras]:
-        """The last hidden state of each token, and the blocks' extras."""
-        config, caches = self.config, cache or {}
-        places_T = positions_BT[0] if caches else jnp.arange(ids_BT.shape[1])
-        is_real_BT = jnp.ones(ids_BT.shape, bool) if is_real_BT is None else is_real_BT
-        contexts = _contexts(config, places_T, segments_BT, is_real_BT)
-
-        def layer(x_BTD: Array, context: Context, own: tuple[Block, Array, Caches]) -> Any:
-            (block, index, caches), name = own, cache_name(context.spec)
-
-            def drop(y: Array, branch: int) -> Array:
-                return dropout(y, config.dropout, dropout_keys_B, 2 * index + branch)
-
-            x_BTD, cache, metrics = block(x_BTD, context, compute, drop, caches.get(name))
-            return x_BTD, metrics | ({name: cache} if cache else {})
-
-        x_BTD = self._embed(ids_BT, positions_BT, compute)
-        x_BTD = dropout(x_BTD, config.dropout, dropout_keys_B, 0)
-        stacked = (self.blocks, jnp.arange(config.layers), caches)
-        periods = config.layers // len(contexts)
-        in_a_loop = periods > 1 and not compute.unroll
-        layer = jax.jit(compute.checkpointed(layer, in_a_loop))  # Traced once for each kind.
-        x_BTD, extras = (scanned if in_a_loop else unrolled)(
-            layer, x_BTD, contexts, stacked, periods
-        )
-        caches = {name: extras.pop(name) for name in caches}
-        return x_BTD if config.post_norm else self.final_norm(x_BTD), Extras(caches, extras)
-
-    def _embed(self, ids_BT: Array, positions_BT: Array, compute: Compute) -> Array:
-        x_BTD = self.embed(ids_BT, compute)
-        if self.config.scale_embeddings:
-            x_BTD = scaled(x_BTD, self.config.width**0.5)
-        if self.config.positions == "learned":
-            x_BTD += self.position(positions_BT, compute)
-        if self.config.token_types:
-            x_BTD += self.token_type.weight[0].astype(x_BTD.dtype)
-        return self.embed_norm(x_BTD) if self.config.post_norm else x_BTD
-
-    def output_layer(self, vocab_size: int) -> tuple[Array, Array | None]:
-        """The output matrix and its bias. Rows that only pad the table get no probability."""
-        table = (self.embed if self.config.tie_embeddings else self.head).weight[...]
-        bias_V = self.head.bias[...] if self.config.head_transform else None
-        if vocab_size < table.shape[-2]:
-            is_real_V = jnp.arange(table.shape[-2]) < vocab_size
-            bias_V = jnp.where(is_real_V, 0.0 if bias_V is None else bias_V, IMPOSSIBLE)
-        return table, bias_V
-
-
-def _stacked_blocks(sizes: Sizes, config: ModelConfig, key: Array) -> Block:
-    """Each weight is stacked over the layers that have it."""
-    keys = jax.random.split(key, config.layers)
-    stack = jax.vmap(lambda key: Block(sizes, config, nnx.Rngs(key)))
-    blocks = stack(keys)
-    for part in ("mlp", "experts"):
-        if 0 < len(layers := layers_with(config, part)) < config.layers:
-            setattr(blocks, part, getattr(stack(keys[np.array(layers)]), part))
-    return blocks
-
-
-def _contexts(
-    config: ModelConfig, places_T: Array, segments_BT: Array, is_real_BT: Array
-) -> list[Context]:
-    """One for each layer of the pattern."""
-    kinds = {
-        spec: Context(
-            spec,
-            places_T,
-            rotation_at(places_T, spec, config.head_size),
-            replace(attention_call(config, spec), segments=segments_BT),
-            is_real_BT,
-        )
-        for spec in dict.fromkeys(config.layer_specs)
-    }
-    return [kinds[spec] for spec in config.layer_specs]

@@ -16,7 +16,8 @@ from jax import Array
 from jaxpt.config import plugins
 from jaxpt.config.training import GIVEN_OPTIMIZER, OptimizerConfig, ScheduleConfig
 from jaxpt.errors import UserError
-from jaxpt.model.network import Params, Weight
+from jaxpt.model.network import Weight
+from jaxpt.model.transformer import Params
 from jaxpt.training import muon
 
 OptimizerState = dict[str, Params]
@@ -206,6 +207,7 @@ def _rates_by_group(config: OptimizerConfig, weights: Mapping[str, Weight]) -> d
     rates = {
         name: Rates(1.0, config.weight_decay if weight.kind in config.weight_decay_on else 0.0)
         for name, weight in weights.items()
+        if weight.kind
     }
     for pattern, group in config.groups.items():
         if not (names := [name for name in rates if fnmatchcase(name, pattern)]):

@@ -1,9 +1,8 @@
-"""One jitted, donated training step over the mesh."""
+"""The training step: `train_step` is the whole update, jitted over the mesh."""
 
-import dataclasses
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,163 +18,24 @@ from jaxpt.config import plugins
 from jaxpt.data.objectives import Batch
 from jaxpt.devices.machine import release_freed_memory
 from jaxpt.devices.mesh import constrain, placed, shards
-from jaxpt.model.layers import Compute, per_device
-from jaxpt.model.network import Network, Params, Weight
-from jaxpt.runs.folder import OWN_KEYS
+from jaxpt.model.layers import Compute, Stacks, per_device
+from jaxpt.model.loss import TOTALS, Metrics, cross_entropy, plugin_loss, total_weight
+from jaxpt.model.network import Network, Weight
+from jaxpt.model.transformer import ByLayer, Params, bind, check_metrics, params_of
 from jaxpt.system.console import log
 from jaxpt.system.watchdog import watchdog
 from jaxpt.training.optimizer import Optimizer, OptimizerState
 
-# MERGED training.spikes
-# Decides on the device whether a step is applied, so every host and every resume agrees.
-
 Progress = dict[str, Array]
-
-_STEPS_TO_LEARN = 30  # The recent range is not trusted before this many steps.
-# In steps. The mean's memory is short, so that a falling curve does not pass for a noisy one.
-_MEAN_MEMORY, _VARIANCE_MEMORY = 5, 50
-_NARROWEST = 0.01  # A range is at least about 1% wide, so that a flat curve has no false spikes.
-
-
-class SkipReason(IntEnum):
-    NONE = 0
-    LISTED = 1
-    NOT_FINITE = 2
-    SPIKE = 3
-
-
-def no_progress() -> Progress:
-    counts = ("updates", "skipped_in_a_row", "recent_steps")
-    # The two entries are for the logarithms of the loss and of the gradient norm.
-    ranges = {"recent_mean": jnp.zeros(2), "recent_variance": jnp.zeros(2)}
-    return {name: jnp.zeros((), jnp.int32) for name in counts} | ranges
-
-
-def check_step(
-    progress: Progress, loss: Array, norm: Array, *, threshold: Array, listed: Array, new_mix: Array
-) -> tuple[Array, Progress]:
-    """Why to skip the step, and the progress after it. A new mixture has a range of its own."""
-    seen = jnp.where(new_mix, 0, progress["recent_steps"])
-    mean, variance = progress["recent_mean"], progress["recent_variance"]
-    offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean
-    is_high = (offset > threshold * jnp.maximum(jnp.sqrt(variance), _NARROWEST)).any()
-    reason = jnp.select(
-        [listed, ~jnp.isfinite(loss + norm), is_high & (seen >= _STEPS_TO_LEARN)],
-        [SkipReason.LISTED, SkipReason.NOT_FINITE, SkipReason.SPIKE],
-        SkipReason.NONE,
-    )
-    applied = reason == SkipReason.NONE
-    surprise = jnp.where(seen > 0, offset**2, 0) - variance
-    return reason, {
-        "updates": progress["updates"] + applied,
-        "skipped_in_a_row": jnp.where(applied, 0, progress["skipped_in_a_row"] + ~listed),
-        "recent_steps": seen + applied,
-        "recent_mean": jnp.where(
-            applied, mean + offset / jnp.minimum(seen + 1, _MEAN_MEMORY), mean
-        ),
-        "recent_variance": jnp.where(
-            applied, variance + surprise / jnp.minimum(seen + 1, _VARIANCE_MEMORY), variance
-        ),
-    }
-
-
-# MERGED training.gradients
-# Gradient accumulation, laid out so that the devices exchange as little as they can.
-
-
-def accumulate(
-    loss: Callable[[Params, Any], Any],
-    params: Params,
-    rows: Any,
-    *,
-    passes: int,
-    weights: dict[str, Weight],
-    compute: Compute,
-) -> tuple[Any, Params]:
-    """The sums, over `passes` micro-batches of `rows`, of what `loss` returns and its gradient.
-
-    A table is gathered once a step, each device sums its own gradient for it, and those meet once.
-    Unrolled layers have a gradient each, which is reduced as soon as the backward pass has it.
-    """
-    split_in = shards("B"), shards("T")
-    tables = {
-        name: per_device(constrain(params[name].astype(compute.dtype), weight.axes), *split_in)
-        for name, weight in weights.items()
-        if weight.is_table
-    }
-
-    def split(name: str, weight: Weight) -> Any:
-        if name in tables:  # Only for its gradient's sake: the compiler never widens the values.
-            return tables[name].astype(jnp.float32)
-        return list(params[name]) if weight.stack and compute.unroll else params[name]
-
-    def pinned(name: str, grad: Any) -> Any:
-        axes = "ZV" if name in tables else weights[name].axes
-        if type(grad) is list:
-            return [constrain(each, axes[1:]) for each in grad]
-        return constrain(grad, axes)
-
-    def joined(name: str, grad: Any) -> Array:
-        whole = grad.sum(0) if name in tables else jnp.asarray(grad)
-        return constrain(whole, weights[name].axes)
-
-    @jax.jit
-    def one_pass(micro_batch: Any) -> Any:
-        parts = {name: split(name, weight) for name, weight in weights.items()}
-        value, grads = jax.value_and_grad(loss, has_aux=True)(parts, micro_batch)
-        return value, {name: pinned(name, grad) for name, grad in grads.items()}
-
-    def by_pass(array: Array) -> Array:
-        # Every device's rows are dealt out to the passes, so that none has to move.
-        return constrain(array.reshape(-1, passes, *array.shape[1:]).swapaxes(0, 1), "ABT")
-
-    if passes == 1:
-        value, grads = one_pass(rows)
-    else:
-        dealt = jax.tree.map(by_pass, rows)
-        like = jax.eval_shape(one_pass, jax.tree.map(lambda array: array[0], dealt))
-        (value, grads), _ = jax.lax.scan(
-            lambda total, micro_batch: (optax.tree.add(total, one_pass(micro_batch)), None),
-            optax.tree.zeros_like(like),
-            dealt,
-        )
-    return value, {name: joined(name, grad) for name, grad in grads.items()}
-
-
-# MERGED training.diagnostics
-# Optional metrics that are worked out inside the step: each layer's norms, and users' own.
-
-
-def layer_norms(weights: Mapping[str, Weight], **trees: Params) -> dict[str, dict[str, Array]]:
-    """By tree, then by weight. A block's weight has one norm for each layer."""
-
-    def norm(name: str, array: Array) -> Array:
-        axes = range(1 if weights[name].stack else 0, array.ndim)
-        return jnp.sqrt(jnp.square(array).sum(tuple(axes)))
-
-    return {kind: {name: norm(name, tree[name]) for name in tree} for kind, tree in trees.items()}
-
-
-def plugin_metrics(names: Sequence[str], *trees: Params) -> dict[str, Any]:
-    metrics = {}
-    for name in names:
-        result = plugins.find("metric", name)(*map(dict, trees))
-        for key, value in (result if isinstance(result, dict) else {name: result}).items():
-            if not isinstance(value, Array | float | int) or jnp.ndim(value):
-                raise plugins.mistake("metric", name, "must return a scalar, or a dict of them.")
-            if key in OWN_KEYS:
-                raise plugins.mistake("metric", name, f"gives {key}, as jaxpt does. Rename it.")
-            metrics[key] = jnp.asarray(value)
-    return metrics
-
-
-# MERGED training.step
 
 
 class State(NamedTuple):
+    """All that a checkpoint holds."""
+
     params: Params
     optimizer: OptimizerState
     progress: Progress
+    """The count of updates, and the recent range of the loss that spikes are judged by."""
 
 
 class Controls(NamedTuple):
@@ -189,10 +49,6 @@ class Controls(NamedTuple):
     new_mix: Any = np.False_
 
 
-Metrics = dict[str, Any]
-"""`loss`, `grad_norm`, `skip_reason`, `skipped_in_a_row`, and any of the blocks or of `log`."""
-
-
 @dataclass(frozen=True)
 class TrainStep:
     network: Network
@@ -201,18 +57,117 @@ class TrainStep:
     mesh: Mesh
     batch_shape: tuple[int, int]
     scored: int
-    """The most weighted targets in a row."""
-    passes: int = 1
+    """The most weighted targets in a sequence."""
+    micro_batches: int = 1
     z_loss: float = 0.0
     logs_norms: bool = False
     plugin_metrics: tuple[str, ...] = ()
     _programs: dict[int | None, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def train_step(
+        self, state: State, batch: Batch[Array], controls: Controls
+    ) -> tuple[State, Metrics]:
+        """One update, unless the step is skipped. All of its metrics are scalars, but `norms`."""
+        metrics, totals, grads = self._gradients(state.params, batch, controls)
+        metrics["grad_norm"] = optax.tree.norm(grads)
+
+        trained = self.optimizer.trained(state.params)
+        updates, opt_state = self.optimizer.update(
+            grads, state.optimizer, trained, lr=controls.lr, count=state.progress["updates"]
+        )
+        model = self.network.bind(
+            state.params | optax.apply_updates(trained, updates), self.compute
+        )
+        metrics |= model.after_step(totals)
+
+        skip_reason, progress = check_step(
+            state.progress, metrics["loss"], metrics["grad_norm"], controls
+        )
+        new, old = (params_of(model), opt_state), (state.params, state.optimizer)
+        params, opt_state = optax.tree.where(skip_reason == SkipReason.NONE, new, old)
+
+        metrics |= {"skip_reason": skip_reason, "skipped_in_a_row": progress["skipped_in_a_row"]}
+        metrics |= self._optional_metrics(state.params, grads, params)
+        return State(params, opt_state, progress), metrics
+
+    def _loss(self, params: Params, batch: Batch[Array], keys_B: Array) -> tuple[Array, Metrics]:
+        """Of one micro-batch."""
+        model = bind(self.network.skeleton, params, self.compute, dropout_keys_B=keys_B)
+        model.z_loss = self.z_loss
+        if self._has_plugin_loss:
+            return plugin_loss(self.network.loss, model, batch)
+        model.most_targets = self.scored
+        return cross_entropy(model, batch)
+
+    def _gradients(
+        self, params: Params, batch: Batch[Array], controls: Controls
+    ) -> tuple[Metrics, Stacks, Params]:
+        """The batch's metrics and totals, and the gradients of the weights that are trained.
+
+        Each micro-batch counts by its share of the targets, however uneven the shares are.
+        """
+        key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
+        layout = _GradientLayout(self.network.weights, self.compute, self._has_plugin_loss)
+        trained = layout.gathered(self.optimizer.trained(params))
+        total = total_weight(batch)
+
+        def share_of_loss(trained: Params, micro_batch: Batch[Array], numbers_B: Array) -> Any:
+            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
+            loss, metrics = self._loss(params | trained, micro_batch, keys_B)
+            totals = metrics.pop(TOTALS, {})
+            share = micro_batch.weights.sum() / total if self.micro_batches > 1 else 1.0
+            return share * loss, (optax.tree.scale(share, metrics), totals)
+
+        @jax.jit
+        def one_micro_batch(micro_batch: Batch[Array], numbers_B: Array) -> Any:
+            gradient_of = jax.grad(share_of_loss, has_aux=True)
+            grads, (metrics, totals) = gradient_of(layout.split(trained), micro_batch, numbers_B)
+            return metrics, totals, layout.pinned(grads)
+
+        sequences = (batch, jnp.arange(len(batch.inputs)))
+        metrics, totals, grads = accumulate(one_micro_batch, sequences, self.micro_batches)
+        return metrics, totals, layout.joined(grads)
+
+    @property
+    def _has_plugin_loss(self) -> bool:
+        return self.network.loss != "cross_entropy"
+
+    def _optional_metrics(self, old: Params, grads: Params, new: Params) -> Metrics:
+        """Those of `log.metrics` and `log.norms`. A frozen weight's gradient counts as zero."""
+        weights = {name: old[name] for name, each in self.network.weights.items() if each.kind}
+        grads = optax.tree.zeros_like(weights) | grads
+        updates = {name: new[name] - weights[name] for name in weights}
+        metrics: Metrics = {}
+        for name in self.plugin_metrics:
+            result = plugins.find("metric", name)(dict(weights), dict(grads), dict(updates))
+            result = result if isinstance(result, dict) else {name: result}
+            check_metrics("metric", name, result)
+            metrics |= result
+        if self.logs_norms:
+            trees = {"weight": weights, "grad": grads, "update": updates}
+            metrics["norms"] = {kind: self._norms(tree) for kind, tree in trees.items()}
+        return metrics
+
+    def _norms(self, tree: Params) -> Params:
+        """A block's weight has one for each layer."""
+        norms = {}
+        for name, array in tree.items():
+            axes = range(1 if self.network.weights[name].stack else 0, array.ndim)
+            norms[name] = jnp.sqrt(jnp.square(array).sum(tuple(axes)))
+        return norms
+
+    # Compiling and running it.
 
     def __call__(
         self, state: State, batch: Batch[Array], controls: Controls, capacity: int | None = None
     ) -> tuple[State, Metrics]:
         """Returns before the device has finished. `state` is used up."""
         return self.compiled(capacity)(state, batch, controls)
+
+    @property
+    def sequences_at_once(self) -> int:
+        """In a micro-batch, over all the devices."""
+        return self.batch_shape[0] // self.micro_batches
 
     def compiled(self, capacity: int | None = None) -> jax.stages.Compiled:
         """The program for one variant of the attention kernel. Each is compiled once."""
@@ -225,8 +180,7 @@ class TrainStep:
         capacities = (*self.compute.kernel.capacities, None)
         if missing := [each for each in capacities if each not in self._programs]:
             watchdog.expect("Compiling the step")
-            rows = self.batch_shape[0] // self.passes
-            log.info("Compiling the step, for %d sequences at a time.", rows)
+            log.info("Compiling the step, for %d sequences at a time.", self.sequences_at_once)
             first, *others = [self.traced(capacity).lower() for capacity in missing]
             with ThreadPoolExecutor() as threads:
                 pending = threads.map(jax.stages.Lowered.compile, others)
@@ -235,25 +189,27 @@ class TrainStep:
         return self._programs
 
     def traced(self, capacity: int | None = None) -> jax.stages.Traced:
-        kernel = dataclasses.replace(self.compute.kernel, capacity=capacity)
-        compute = dataclasses.replace(self.compute, kernel=kernel)
-
-        def train_step(state: State, batch: Batch[Array], controls: Controls) -> Any:
-            return self._advance(state, batch, controls, compute)
-
+        compute = replace(self.compute, kernel=replace(self.compute.kernel, capacity=capacity))
         whole = placed(self.mesh)
-        ids, weights = (jax.ShapeDtypeStruct(self.batch_shape, t) for t in (np.int32, np.float32))
+        ids = jax.ShapeDtypeStruct(self.batch_shape, np.int32)
+        weights = jax.ShapeDtypeStruct(self.batch_shape, np.float32)
         return compute.jit(
             self.mesh,
-            train_step,
+            replace(self, compute=compute).train_step,
             in_shardings=(self._shardings, placed(self.mesh, "BT"), whole),
             out_shardings=(self._shardings, whole),
             donate_argnums=0,
         ).trace(self.state_like, Batch(ids, ids, weights, ids, ids), Controls())
 
+    # Its state.
+
     def start(self, seed: int, params: Params | None = None) -> State:
         """The state before step 1, with new weights unless given some. It is made in shards."""
-        return self._jitted_start(params, seed)
+        return self._jitted_start(params or {}, seed)
+
+    def _start(self, given: Params, seed: Any) -> State:
+        params = self.network.init(jax.random.key(seed)) | given
+        return State(params, self.optimizer.init(params), no_progress())
 
     @cached_property
     def _jitted_start(self) -> Any:
@@ -261,15 +217,13 @@ class TrainStep:
 
     @cached_property
     def state_like(self) -> State:
-        """The state's shapes and shardings. What is shaped as its weight is split as that is."""
-        weights = self.network.weights
+        """The state's shapes and shardings."""
 
         def sharded(path: Any, array: Any) -> jax.ShapeDtypeStruct:
             axes = self.optimizer.axes_of(path[-1].key, array.shape)
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placed(self.mesh, axes))
 
-        params = {name: jax.ShapeDtypeStruct(w.shape, np.float32) for name, w in weights.items()}
-        return jax.tree.map_with_path(sharded, jax.eval_shape(self._start, params))
+        return jax.tree.map_with_path(sharded, jax.eval_shape(self._start, {}, 0))
 
     def stored_like(self, without: Container[str]) -> dict[str, Any]:
         """What to read of a checkpoint in which the weights `without` were frozen."""
@@ -303,62 +257,128 @@ class TrainStep:
     def _shardings(self) -> Any:
         return jax.tree.map(lambda array: array.sharding, self.state_like)
 
-    def _start(self, params: Params | None, seed: Any = None) -> State:
-        params = params or self.network.init(jax.random.key(seed))
-        return State(params, self.optimizer.init(params), no_progress())
 
-    def _advance(
-        self, state: State, batch: Batch[Array], controls: Controls, compute: Compute
-    ) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
-        (loss, metrics), grads = self._gradients(state.params, batch, key, compute)
-        norm = optax.tree.norm(grads)
-        skip_reason, progress = check_step(
-            state.progress,
-            loss,
-            norm,
-            threshold=controls.spike_threshold,
-            listed=controls.skip,
-            new_mix=controls.new_mix,
-        )
-        trained = self.optimizer.trained(state.params)
-        updates, optimizer = self.optimizer.update(
-            grads, state.optimizer, trained, lr=controls.lr, count=state.progress["updates"]
-        )
-        old, new = (trained, state.optimizer), (optax.apply_updates(trained, updates), optimizer)
-        params, optimizer = optax.tree.where(skip_reason == SkipReason.NONE, new, old)
-        params, grads = state.params | params, optax.tree.zeros_like(state.params) | grads
-        metrics |= {"loss": loss, "grad_norm": norm, "skip_reason": skip_reason}
-        metrics["skipped_in_a_row"] = progress["skipped_in_a_row"]
-        updates = optax.tree.sub(params, state.params)
-        metrics |= plugin_metrics(self.plugin_metrics, state.params, grads, updates)
-        if self.logs_norms:
-            trees = {"weight": state.params, "grad": grads, "update": updates}
-            metrics["norms"] = layer_norms(self.network.weights, **trees)
-        return State(params, optimizer, progress), metrics
+def accumulate(function: Callable[..., Any], sequences: tuple[Any, ...], count: int) -> Any:
+    """The sum of `function` over `count` micro-batches of its arguments."""
+    if count == 1:
+        return function(*sequences)
 
-    def _gradients(
-        self, all_params: Params, batch: Batch[Array], key: Array, compute: Compute
-    ) -> tuple[tuple[Array, Metrics], Params]:
-        """Of the mean over all of the batch's targets, however unevenly the passes share them."""
+    def dealt(array: Array) -> Array:
+        # Every device's sequences are dealt out to the micro-batches, so that none has to move.
+        return constrain(array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1), "ABT")
 
-        def share(params: Params, micro_batch: tuple[Batch[Array], Array]) -> tuple[Array, Metrics]:
-            rows, numbers_B = micro_batch
-            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
-            return self.network.loss(
-                all_params | params,
-                rows,
-                compute,
-                scored=self.scored,
-                dropout_keys_B=keys_B,
-                z_loss=self.z_loss,
-            )
+    def add(total: Any, micro_batch: Any) -> tuple[Any, None]:
+        return optax.tree.add(total, function(*micro_batch)), None
 
-        batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
-        rows = (batch, jnp.arange(len(batch.inputs)))
-        params = self.optimizer.trained(all_params)
-        weights = {name: self.network.weights[name] for name in params}
-        (loss, sums), grads = accumulate(
-            share, params, rows, passes=self.passes, weights=weights, compute=compute
-        )
-        return (loss, self.network.metrics(sums)), grads
+    micro_batches = jax.tree.map(dealt, sequences)
+    like = jax.eval_shape(function, *jax.tree.map(lambda array: array[0], micro_batches))
+    total, _ = jax.lax.scan(add, optax.tree.zeros_like(like), micro_batches)
+    return total
+
+
+@dataclass(frozen=True)
+class _GradientLayout:
+    """Weights and gradients in the shapes in which the devices exchange least. No value changes.
+
+    A table is gathered once a step, each device sums its own gradient for it, and those meet once.
+    Unrolled layers have a gradient each, which is reduced as soon as the backward pass has it.
+    """
+
+    weights: Mapping[str, Weight]
+    compute: Compute
+    keeps_shapes: bool
+    """For a user's loss, which may read the weights."""
+
+    def gathered(self, params: Params) -> Params:
+        """Once a step."""
+        gathered = dict(params)
+        for name in filter(self._is_per_device, params):
+            narrow = constrain(params[name].astype(self.compute.dtype), "VD")
+            gathered[name] = per_device(narrow, shards("B"), shards("T"))
+        return gathered
+
+    def split(self, params: Params) -> dict[str, Any]:
+        """What each micro-batch takes the gradient of."""
+        split: dict[str, Any] = dict(params)
+        for name, array in params.items():
+            if self._is_per_device(name):  # Only for the gradient: no value is ever widened.
+                split[name] = array.astype(jnp.float32)
+            elif self.weights[name].stack and self.compute.unroll and not self.keeps_shapes:
+                split[name] = ByLayer(array)
+        return split
+
+    def pinned(self, grads: dict[str, Any]) -> dict[str, Any]:
+        """A micro-batch's gradients, split over the devices as their weights are."""
+
+        def pin(name: str, grad: Any) -> Any:
+            axes = "ZV" if self._is_per_device(name) else self.weights[name].axes
+            if isinstance(grad, ByLayer):
+                return ByLayer(constrain(each, axes[1:]) for each in grad)
+            return constrain(grad, axes)
+
+        return {name: pin(name, grad) for name, grad in grads.items()}
+
+    def joined(self, grads: dict[str, Any]) -> Params:
+        """The step's gradients, in their weights' own shapes."""
+
+        def join(name: str, grad: Any) -> Array:
+            whole = jnp.stack(grad) if isinstance(grad, ByLayer) else grad
+            whole = whole.sum(0) if self._is_per_device(name) else whole
+            return constrain(whole, self.weights[name].axes)
+
+        return {name: join(name, grad) for name, grad in grads.items()}
+
+    def _is_per_device(self, name: str) -> bool:
+        return self.weights[name].is_table and not self.keeps_shapes
+
+
+# Whether a step is applied is decided on the device, so that every host and every resume agrees.
+
+_STEPS_TO_LEARN = 30  # The recent range is not trusted before this many steps.
+# In steps. The mean's memory is short, so that a falling curve does not pass for a noisy one.
+_MEAN_MEMORY, _VARIANCE_MEMORY = 5, 50
+_NARROWEST = 0.01  # A range is at least about 1% wide, so that a flat curve has no false spikes.
+
+
+class SkipReason(IntEnum):
+    NONE = 0
+    LISTED = 1
+    NOT_FINITE = 2
+    SPIKE = 3
+
+
+def no_progress() -> Progress:
+    counts = ("updates", "skipped_in_a_row", "recent_steps")
+    # The two entries are for the logarithms of the loss and of the gradient norm.
+    ranges = {"recent_mean": jnp.zeros(2), "recent_variance": jnp.zeros(2)}
+    return {name: jnp.zeros((), jnp.int32) for name in counts} | ranges
+
+
+def check_step(
+    progress: Progress, loss: Array, norm: Array, controls: Controls
+) -> tuple[Array, Progress]:
+    """Why to skip the step, and the progress after it. A new mixture has a range of its own."""
+    seen = jnp.where(controls.new_mix, 0, progress["recent_steps"])
+    mean, variance = progress["recent_mean"], progress["recent_variance"]
+    offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean
+    is_high = (
+        offset > controls.spike_threshold * jnp.maximum(jnp.sqrt(variance), _NARROWEST)
+    ).any()
+    reason = jnp.select(
+        [controls.skip, ~jnp.isfinite(loss + norm), is_high & (seen >= _STEPS_TO_LEARN)],
+        [SkipReason.LISTED, SkipReason.NOT_FINITE, SkipReason.SPIKE],
+        SkipReason.NONE,
+    )
+    applied = reason == SkipReason.NONE
+    surprise = jnp.where(seen > 0, offset**2, 0) - variance
+    return reason, {
+        "updates": progress["updates"] + applied,
+        "skipped_in_a_row": jnp.where(applied, 0, progress["skipped_in_a_row"] + ~controls.skip),
+        "recent_steps": seen + applied,
+        "recent_mean": jnp.where(
+            applied, mean + offset / jnp.minimum(seen + 1, _MEAN_MEMORY), mean
+        ),
+        "recent_variance": jnp.where(
+            applied, variance + surprise / jnp.minimum(seen + 1, _VARIANCE_MEMORY), variance
+        ),
+    }

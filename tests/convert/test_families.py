@@ -18,6 +18,7 @@ from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.families import FAMILIES
 from jaxpt.infer.model import Model
 from jaxpt.model.layers import Compute
+from jaxpt.model.loss import cross_entropy
 from jaxpt.system.files import locate
 from tests.commands import peer_python
 from tests.convert.folders import like_qwens
@@ -134,7 +135,7 @@ def test_a_batchs_gradients_are_those_of_transformers(root, name, tensor):
     mesh = make_mesh(MeshShape(tensor=tensor), jax.devices()[:tensor])
 
     def mean_loss(params):
-        return net.loss(params, batch, Compute(), scored=24)[0] / batch.weights.sum()
+        return cross_entropy(net.bind(params, Compute()), batch)[0]
 
     gradient = Compute().jit(mesh, jax.grad(mean_loss), in_shardings=(net.shardings(mesh),))
     for key, ours in gradient(jax.device_get(model.params)).items():

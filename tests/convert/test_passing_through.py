@@ -107,12 +107,11 @@ def test_a_model_from_scratch_gets_nothing_of_the_chat_model_whose_tokenizer_it_
     keys = [f"tokenizer={{path: {chat}, end_token: <|endoftext|>}}", "model.layers=1"]
     short = ["train.steps=1", "eval={holdout: 0, prompts: []}"]
     toy.train(config, *keys, *short)
+    load_tokenizer(chat, "<|endoftext|>").save(locate(first / "tokenizer"))  # As older runs do.
     toy.train(config, f"init_from={first}", f"run_dir={second}", *short)
-    load_tokenizer(chat, "<|endoftext|>").save(
-        locate(first / "tokenizer")
-    )  # As older runs have it.
+    toy.train(config, f"init_from={first}", f"run_dir={tmp_path / 'third'}", keys[0], *short)
 
-    for run in (first, second):
+    for run in (first, second, tmp_path / "third"):
         for format in ("hf", "gguf"):
             invoke("export", run, "--format", format, "--out", run / format)
         settings, fields = (

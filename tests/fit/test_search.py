@@ -63,7 +63,7 @@ def test_where_cudnns_mask_does_not_fit_the_slower_kernel_is_taken():
 
 @pytest.mark.parametrize("memory", [2**34, 0], ids=["told", "not told"])
 def test_if_the_first_step_runs_out_of_memory_the_next_layout_is_taken(monkeypatch, config, memory):
-    steps_run_out(monkeypatch, lambda step: step.passes == 1)
+    steps_run_out(monkeypatch, lambda step: step.micro_batches == 1)
     found = planned(config, memory=memory)
 
     assert (found.fit.layout.micro_batch_size, found.problems) == (4, [])
@@ -78,10 +78,10 @@ def test_if_every_layout_runs_out_the_run_is_refused(monkeypatch, config):
 
 
 def test_a_later_stage_is_tried_before_step_1(monkeypatch, config):
-    steps_run_out(monkeypatch, lambda step: (step.batch_shape[0], step.passes) == (8, 1))
+    steps_run_out(monkeypatch, lambda step: (step.batch_shape[0], step.micro_batches) == (8, 1))
     found = planned(config, "train.batch_size=4", "data.stages=[{start_step: 9, batch_size: 8}]")
 
-    assert {size: fit.layout.passes for size, fit in found.fits.items()} == {4: 1, 8: 2}
+    assert {size: fit.layout.micro_batches for size, fit in found.fits.items()} == {4: 1, 8: 2}
 
 
 def test_an_evaluation_that_runs_out_takes_a_smaller_micro_batch(monkeypatch, config):
@@ -114,4 +114,4 @@ def test_every_variant_of_the_kernel_must_fit_and_not_only_the_usual_one(monkeyp
     whole = work.step(layouts.layouts(work, card(2**34))[0], card(2**34))
     monkeypatch.setattr(search, "_bytes", lambda program, _: 2**34 * (program is whole.compiled()))
 
-    assert search.find_fit(work, card(2**34)).layout.passes == 2
+    assert search.find_fit(work, card(2**34)).layout.micro_batches == 2

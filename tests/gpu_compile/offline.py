@@ -146,7 +146,7 @@ def compile_step(target, recipe, *overrides, capacity="largest"):
 if __name__ == "__main__":
     step = compile_step(*sys.argv[1:])
     layout = step.layout
-    print(f"{layout.passes} × {layout.micro_batch_size} rows, remat {layout.compute.remat}")
+    print(f"{layout.micro_batches} × {layout.micro_batch_size} rows, remat {layout.compute.remat}")
     print(f"{step.bytes / GIB:.2f} GiB, estimated at {step.estimate / GIB:.2f}")
     print(step.program.summary())
     if path := os.environ.get("HLO"):

@@ -195,7 +195,7 @@ class TestEightH100s:
             if 128_256 in array.shape
         ]
 
-        assert step.layout.passes == 64
+        assert step.layout.micro_batches == 64
         assert tables == [("all-gather", "bf16", 1)] * 2 + [("reduce-scatter", "f32", 1)] * 2
 
     def test_the_estimate_is_near(self):

@@ -37,7 +37,7 @@ def test_tuning_survives_a_layout_that_runs_out_of_memory_and_prints_the_fastest
     seconds = {4: 2.0, 2: 0.5}
 
     def run(loop, count):
-        if (size := 8 // loop._step.passes) == 8:
+        if (size := 8 // loop._step.micro_batches) == 8:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return count * seconds.get(size, 4) * (1 + (loop._step.compute.remat != "none"))
 

@@ -287,7 +287,7 @@ def test_a_change_in_anything_that_a_plugin_uses_is_noticed(tmp_path, monkeypatc
 
     recorded = {"activation mine": fingerprint("before", str)}
     fingerprint("after", lambda source: source.replace(old, f"{old}1"))
-    plugins.warn_of_changes(recorded)
+    plugins.warn_of_changes(recorded, [("activation", "mine")])
     assert ("has changed" in messages.text) == (old != ", 5")
 
 

@@ -1,5 +1,7 @@
 """Small networks, and steps over them."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -8,6 +10,7 @@ from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.objectives import NextToken, stack
 from jaxpt.data.sequences import Row
 from jaxpt.devices.mesh import MeshShape, make_mesh
+from jaxpt.infer.model import logits_from
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
 from jaxpt.training.optimizer import Optimizer
@@ -25,9 +28,20 @@ def large_weights(net):
     """Large enough that attention is far from uniform, and with no bias at zero."""
     rng = np.random.default_rng(0)
     return {
-        name: rng.normal(name.endswith("scale"), 0.3, weight.shape).astype(np.float32)
+        name: rng.normal(name.endswith("scale"), 0.3, weight.shape).astype(weight.dtype)
         for name, weight in net.weights.items()
     }
+
+
+def states_of(net, params, batch, compute=None):
+    model = net.bind(params, compute or Compute())
+    return model.hidden_states(batch.inputs, batch.positions, batch.segments)[0]
+
+
+def logits_of(net):
+    """A function of some ids, the index of the first, and the caches."""
+    forward = jax.jit(lambda params, *text: logits_from(net.bind(params, Compute()), *text))
+    return functools.partial(forward, large_weights(net))
 
 
 def packed(rows, seq_len=16):

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxpt.data.objectives import blank, stack
 from jaxpt.model.layers import Compute
 from jaxpt.model.moe import Experts
+from jaxpt.model.network import run_alone
 from jaxpt.training.step import Controls
 from tests.model.networks import VOCAB, large_weights, network, random_batch, train_step
 
@@ -18,7 +19,7 @@ FOUR = {"count": 4, "active": 2, "mlp_width": 16}
 def one_layer(**keys):
     """A layer of experts as a function of its weights, and weights for it."""
     net = network(layers=1, experts=FOUR | keys)
-    graph, state = nnx.split(Experts(net.sizes, net.config, nnx.Rngs(0)))
+    graph, state = nnx.split(Experts(net.config, rngs=nnx.Rngs(0)))
     weights = {
         name.removeprefix("blocks.experts."): array[0]
         for name, array in large_weights(net).items()
@@ -27,7 +28,9 @@ def one_layer(**keys):
 
     def layer(weights, x):
         bound = nnx.merge(graph, nnx.map_state(lambda path, _: weights[".".join(path)], state))
-        return bound(x, jnp.ones(x.shape[:2], bool), Compute())
+        segments = jnp.zeros(x.shape[:2], int)
+        y, context = run_alone(net.config, "experts", bound, x, segments)
+        return y, {key.name: value for key, value in context.extras.items() if key.kind != "loss"}
 
     return jax.jit(layer), weights
 
@@ -62,7 +65,7 @@ def test_the_layer_is_a_plain_loop_even_if_every_token_goes_to_the_same_experts(
     for each in (weights, crowded):
         y, metrics = layer(each, x)
         np.testing.assert_allclose(y, by_a_plain_loop(each, x, keys["renormalize"]), atol=1e-4)
-    assert metrics["expert_loads"].tolist() == [0, 33, 0, 33]
+    assert metrics["tokens"].tolist() == [0, 33, 0, 33]
     np.testing.assert_allclose(metrics["balance_loss"], 2, rtol=1e-4)  # Half of 4 experts work.
 
 
@@ -71,12 +74,12 @@ def test_in_bfloat16_the_router_tells_logits_a_thousandth_apart():
     weights["router.weight"] = np.outer(np.eye(32)[0], [8, 8.001, 8.003, 8.002]).astype("f")
     y, metrics = layer(weights, jnp.ones((1, 1, 32), jnp.bfloat16))
 
-    assert y.dtype == jnp.bfloat16 and metrics["expert_loads"].tolist() == [0, 0, 1, 1]
+    assert y.dtype == jnp.bfloat16 and metrics["tokens"].tolist() == [0, 0, 1, 1]
     np.testing.assert_allclose(metrics["router_z_loss"], (8.0015 + np.log(4)) ** 2, rtol=1e-5)
 
 
 @functools.cache
-def after_a_step(balance, mesh=(1, 1, 1), passes=1, blank_rows=0):
+def after_a_step(balance, mesh=(1, 1, 1), micro_batches=1, blank_rows=0):
     """The metrics and the router's gradient, which no language loss reaches."""
     net = network(layers=1, experts=FOUR | {"balance": balance, "z_loss": balance / 10})
     params, batch = large_weights(net), random_batch(0, rows=32)
@@ -85,14 +88,16 @@ def after_a_step(balance, mesh=(1, 1, 1), passes=1, blank_rows=0):
         is_padding = batch.segments == 2
         batch = batch._replace(inputs=np.where(is_padding, 7, batch.inputs))
         batch = jax.tree.map(lambda *a: np.concatenate(a), batch, stack([blank(16)] * blank_rows))
-    keys = {"optimizer": {"clip": None}, "rows": 32 + blank_rows, "passes": passes}
+    keys = {"optimizer": {"clip": None}, "rows": 32 + blank_rows, "micro_batches": micro_batches}
     step = train_step(net, mesh, **keys)
     state, metrics = step(step.start(0, net.place(params.get, step.mesh)), batch, Controls())
     return jax.device_get((metrics, 10 * state.optimizer["mean"]["blocks.experts.router.weight"]))
 
 
 @pytest.mark.parametrize(
-    "change", [{"mesh": (2, 4, 1), "passes": 4}, {"blank_rows": 3}], ids=["layout", "padding"]
+    "change",
+    [{"mesh": (2, 4, 1), "micro_batches": 4}, {"blank_rows": 3}],
+    ids=["layout", "padding"],
 )
 def test_the_routers_losses_and_loads_do_not_depend_on(change):
     found, expected = after_a_step(0.1, **change), after_a_step(0.1)

@@ -16,6 +16,7 @@ from jaxpt.devices.mesh import MeshShape, placed
 from jaxpt.kernels.attention import Kernel
 from jaxpt.kernels.grouped_matmul import Grouped
 from jaxpt.model.layers import Compute
+from jaxpt.model.loss import log_probabilities
 from jaxpt.training.step import Controls
 from tests import commands
 from tests.model.networks import large_weights, network, random_batch, train_step
@@ -58,9 +59,9 @@ def outcome(model, mesh=(1, 1, 1), **layout):
     params = net.place(weights_of(model).get, step.mesh)
 
     def token_losses(params, batch):
-        places = np.tile(np.arange(16), (ROWS, 1))
+        indices = np.tile(np.arange(16), (ROWS, 1))
         every = batch._replace(weights=np.ones((ROWS, 16)))
-        return -net.log_probabilities(params, every, places, step.compute)[0]
+        return -log_probabilities(net.bind(params, step.compute), every, indices)[0]
 
     placements = (net.shardings(step.mesh), placed(step.mesh, "BT"))
     batch = jax.device_put(batch, placements[1])
@@ -89,7 +90,7 @@ def assert_close(found, model):
 @pytest.mark.end_to_end
 def test_experts_and_rows_spread_at_once_give_one_devices_losses_and_gradients(capfd):
     mesh = MeshShape(expert=2, context=4)  # More devices than key/value heads.
-    assert_as_on_one_device("grouped keys", mesh, capfd, compute=AS_ON_A_GPU, passes=2)
+    assert_as_on_one_device("grouped keys", mesh, capfd, compute=AS_ON_A_GPU, micro_batches=2)
 
 
 def test_no_token_is_dropped_when_all_go_to_one_expert_on_one_device(capfd):

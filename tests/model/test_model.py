@@ -1,4 +1,5 @@
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,20 @@ import pytest
 from jaxpt.config.model import ModelConfig
 from jaxpt.devices.chips import CHIPS
 from jaxpt.kernels.attention import Kernel
-from jaxpt.model import layers
 from jaxpt.model.attention import rotation_at
-from jaxpt.model.layers import Compute, dropout
+from jaxpt.model.layers import Compute, Mlp, dropout
 from jaxpt.model.loss import chunk_size, cross_entropy, online_logsumexp
 from jaxpt.training.step import Controls
-from tests.model.networks import VOCAB, large_weights, network, packed, random_batch, train_step
+from tests.model.networks import (
+    VOCAB,
+    large_weights,
+    logits_of,
+    network,
+    packed,
+    random_batch,
+    states_of,
+    train_step,
+)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "bert"])
@@ -23,8 +32,7 @@ def test_a_packed_document_has_the_same_states_as_it_has_alone(family):
     before, document, after = [3, 1, 4], [1, 5, 9, 2, 6], [5, 3, 5]
     batch = packed([[document, [0]], [before, document, after]])
 
-    def states(params):
-        return net.bind(params)(batch.inputs, batch.positions, batch.segments, Compute())[0]
+    states = functools.partial(states_of, net, batch=batch)
 
     alone, among_others = jax.jit(states)(large_weights(net))
     np.testing.assert_allclose(among_others[3:8], alone[:5], atol=1e-5)
@@ -34,10 +42,8 @@ def test_an_accelerators_fused_projection_and_rotation_give_a_cpus_states():
     net, batch = network(family="qwen3", bias=True), random_batch(0, rows=2)
 
     def states(params):
-        model, inputs = net.bind(params), (batch.inputs, batch.positions, batch.segments)
-        return [
-            model(*inputs, Compute(kernel=k))[0] for k in (Kernel(), Kernel(chip=CHIPS["H100"]))
-        ]
+        kernels = (Kernel(), Kernel(chip=CHIPS["H100"]))
+        return [states_of(net, params, batch, Compute(kernel=each)) for each in kernels]
 
     np.testing.assert_allclose(*jax.jit(states)(large_weights(net)), atol=1e-4)
 
@@ -45,10 +51,9 @@ def test_an_accelerators_fused_projection_and_rotation_give_a_cpus_states():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_cache_gives_the_logits_of_the_whole_text(family):
     net, ids = network(family=family), np.arange(5, 14)
-    forward = jax.jit(functools.partial(net.logits, compute=Compute()))
-    logits = functools.partial(forward, large_weights(net))
+    logits = logits_of(net)
 
-    cache, parts = net.empty_cache(16, "float32"), []
+    cache, parts = net.empty_caches(16, "float32"), []
     for start in (0, 3, 6):
         part, cache = logits(ids[start : start + 3], start, cache)
         parts.append(part)
@@ -64,50 +69,44 @@ def test_rotary_angles_tell_late_positions_apart():
     np.testing.assert_allclose(cosines[:, 0, 0], [-0.0398, 0.8193], atol=1e-4)
 
 
-@pytest.mark.parametrize(("logits_at_once", "biased"), [(10**6, True), (200, True), (200, False)])
-def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(logits_at_once, biased):
-    rng = np.random.default_rng(0)
-    floats = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 7, 8), (50, 8), (50,)]]
-    floats[2] = floats[2] if biased else None
-    targets, weights = rng.integers(50, size=(3, 7)), rng.integers(2, size=(3, 7)).astype("f")
-
-    def plain(x, table, bias):
-        logits = x @ table.T + (bias if biased else 0)
-        nats = (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
-        return 3 * (nats + 0.1 * (jax.nn.logsumexp(logits, -1) ** 2 * weights).sum()), 3 * nats
-
-    def chunked(x, table, bias):
-        return 3 * cross_entropy(x, table[None], bias, targets, weights, 0.1, logits_at_once)
-
-    expected, nats = jax.jit(jax.grad(plain, (0, 1, 2), has_aux=True))(*floats)
-    value, found = jax.jit(jax.value_and_grad(chunked, (0, 1, 2)))(*floats)
-    np.testing.assert_allclose(value, nats, rtol=1e-6)
-    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=5e-5)
-
-
-def test_rows_that_pad_the_vocabulary_get_no_probability():
-    net, batch = network(), random_batch(0)
-    params = {name: np.zeros(weight.shape, "f") for name, weight in net.weights.items()}
-    nats = jax.jit(lambda: net.loss(params, batch, Compute(), scored=16)[0])()
-
-    assert net.weights["embed.weight"].shape == (128, 32)
-    np.testing.assert_allclose(nats / batch.weights.sum(), np.log(VOCAB), rtol=1e-6)
-
-
-def test_the_head_on_only_the_scored_positions_gives_the_same_loss():
-    net, batch = network(family="bert"), random_batch(0)
+@pytest.mark.parametrize(
+    ("keys", "logits_at_once", "most_targets"),
+    [({"family": "bert"}, 10**6, 4), ({"logit_cap": 2, "tie_embeddings": False}, 5000, None)],
+    ids=["biased, with few targets", "capped, in uneven chunks"],
+)
+def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(
+    keys, logits_at_once, most_targets
+):
+    net, batch = network(layers=1, **keys), random_batch(0, rows=7)
     batch = batch._replace(weights=batch.weights * (np.arange(16) % 4 == 2))
-    few, every = (
-        jax.jit(functools.partial(net.loss, compute=Compute(), scored=n))(
-            large_weights(net), batch
-        )[0]
-        for n in (4, 16)
-    )
-    np.testing.assert_allclose(few, every, rtol=1e-6)
+
+    def plain(params):
+        model = net.bind(params, Compute())
+        x = model.head(states_of(net, params, batch))
+        if "logit_cap" in keys:
+            logits = 2 * jnp.tanh(x @ params["head.weight"][:VOCAB].T / 2)
+        else:
+            logits = x @ params["embed.weight"][:VOCAB].T + params["head.bias"][:VOCAB]
+        nats = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+        total = nats + 0.1 * jax.nn.logsumexp(logits, -1) ** 2
+        mean = functools.partial(jnp.average, weights=batch.weights)
+        return 3 * mean(total), mean(nats)
+
+    def chunked(params):
+        model = net.bind(params, Compute(logits_at_once=logits_at_once))
+        model.z_loss, model.most_targets = 0.1, most_targets
+        loss, metrics = cross_entropy(model, batch)
+        return 3 * loss, metrics["loss"]
+
+    @jax.jit
+    def both(params):
+        return [jax.value_and_grad(loss, has_aux=True)(params) for loss in (chunked, plain)]
+
+    for ours, theirs in zip(*map(jax.tree.leaves, both(large_weights(net))), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-def test_dropout_differs_by_row_and_site_and_keeps_the_mean():
+def test_dropout_differs_by_sequence_and_site_and_keeps_the_mean():
     ones, keys = jnp.ones((2, 50, 40)), jax.random.split(jax.random.key(0))
     masks = np.concatenate([dropout(ones, 0.5, keys, site) for site in (0, 1)])
 
@@ -122,32 +121,51 @@ def test_the_gpus_one_pass_logsumexp_is_exact_at_any_scale():
     np.testing.assert_allclose(online_logsumexp(jnp.float32(logits)), expected, rtol=1e-6)
 
 
-def test_a_chunk_of_the_loss_is_a_multiple_of_128_tokens():
-    assert [chunk_size(n, 49_152, 2**29) for n in (32_768, 19_712, 100)] == [8192, 6656, 100]
+def test_the_chunks_of_the_loss_keep_to_their_limit_and_waste_little():
+    for tokens in np.random.default_rng(0).integers(1, 100_000, 200).tolist():
+        size = chunk_size(tokens, vocabulary=49_152, logits_at_once=2**29)
+        assert size * 49_152 <= 2**29 and (size % 128 == 0 or size == tokens < 128)
+        assert -tokens % size < 128 * math.ceil(tokens / size)
+
+
+def test_a_depth_is_scanned_in_groups_and_gives_what_it_gives_unrolled():
+    dense, windowed = {"experts": None}, {"window": 3}
+    pattern = [dense, dense, dense, windowed, {}, windowed, {}, dense]
+    net = network(layers=8, experts={"count": 2, "active": 2}, pattern=pattern)
+    assert [(len(layers), n) for layers, n in net.config.layer_groups] == [(1, 3), (2, 2), (1, 1)]
+
+    @jax.jit
+    def both(params):
+        computes = (Compute(), Compute(unroll=True))
+        return [cross_entropy(net.bind(params, each), random_batch(0)) for each in computes]
+
+    for ours, theirs in zip(*map(jax.tree.leaves, both(large_weights(net))), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
 @pytest.mark.parametrize("unroll", [False, True])
 def test_each_layer_of_a_pattern_gets_its_own_window(unroll):
     net = network(layers=4, window=3, pattern=[{"window": 2}, {"rope_theta": None}])
-    rows = np.tile(np.arange(16), (2, 1))
-    rows[1, 4] = 50
+    ids = np.tile(np.arange(16), (2, 1))
+    ids[1, 4] = 50
 
     def states(params):
-        return net.bind(params)(rows, 0 * rows, 0 * rows, Compute(unroll=unroll))[0]
+        return net.bind(params, Compute(unroll=unroll)).hidden_states(ids, 0 * ids, 0 * ids)[0]
 
     before, after = jax.jit(states)(large_weights(net))
-    # The change spreads by one, two, one and two places.
+    # The change spreads by one, two, one and two positions.
     assert np.flatnonzero(abs(after - before).max(-1)).tolist() == list(range(4, 11))
 
 
-def test_a_sub_layers_metrics_come_out_as_their_mean_over_the_layers(monkeypatch):
-    usual = layers.Mlp.__call__
+def test_a_parts_metrics_come_out_as_their_mean_over_the_layers(monkeypatch):
+    usual = Mlp.__call__
 
-    def with_a_metric(self, *arguments):
-        return usual(self, *arguments)[0], {"corner": self.up.weight[0, 0]}
+    def with_a_metric(self, x, context):
+        context.log("corner", self.up.weight[0, 0])
+        return usual(self, x, context)
 
-    monkeypatch.setattr(layers.Mlp, "__call__", with_a_metric)
-    step = train_step(network(), passes=2, compute=Compute(unroll=True))
+    monkeypatch.setattr(Mlp, "__call__", with_a_metric)
+    step = train_step(network(), micro_batches=2, compute=Compute(unroll=True))
     state = step.start(seed=0)
     expected = float(state.params["blocks.mlp.up.weight"][:, 0, 0].mean())
 

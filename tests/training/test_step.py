@@ -31,8 +31,8 @@ def on_one_device():
     "layout",
     [
         {"mesh": (1, 8, 1), "compute": Compute(one_hot_embedding=True)},
-        {"mesh": (2, 2, 2), "passes": 2, "compute": AS_ON_A_GPU},
-        {"passes": 4, "compute": Compute(remat="full", logits_at_once=1000)},
+        {"mesh": (2, 2, 2), "micro_batches": 2, "compute": AS_ON_A_GPU},
+        {"micro_batches": 4, "compute": Compute(remat="full", logits_at_once=1000)},
     ],
     ids=["fsdp", "every axis", "accumulated and recomputed"],
 )
@@ -82,14 +82,13 @@ def test_a_step_that_is_skipped_changes_nothing_and_dropout_changes_each_step():
 
 def test_a_spike_is_skipped_but_a_new_mixture_may_raise_the_loss():
     progress, rng = no_progress(), np.random.default_rng(0)
-    skip_reason_of = jax.jit(functools.partial(check_step, listed=np.False_))
-    usual = {"threshold": 6.0, "new_mix": False}
+    jitted, usual = jax.jit(check_step), Controls(spike_threshold=np.float32(6))
     for loss, norm in rng.normal([3, 1], [0.05, 0.1], (80, 2)):
-        skip_reason, progress = skip_reason_of(progress, loss, norm, **usual)
+        skip_reason, progress = jitted(progress, loss, norm, usual)
         assert skip_reason == SkipReason.NONE
 
-    assert skip_reason_of(progress, 4.0, 1.0, **usual)[0] == SkipReason.SPIKE
-    assert skip_reason_of(progress, 3.0, 5.0, **usual)[0] == SkipReason.SPIKE
-    assert skip_reason_of(progress, 1.0, 0.1, **usual)[0] == SkipReason.NONE
-    assert skip_reason_of(progress, 4.0, 1.0, threshold=6.0, new_mix=True)[0] == SkipReason.NONE
-    assert skip_reason_of(progress, 4.0, 1.0, threshold=np.inf, new_mix=False)[0] == SkipReason.NONE
+    assert jitted(progress, 4.0, 1.0, usual)[0] == SkipReason.SPIKE
+    assert jitted(progress, 3.0, 5.0, usual)[0] == SkipReason.SPIKE
+    assert jitted(progress, 1.0, 0.1, usual)[0] == SkipReason.NONE
+    assert jitted(progress, 4.0, 1.0, usual._replace(new_mix=np.True_))[0] == SkipReason.NONE
+    assert jitted(progress, 4.0, 1.0, Controls())[0] == SkipReason.NONE
