@@ -25,8 +25,18 @@ def require_supported() -> None:
 
 require_supported()  # First, since an old Python parses this file but not those below.
 
-from jaxpt.api import load, load_config, metrics, prepare, register, train
+from jaxpt.api import batches, cross_entropy, load, load_config, metrics, prepare, register, train
 from jaxpt.errors import UserError
 
-__all__ = ["UserError", "load", "load_config", "metrics", "prepare", "register", "train"]
+__all__ = [
+    "UserError",
+    "batches",
+    "cross_entropy",
+    "load",
+    "load_config",
+    "metrics",
+    "prepare",
+    "register",
+    "train",
+]
 __version__ = "0.2.0"

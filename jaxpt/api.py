@@ -1,17 +1,24 @@
 """The public Python API. Each function imports what it needs, so `import jaxpt` is instant."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
+    import numpy as np
+    import optax
+    from jax import Array
+
     from jaxpt.config.run import Config
+    from jaxpt.data.objectives import Batch
     from jaxpt.infer.model import Model
     from jaxpt.job.plugins import Callback
+    from jaxpt.model.transformer import Transformer
     from jaxpt.tokenizer import Tokenizer
 
 F = TypeVar("F", bound=Callable[..., Any])
 Name = str | os.PathLike[str]
+ConfigLike: TypeAlias = "Config | Name | dict[str, Any]"
 
 
 def load_config(path_or_name: Name, overrides: Iterable[str] = ()) -> "Config":
@@ -23,26 +30,42 @@ def load_config(path_or_name: Name, overrides: Iterable[str] = ()) -> "Config":
 
 
 def train(
-    config: "Config | Name | dict[str, Any]", callbacks: "Sequence[Callback]" = ()
+    config: ConfigLike,
+    callbacks: "Sequence[Callback]" = (),
+    *,
+    optimizer: "optax.GradientTransformation | None" = None,
 ) -> dict[str, Any]:
     """Check, prepare and train to the last step, or continue the run that `run_dir` holds.
 
     Each callback gets `(step, metrics, model)` at each logged step, and a dict that it returns is
-    logged. Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
+    logged. An Optax `optimizer` takes the place of the config's `optimizer` and `schedule`.
+    Returns the last value of each metric, such as `loss` and `eval_bits_per_byte`.
     """
-    from jaxpt.config.load import from_keys, validated
-    from jaxpt.runs.folder import given_in
-
-    if isinstance(config, dict):
-        config = from_keys(config, _sections_of, given_in)
-    config = load_config(config) if isinstance(config, str | os.PathLike) else validated(config)
+    config = _checked(config)
+    from jaxpt.job.plugins import with_optimizer
     from jaxpt.job.train import train
 
-    return train(config, callbacks)
+    with with_optimizer(config, optimizer) as config:
+        return train(config, callbacks)
+
+
+def batches(config: ConfigLike) -> "Iterator[Batch[np.ndarray]]":
+    """The batches that the run trains on, from step 1 to its last."""
+    config = _checked(config)
+    from jaxpt.job.summary import all_batches
+
+    return all_batches(config)
+
+
+def cross_entropy(model: "Transformer", batch: "Batch[Any]") -> "tuple[Array, dict[str, Any]]":
+    """The built-in loss: its mean over the batch's targets, and its metrics."""
+    from jaxpt.model.loss import cross_entropy
+
+    return cross_entropy(model, batch)
 
 
 def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
-    """A run folder, a Hugging Face folder or a Hub name, with `.generate()` and `.logits()`."""
+    """A run folder, a Hugging Face folder or a Hub name, with `generate`, `logits` and `module`."""
     from jaxpt.devices import machine
     from jaxpt.infer.model import Model
     from jaxpt.infer.stored import find_model
@@ -89,6 +112,15 @@ def metrics(run: Name) -> list[dict[str, Any]]:
     from jaxpt.runs.folder import RunDir
 
     return list(RunDir.open(run).metrics())
+
+
+def _checked(config: ConfigLike) -> "Config":
+    from jaxpt.config.load import from_keys, validated
+    from jaxpt.runs.folder import given_in
+
+    if isinstance(config, dict):
+        config = from_keys(config, _sections_of, given_in)
+    return load_config(config) if isinstance(config, str | os.PathLike) else validated(config)
 
 
 def _sections_of(name: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, WrapValidator
 
@@ -39,7 +39,7 @@ KEYS = {
 """The kinds of plug-in, and the key that names each."""
 HOW_TO_REGISTER = "For a plug-in, add plugins=[FILE.py], or import it first."
 
-Registry = dict[tuple[str, str], Callable[..., Any]]
+Registry = dict[tuple[str, str], Any]
 
 _registered: Registry = {}
 _imported: dict[tuple[str, bytes], Registry] = {}
@@ -64,6 +64,29 @@ def register(kind: str, name: str, taken: Iterable[str] = ()) -> Callable[[F], F
         return function
 
     return add
+
+
+class _Given(NamedTuple):
+    """Stands where a plug-in's function would, and returns what that would make."""
+
+    kind: str
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"jaxpt.train({self.kind}=...)"
+
+
+@contextmanager
+def given(kind: str, name: str, value: Any) -> Iterator[None]:
+    """An argument of `jaxpt.train` is a plug-in for as long as that runs."""
+    _registered[kind, name] = _Given(kind, value)
+    try:
+        yield
+    finally:
+        del _registered[kind, name]
 
 
 def version() -> int:
@@ -123,7 +146,8 @@ def blamed(kind: str, name: str) -> Iterator[None]:
 
 def mistake(kind: str, name: str, what: str, error: Exception | None = None) -> UserError:
     file, line = _definition(_registered[kind, name])
-    return UserError(f"{file}:{_line_in(file, error) or line}: the {kind} {name} {what}")
+    line = _line_in(file, error) or line
+    return UserError(f"{file}{f':{line}' if line else ''}: the {kind} {name} {what}")
 
 
 def fingerprint(kind: str, name: str) -> dict[str, str]:

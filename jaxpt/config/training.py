@@ -1,6 +1,6 @@
 """How the model is trained, and what is kept and shown along the way."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
@@ -26,7 +26,7 @@ from jaxpt.config.section import (
 
 WeightKind = Literal["matrices", "embeddings", "vectors"]
 WeightKinds = tuple[WeightKind, ...]
-GIVEN_OPTIMIZER = "optax"
+GIVEN_OPTIMIZER: Final = "optax"
 """The `optimizer.name` of a run that `jaxpt.train` was given an optimizer for."""
 
 
@@ -88,8 +88,9 @@ class GroupConfig(Section):
 class OptimizerConfig(Section):
     """The update rule."""
 
-    name: Annotated[Literal["adamw", "muon"], or_registered("optimizer")] = "adamw"
-    """AdamW, Muon for the blocks' matrices with AdamW for the rest, or a plug-in."""
+    name: Annotated[Literal["adamw", "muon", "optax"], or_registered("optimizer")] = "adamw"
+    """AdamW, Muon for the blocks' matrices with AdamW for the rest, or a plug-in. `optax` stands
+    for the `optimizer` that `jaxpt.train` was given."""
     options: Annotated[dict[str, Any], MayChange.IN_A_BRANCH] = Field(default={})
     """The arguments of a plug-in optimizer."""
     lr: Annotated[Positive, MayChange.IN_A_BRANCH] = 1e-3

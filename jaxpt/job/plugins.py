@@ -1,7 +1,8 @@
 """Users' code in a run: plug-ins, which are tried before step 1 and recorded, and callbacks."""
 
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orjson
 from flax import nnx
 from jax import Array
@@ -16,6 +18,7 @@ from jax import Array
 from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.run import Config
+from jaxpt.config.training import GIVEN_OPTIMIZER, OptimizerConfig, ScheduleConfig
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import UserError
 from jaxpt.infer.model import Model
@@ -24,6 +27,7 @@ from jaxpt.model.network import Network, run_alone, with_pull_back
 from jaxpt.model.transformer import make_part
 from jaxpt.runs.folder import OWN_KEYS, RunDir
 from jaxpt.runs.metrics import Line
+from jaxpt.system.console import log
 from jaxpt.training.loop import Observer
 from jaxpt.training.step import State, TrainStep
 
@@ -203,6 +207,26 @@ def _simple_attention(segments_T: Array) -> Callable[[Array, Array, Array], Arra
         return share_BTH1 * v_BTHK[:, starts_T] + (1 - share_BTH1) * v_BTHK
 
     return attend
+
+
+@contextmanager
+def with_optimizer(config: Config, optimizer: Any) -> Iterator[Config]:
+    """The config with a whole Optax optimizer in place of its own, if one is given."""
+    if optimizer is None:
+        yield config
+        return
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UserError(
+            f"optimizer: expected an Optax optimizer, such as optax.adamw(3e-4), "
+            f"not a {type(optimizer).__name__}."
+        )
+    log.info("The given optimizer takes the place of the config's optimizer and schedule.")
+    own = {
+        "optimizer": OptimizerConfig(name=GIVEN_OPTIMIZER),
+        "schedule": ScheduleConfig(warmup_steps=0, decay="constant"),
+    }
+    with plugins.given("optimizer", GIVEN_OPTIMIZER, optimizer):
+        yield config.model_copy(update=own)
 
 
 def with_whole_paths(config: Config) -> Config:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxpt.config.data import Timeline
 from jaxpt.config.run import Config
 from jaxpt.data.mixture import Mixture
+from jaxpt.data.objectives import Batch, stack
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape
 from jaxpt.errors import UserError
@@ -224,19 +225,32 @@ def out_of_memory(found: Summary) -> str:
     )
 
 
-def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
-    """Each sequence of the step's batch, and where its documents came from. It opens no device."""
-    run = RunDir(locate(config.run_dir))
+def _inputs_and_steps(config: Config, step: int | None = None) -> tuple[Inputs, int]:
+    """A run's text is given only if, up to `step` or its newest, it is still what the run saw."""
+    run, stored = RunDir(locate(config.run_dir)), last_step_before(config)
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
-    _, timeline = timeline_of(config, stored := last_step_before(config))
-    # A run's text is shown only if it is still the text that the run saw.
+    _, timeline = timeline_of(config, stored)
     saved = run.config() if run.started else None
     is_same = bool(saved and saved.data.sources == config.data.sources)
     is_same &= bool(saved and saved.tokenizer == config.tokenizer)
     earlier, done = run if saved else None, stored.step if stored else 0
-    inputs = open_inputs(config, earlier, step, compare=is_same, timeline=timeline, trained_to=done)
-    if step > (steps := with_steps(config, timeline, lambda: inputs).train.steps):
+    inputs = open_inputs(
+        config, earlier, step or done, compare=is_same, timeline=timeline, trained_to=done
+    )
+    return inputs, with_steps(config, timeline, lambda: inputs).train.steps
+
+
+def all_batches(config: Config) -> Iterator[Batch[np.ndarray]]:
+    inputs, steps = _inputs_and_steps(config)
+    draws = map(inputs.batches.mixture.draws, range(1, steps + 1))
+    return (stack(inputs.batches.rows(each)) for each in draws)
+
+
+def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
+    """Each sequence of the step's batch, and where its documents came from. It opens no device."""
+    inputs, steps = _inputs_and_steps(config, step)
+    if step > steps:
         raise UserError(f"--step {step}: the run has only {steps} steps.")
     shown = []
     for name, index in inputs.batches.mixture.draws(step):

@@ -19,7 +19,7 @@ import jax
 from jaxpt.config.plugins import settled
 from jaxpt.config.resume import typed
 from jaxpt.config.run import Config
-from jaxpt.config.training import OptimizerConfig, WatchdogConfig
+from jaxpt.config.training import GIVEN_OPTIMIZER, OptimizerConfig, WatchdogConfig
 from jaxpt.data.pipeline import train_batches
 from jaxpt.data.sequences import derive
 from jaxpt.devices import hosts
@@ -353,6 +353,9 @@ def _way_back(plan: Plan, last_good_step: int) -> str:
     best = best_checkpoint(plan.run)
     if best and so_far and best.step in good and so_far[-1] > 1.1 * best.loss:
         good = [best.step]  # It had begun to fail before that checkpoint.
+    if config.optimizer.name == GIVEN_OPTIMIZER:
+        start = f"branch from step {good[-1]}" if good else "start again"
+        return f"Its checkpoints are kept. Lower the given optimizer's rate, and {start}."
     lr = float(f"{min(config.optimizer.lr / 10, OptimizerConfig().lr):.3g}")
     settings: dict[str, object] = {
         "run_dir": f"{config.run_dir.rstrip('/')}-lower",

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxpt.config.data import SourceConfig, Timeline
 from jaxpt.config.run import Config
+from jaxpt.config.training import GIVEN_OPTIMIZER
 from jaxpt.corpus.sources import open_source
 from jaxpt.corpus.store import TokenStore, shared_files
 from jaxpt.data.held_out import HeldOutRows
@@ -94,11 +95,13 @@ def metrics_logger(
     branch: BranchPoint | None = None,
 ) -> MetricsLogger:
     work = _workload_of(config, step.network)
+    rate = functools.partial(scheduled_rate, config, branch=branch)
+    is_given = config.optimizer.name == GIVEN_OPTIMIZER  # Then only Optax knows the rate.
     return MetricsLogger(
         steps=Every((config.log.every,), config.train.steps),
         last_step=config.train.steps,
         run_dir=config.run_dir,
-        learning_rate=functools.partial(scheduled_rate, config, branch=branch),
+        learning_rate=(lambda _: None) if is_given else rate,
         tokens_after=timeline.tokens,
         flops_after=functools.partial(work.total_flops, timeline),
         peak_flops=chip.flops and chip.flops * step.mesh.size,

@@ -26,6 +26,7 @@ from jaxpt.model.transformer import (
     Transformer,
     bind,
     context_of,
+    make_plugin,
     params_of,
     run_part,
     variables_of,
@@ -76,7 +77,7 @@ class Network:
         rngs = nnx.Rngs(key)
         model: Any = Transformer(self.config, self.vocab_size, rngs=rngs)
         if inspect.isclass(plugins.registered("loss", self.loss)):
-            model.loss = plugins.find("loss", self.loss)(self.config, rngs=rngs)
+            model.loss = make_plugin("loss", self.loss, self.config, rngs)
         return model
 
     @cached_property

@@ -271,12 +271,21 @@ def make_part(config: ModelConfig, name: str, rngs: nnx.Rngs) -> nnx.Module:
         return PARTS[name](config, rngs=rngs)
     if not (kind := config.kind_of(name)):
         return Norm("D", config)
-    part = plugins.find(kind, name)(config, rngs=rngs, **config.options.get(name, {}))
-    if not isinstance(part, nnx.Module):
-        raise plugins.mistake(kind, name, f"must be an nnx.Module, not a {type(part).__name__}.")
-    if nnx.find_duplicates(part, only=nnx.Param):  # Stacking would make two weights of it.
+    return make_plugin(kind, name, config, rngs)
+
+
+def make_plugin(kind: str, name: str, config: ModelConfig, rngs: nnx.Rngs) -> nnx.Module:
+    options = {} if kind == "loss" else config.options.get(name, {})
+    made = plugins.find(kind, name)(config, rngs=rngs, **options)
+    if not isinstance(made, nnx.Module):
+        raise plugins.mistake(kind, name, f"must be an nnx.Module, not a {type(made).__name__}.")
+    if nnx.find_duplicates(made, only=nnx.Param):  # Stacking would make two weights of it.
         raise plugins.mistake(kind, name, "holds one weight twice. Hold it once, and use it twice.")
-    return part
+    for _, module in list(nnx.iter_modules(made)):
+        for attribute, value in list(vars(module).items()):
+            if isinstance(value, Array):  # While it is traced, Flax takes it for a setting.
+                setattr(module, attribute, nnx.data(value))
+    return made
 
 
 def _stacked_parts(config: ModelConfig, key: Array) -> nnx.Dict:

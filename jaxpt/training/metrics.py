@@ -57,7 +57,7 @@ class MetricsLogger:
     """Those that get a line of training metrics. A skipped step always does."""
     last_step: int
     run_dir: str
-    learning_rate: Callable[[int], float]
+    learning_rate: Callable[[int], float | None]
     tokens_after: Callable[[int], int]
     flops_after: Callable[[int], float]
     peak_flops: float | None

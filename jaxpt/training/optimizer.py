@@ -180,6 +180,11 @@ def _weight_by_weight(rules: Mapping[str, Any]) -> optax.GradientTransformation:
 
 def _plugin(config: OptimizerConfig) -> optax.GradientTransformation:
     name = config.name
+    if not plugins.is_registered("optimizer", name):
+        raise UserError(
+            f"optimizer.name: {name} stands for an optimizer that is given in Python. "
+            "Call jaxpt.train(config, optimizer=...) with it, or choose adamw or muon."
+        )
     rule = plugins.find("optimizer", name)(**config.options)
     if not isinstance(rule, optax.GradientTransformation):
         raise plugins.mistake("optimizer", name, "must return an optax.GradientTransformation.")
