@@ -135,4 +135,5 @@ def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> "Pretrained
     def weight(name: str) -> np.ndarray:
         return kept.pop(name) if name in kept else read(chosen, name)
 
-    return Pretrained(f"{run.path} at step {chosen}", config, tokenizer, weight, chosen)
+    name = f"{run.path} at step {chosen}"
+    return Pretrained(name, config, tokenizer, weight, chosen, spare=run.spare_weights)
