@@ -13,7 +13,7 @@ from jaxpt.config.data import SourceConfig, Timeline
 from jaxpt.config.run import Config
 from jaxpt.config.training import GIVEN_OPTIMIZER
 from jaxpt.corpus.sources import open_source
-from jaxpt.corpus.store import TokenStore, shared_files
+from jaxpt.corpus.store import TokenStore, copied_share, shared_files
 from jaxpt.data.held_out import HeldOutRows
 from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices import hosts
@@ -201,6 +201,9 @@ def _open_sets(
     return stores
 
 
+_MOST_COPIED = 0.25  # Of a set. A dataset's splits often have a few percent in common.
+
+
 def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
     stages = config.data.weights_by_stage().values()
     for source, rows in inputs.batches.sources.items():
@@ -210,6 +213,11 @@ def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStor
                     f"eval.sets.{name}: its text would be trained on, since data.sources.{source} "
                     f"reads {shared['set', 'source']}. Move that file out of the source, or "
                     "narrow the source's path with a glob."
+                )
+            if (share := copied_share(store, rows.store)) > _MOST_COPIED:
+                raise UserError(
+                    f"eval.sets.{name}: {share:.0%} of its text would be trained on, since "
+                    f"data.sources.{source} has it too. Take that text out of one of them."
                 )
 
 

@@ -307,6 +307,17 @@ def test_a_set_that_prepared_tokens_were_made_from_is_refused_whatever_its_size(
         open_evaluations(*opened("data.sources=tokens", "eval.sets=copy.txt"))
 
 
+def test_a_set_whose_documents_a_source_has_in_another_file_is_refused():
+    rng = np.random.default_rng(0)
+    texts = [f"w{n} w{n + 1} w9" for n in rng.permutation(range(1000, 1999))[:200]]
+    write_texts("text", texts[:150])
+    toy.write_corpus(Path("half.jsonl"), texts[100:])
+    toy.write_corpus(Path("few.jsonl"), texts[148:])
+    open_evaluations(*opened("eval.sets=few.jsonl"))
+    with pytest.raises(UserError, match="50% of its text would be trained on"):
+        open_evaluations(*opened("eval.sets=half.jsonl"))
+
+
 def test_one_dataset_serves_as_a_source_and_as_a_set_by_its_splits():
     rng = np.random.default_rng(0)
     Path("text").mkdir()
