@@ -71,7 +71,7 @@ def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath
             theirs = source.path if prepared_folder(source) else "the one that made them"
             raise UserError(
                 f"{source.path}: holds tokens, so no tokenizer can be trained on it. "
-                f"Set tokenizer.path to {theirs}, in place of vocab_size."
+                f"Use theirs: set tokenizer.path to {theirs}, in place of vocab_size."
             )
         corpora.append(corpus)
     key = digest_of((), ReadOptions(), [corpus.digest for corpus in corpora], vocab_size)
