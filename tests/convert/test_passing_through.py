@@ -75,6 +75,27 @@ def test_a_run_gives_its_origins_files_back_after_the_origin_has_gone(tmp_path, 
     assert read_json(tmp_path / "hf" / "jaxpt_export.json")["model"] == "run at step 1"
 
 
+def test_a_run_from_bert_and_its_descendants_export_its_pooler_after_it_has_gone(config, tmp_path):
+    origin = tmp_path / "origin"
+    export(random_model(family="bert", layers=1, width=32), "hf", locate(origin), "f32")
+    weight = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    pooler = {"bert.pooler.dense.weight": weight, "bert.pooler.dense.bias": weight[0]}
+    save_file(load_file(origin / "model.safetensors") | pooler, origin / "model.safetensors")
+    quick = ("train.steps=1", "eval={holdout: 0, prompts: []}")
+    run, again, branch = (tmp_path / name for name in ("run", "again", "branch"))
+
+    toy.train(config, f"init_from={origin}", *quick)
+    shutil.rmtree(origin)
+    toy.train(config, f"run_dir={again}", f"init_from={run}", *quick)
+    shutil.rmtree(run)
+    toy.train(again, f"run_dir={branch}", f"branch_from={again}/checkpoints/1", "train.steps=2")
+    shutil.rmtree(again)
+    invoke("export", branch, "--format", "hf", "--out", tmp_path / "hf")
+
+    exported = load_file(tmp_path / "hf" / "model.safetensors")
+    np.testing.assert_equal({name: exported.get(name) for name in pooler}, pooler)
+
+
 @pytest.mark.parametrize(
     ("key", "message"),
     [("tokenizer.vocab_size=300", "tokenizer: .* is not the one of"), ("model.layers=3", "has 1")],
