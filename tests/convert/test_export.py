@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 import sentencepiece
 
+from jaxpt.config import plugins
+from jaxpt.config.model import ModelConfig
 from jaxpt.convert.export import export, export_obstacles
+from jaxpt.convert.hf_config import why_config_unsupported
 from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.files import locate
@@ -57,6 +60,18 @@ def test_what_a_format_cannot_express_is_named_by_its_key(tmp_path, keys, format
     with pytest.raises(UserError, match=message):
         export(model, formats[0], locate(tmp_path / "out"), "f32")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["mixer", "feed_forward"])
+@pytest.mark.parametrize("in_pattern", [False, True])
+def test_no_format_takes_a_mixer_or_a_feed_forward_that_is_not_built_in(kind, in_pattern):
+    keys = {"pattern": [{}, {kind: "mine"}]} if in_pattern else {kind: "mine"}
+    with plugins.unchecked():
+        config = ModelConfig(layers=2, width=64, heads=4, max_positions=128, **keys)
+
+    reasons = export_obstacles(config, trained())
+    assert reasons == dict.fromkeys(FORMATS, f"its {kind}, mine, is a plug-in")
+    assert kind in why_config_unsupported(config)[0]
 
 
 def test_a_tokenizer_that_a_format_cannot_reproduce_is_refused(tmp_path):
