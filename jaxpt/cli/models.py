@@ -149,7 +149,7 @@ def evaluate(
         result |= _figures(sum(files.values(), Score())) | ({} if causal else {"masked": True})
         result["files"] = {file: _figures(score) for file, score in files.items()}
     if tasks:
-        window = seq_len or model.network.context
+        window = seq_len or model.network.max_positions
         result["tasks"] = Benchmarks(tasks, model.tokenizer, window)(model)
     if as_json:
         print_json(result)

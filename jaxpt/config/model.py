@@ -149,7 +149,7 @@ class LayerConfig(Section):
     mixer: Annotated[Literal["inherit", "attention"], or_registered("mixer")] = "inherit"
     """Its mixer, which may be a plug-in."""
     feed_forward: Annotated[Literal["inherit", "mlp"], or_registered("feed_forward")] = "inherit"
-    """Its feed-forward, which may be a plug-in."""
+    """Its feed-forward: the built-in one, with its experts if it has any, or a plug-in."""
 
 
 class LayerSpec(NamedTuple):
@@ -484,14 +484,14 @@ class ModelConfig(Section):
 
     @field_validator("window")
     @classmethod
-    def _looks_back(cls, window: int | None, info: ValidationInfo) -> int | None:
+    def _window_needs_a_causal_model(cls, window: int | None, info: ValidationInfo) -> int | None:
         if window:
             _require_causal(info.data)
         return window
 
     @field_validator("experts")
     @classmethod
-    def _have_no_bias(cls, experts: Any, info: ValidationInfo) -> Any:
+    def _experts_have_no_bias(cls, experts: Any, info: ValidationInfo) -> Any:
         if experts and info.data.get("bias") is True:
             raise ValueError("experts have no biases. Set model.bias to attention, qkv or false.")
         return experts
@@ -507,7 +507,7 @@ class ModelConfig(Section):
 
     @field_validator("branch_norm")
     @classmethod
-    def _is_not_on_the_sum(cls, place: str, info: ValidationInfo) -> str:
+    def _branch_norm_excludes_post_norm(cls, place: str, info: ValidationInfo) -> str:
         if place != "before" and info.data.get("post_norm"):
             raise ValueError(
                 "post_norm puts the norms on the residual sums. Remove one of the two."

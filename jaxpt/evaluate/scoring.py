@@ -161,7 +161,7 @@ def score_files(
     Each text follows its file's name. If it `parses`, text that spells a special token is that
     token.
     """
-    seq_len = seq_len or min(model.network.context, 2048)
+    seq_len = seq_len or min(model.network.max_positions, 2048)
     tokenizer, causal, unknown, lost = model.tokenizer, model.network.config.causal, 0, 0
     encode = tokenizer.parse_batch if parses else tokenizer.encode_batch
     owners: deque[str] = deque()

@@ -92,7 +92,7 @@ class Workload:
             layout.compute,
             make_mesh(layout.mesh, machine.devices),
             batch_shape=(self.train.batch_size, self.data.seq_len),
-            scored=self.scored,
+            max_targets=self.scored,
             micro_batches=layout.micro_batches,
             z_loss=self.train.z_loss,
             logs_norms=self.log.norms,

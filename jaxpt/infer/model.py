@@ -1,9 +1,11 @@
 """A model ready for use: logits, and text generated with a key/value cache."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, Self
 
 import jax
@@ -71,7 +73,7 @@ class Model:
         return np.asarray(self._run(ids, 0, None)[0])
 
     def warn_if_past_context(self, length: int) -> None:
-        if length > (context := self.network.context):
+        if length > (context := self.network.max_positions):
             log.warning("%d tokens are more than the %d that this model is for.", length, context)
 
     def generate(
@@ -89,8 +91,12 @@ class Model:
         Temperature 0 takes the likeliest token. Generation ends early at the end token. With
         `parse`, the prompt may spell special tokens, and the continuation may have them.
         """
-        if tokens < 0 or seed < 0 or not temperature >= 0 or not 0 < top_p <= 1:
-            raise UserError("tokens, seed and temperature must be 0 or more, and top_p in (0, 1].")
+        if not all(isinstance(each, Integral) and each >= 0 for each in (tokens, seed)):
+            raise UserError("tokens and seed must be whole numbers, 0 or more.")
+        if not (0 <= temperature < math.inf and 0 < top_p <= 1):
+            raise UserError("temperature must be 0 or more and finite, and top_p in (0, 1].")
+        if special_tokens not in ("text", "parse"):
+            raise UserError(f"special_tokens must be text or parse, not {special_tokens!r}.")
         parses = special_tokens == "parse"
         ids = prompt_ids(prompt, self.tokenizer, self._causal, parses)
         if not prompt and self.opening is None:
@@ -104,11 +110,16 @@ class Model:
             require_masks(prompt, self.tokenizer)
             pairs = zip(ids, self.logits(ids), strict=True)
             ids = [choose(logits) if id_ == self.tokenizer.mask else id_ for id_, logits in pairs]
-        frame = (self.tokenizer.begin, self.tokenizer.end)
-        return self.tokenizer.decode([id_ for id_ in ids if id_ not in frame])
+        # The tokens that frame the text go. Any that the prompt spells within it stay.
+        is_framed = ids[0] == self.tokenizer.begin or not self.tokenizer.encode(prompt)
+        return self.tokenizer.decode(ids[int(is_framed) : None if self._causal else -1])
 
     def _continue(self, prompt: list[int], tokens: int, choose: Any) -> list[int]:
-        room = min(self.network.context, _padded(len(prompt) + tokens, least=128))
+        room = min(self.network.max_positions, _padded(len(prompt) + tokens, least=128))
+        if len(prompt) > room:
+            log.warning(
+                "the model sees only the last %d of the prompt's %d tokens.", room, len(prompt)
+            )
         empty = _empty_caches(self.network, room, self.compute.dtype)
         ids, caches = list(prompt), empty
         text, read = latest(prompt, room, self.tokenizer), 0
@@ -125,7 +136,7 @@ class Model:
     def _read(self, text: list[int], read: int, caches: Stacks | None) -> tuple[np.ndarray, Any]:
         """The logits after `text`, of which the caches have `read` tokens, and the next caches."""
         if caches is None:  # All of it again, padded so that few lengths compile.
-            length = min(self.network.context, _padded(len(text), least=_PROMPT_CHUNK))
+            length = min(self.network.max_positions, _padded(len(text), least=_PROMPT_CHUNK))
             logits_TV, _ = self._run(np.pad(text, (0, length - len(text))), 0, None)
             return np.asarray(logits_TV)[len(text) - 1], None
         while read < len(text):

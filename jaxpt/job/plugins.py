@@ -59,7 +59,7 @@ def _named_in(config: Config) -> list[tuple[str, str]]:
 
 
 def _network_of(config: Config) -> Network:
-    return Network(config.whole_model, vocab_size=1, loss=config.train.loss)  # No part sees it.
+    return Network(config.whole_model, vocab_size=1, loss=config.train.loss)
 
 
 def try_out(
@@ -132,7 +132,7 @@ def _not_finite(model: ModelConfig, name: str, part: nnx.Module, x_BTD: np.ndarr
     if not np.isfinite(y_BTD).all():
         return "gives values that are not finite."
     for of, gradient in gradients.items():
-        if not np.isfinite(gradient).all():
+        if gradient.dtype != jax.dtypes.float0 and not np.isfinite(gradient).all():
             return f"has a gradient that is not finite, for {of}."
     return None
 
@@ -161,7 +161,9 @@ def _leak(trial: Trial, inputs: list[np.ndarray], config: Config, advice: str) -
                 "Mix positions only from earlier to later ones."
             )
     for cut in cuts if config.data.mask_documents else ():
-        if moves_others(np.stack([indices_T < cut, np.ones(length, bool)]), indices_T >= cut):
+        is_first_T, other_sequence_T = indices_T < cut, np.ones(length, bool)
+        changes = [np.stack([each, other_sequence_T]) for each in (is_first_T, ~is_first_T)]
+        if any(moves_others(changed_BT, ~is_first_T) for changed_BT in changes):
             return (
                 "lets a token see other documents, which data.mask_documents keeps apart. "
                 f"{advice}, or set data.mask_documents=false."
@@ -186,11 +188,12 @@ def _wrong_sample(config: Config, name: str, part: Any, x_BTD: np.ndarray) -> st
     whole_BTD, _ = run(part, x_BTD, 0, None)
     if not has_cache:
         return None
+    window = model.all_layer_specs[model.layers_by_part[name][0]].window
     with plugins.blamed(model.kind_of(name), name):
-        cache = part.empty_cache(length, "float32")
+        cache = part.empty_cache(min(length, window or length), "float32")
     for start, end in pairwise([0, *range(length // 2 or 1, length + 1)]):
         y_BTD, cache = run(part, x_BTD[:, start:end], start, cache)
-        if abs(y_BTD - whole_BTD[:, start:end]).max() > 1e-2 * abs(whole_BTD).max():
+        if not abs(y_BTD - whole_BTD[:, start:end]).max() <= 1e-2 * abs(whole_BTD).max():
             return "gives other values through its cache than over the whole text."
     return None
 

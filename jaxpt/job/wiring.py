@@ -59,7 +59,7 @@ def step_function(
             lr=np.float32(scheduled_rate(config, batch.step, branch)),
             spike_threshold=np.float32(config.spikes.threshold or np.inf),
             skip=np.bool_(batch.step in config.train.skip_steps),
-            new_mix=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
+            new_stage=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
         )
         step = by_shape[cast(Any, batch.batch.inputs.shape)]
         capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)

@@ -25,7 +25,7 @@ from jaxpt.devices.chips import CPU, Chip
 from jaxpt.devices.mesh import MESH_AXES_OF, partition, shards
 from jaxpt.errors import UserError
 
-RESIDUALS = "attention"  # The checkpoint name of all that a kernel's backward pass reads.
+KEPT_FOR_BACKWARD = "attention"  # The checkpoint name of all that a kernel's backward pass reads.
 STATIC = {"static": True}
 _FUSED = {"gpu": "cudnn", "tpu": "splash"}
 
@@ -110,7 +110,7 @@ class Kernel:
         def attend(q: Array, k: Array, v: Array, call: AttentionCall) -> Array:
             if shards("T") == 1:
                 return self.module.attend(q, k, v, call, self)
-            q, k, v = (checkpoint_name(_by_head(each), RESIDUALS) for each in (q, k, v))
+            q, k, v = (checkpoint_name(_by_head(each), KEPT_FOR_BACKWARD) for each in (q, k, v))
             y = self.module.attend(q, k, v, call, self)
             return jax.lax.all_to_all(y, MESH_AXES_OF["T"], 1, 2, tiled=True)
 

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from jaxpt.kernels.attention import RESIDUALS, AttentionCall, Kernel, unmet
+from jaxpt.kernels.attention import KEPT_FOR_BACKWARD, AttentionCall, Kernel, unmet
 
 # As MaxText's tuned runs have it on these chips, with the VMEM limit that xla_flags.py raises.
 _LARGE_BLOCK, _TAKE_LARGE_BLOCKS = 2048, ("v5e", "v6e", "tpu7x")
@@ -66,7 +66,7 @@ def attend(
         block_sizes=splash.BlockSizes(**sizes, use_fused_bwd_kernel=fused),
         head_shards=1,
         q_seq_shards=1,
-        residual_checkpoint_name=RESIDUALS,
+        residual_checkpoint_name=KEPT_FOR_BACKWARD,
         interpret=interpret,
     )
     ids = None if call.segments is None else splash.SegmentIds(call.segments, call.segments)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpt.kernels.attention import RESIDUALS, AttentionCall, Kernel, unmet
+from jaxpt.kernels.attention import KEPT_FOR_BACKWARD, AttentionCall, Kernel, unmet
 from jaxpt.kernels.matmul import transposed_matmul
 
 _BLOCK = 256
@@ -76,7 +76,7 @@ def _forward(q: Array, k: Array, v: Array, call: AttentionCall) -> tuple[Array, 
     y = jnp.zeros((*q.shape[:-1], v.shape[-1]))
     top, total, y = _for_each_pair(call, add_pair, (top, total, y))
     kept = (q, k, v, (y / total).astype(v.dtype), top + jnp.log(total))
-    q, k, v, y, normaliser = (checkpoint_name(each, RESIDUALS) for each in kept)
+    q, k, v, y, normaliser = (checkpoint_name(each, KEPT_FOR_BACKWARD) for each in kept)
     return y, (q, k, v, y, normaliser, call)
 
 

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxpt.config.model import LayerSpec, ModelConfig, RopeScaling
 from jaxpt.devices.mesh import constrain
-from jaxpt.kernels.attention import RESIDUALS, AttentionCall, plain_attention
+from jaxpt.kernels.attention import KEPT_FOR_BACKWARD, AttentionCall, plain_attention
 from jaxpt.model.layers import Context, Linear, Norm, Saved, project, scaled, shape_preserving
 
 
@@ -44,7 +44,7 @@ class Attention(nnx.Module):
             q_BTHK = rotate(q_BTHK, context.rotation, fused)
             k_BTGK = rotate(k_BTGK, context.rotation, fused)
         y_BTHK = self._attend(q_BTHK, k_BTGK, v_BTGK, context)
-        return checkpoint_name(self.output(y_BTHK, compute.fp8), RESIDUALS)
+        return checkpoint_name(self.output(y_BTHK, compute.fp8), KEPT_FOR_BACKWARD)
 
     def _project(self, x_BTD: Array, fused: bool, in_fp8: bool) -> list[Array]:
         """Queries, keys and values. One fused product is laid out by group, to shard by G."""
@@ -61,9 +61,9 @@ class Attention(nnx.Module):
         return [part.add_bias(y.reshape(sequences, length, -1, size)) for part, y in split]
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
-        call = replace(self.call(context.layer), segments=context.segments)
+        call = replace(self.kernel_call(context.layer), segments=context.segments)
         if context.cache is None:
-            q, k, v = (checkpoint_name(each, RESIDUALS) for each in (q, k, v))
+            q, k, v = (checkpoint_name(each, KEPT_FOR_BACKWARD) for each in (q, k, v))
             attend: Any = context.compute.kernel
         else:
             cache = context.cache.update(k, v, context.indices_T, slides=call.left is not None)
@@ -78,8 +78,8 @@ class Attention(nnx.Module):
         attend = functools.partial(attend, call=replace(call, scale=None))
         return shape_preserving("attention", self.config.attention)(q, k, v, attend)
 
-    def call(self, layer: LayerSpec) -> AttentionCall:
-        """What it asks of the kernel in such a layer. A window counts the query's own token."""
+    def kernel_call(self, layer: LayerSpec) -> AttentionCall:
+        """What the kernel is asked to compute in a layer. A window counts the query's own token."""
         scalar = self.config.query_scalar
         return AttentionCall(
             left=layer.window - 1 if layer.window else None,
@@ -95,7 +95,7 @@ class Attention(nnx.Module):
         return projections + 12 * config.heads * config.head_size * keys
 
     def saved_activations(self, remat: str) -> Saved:
-        """Its input, or else its output; and the kernel's queries, keys, values and output."""
+        """The input (or, under remat, the output), and the kernel's q, k, v and result."""
         if remat == "full":
             return Saved()
         config = self.config

@@ -25,7 +25,7 @@ from jax.sharding import Mesh
 from jaxpt.config import plugins
 from jaxpt.config.model import LayerSpec, ModelConfig
 from jaxpt.devices.mesh import as_sequences, as_tokens, constrain, token_shards
-from jaxpt.kernels.attention import RESIDUALS, STATIC, Kernel
+from jaxpt.kernels.attention import KEPT_FOR_BACKWARD, STATIC, Kernel
 from jaxpt.kernels.grouped_matmul import Grouped
 from jaxpt.kernels.matmul import fp8_matmul, matmul
 
@@ -33,7 +33,7 @@ from jaxpt.kernels.matmul import fp8_matmul, matmul
 def _is_attention(primitive: Any, *_: Any, **parameters: Any) -> bool:
     # cuDNN's kernel takes no checkpoint name, so it is known by its own.
     is_cudnn = primitive.name.startswith("dot_product_attention_fwd")
-    return is_cudnn or (primitive.name == "name" and parameters["name"] == RESIDUALS)
+    return is_cudnn or (primitive.name == "name" and parameters["name"] == KEPT_FOR_BACKWARD)
 
 
 # What a block keeps for the backward pass beside its input, from the fastest to the leanest.
@@ -61,7 +61,7 @@ class Compute:
     """The most logits that a device holds at a time in the loss."""
     compiler_options: tuple[tuple[str, bool | int | float | str], ...] = ()
     fp8: bool = False
-    """For the blocks' projections. The experts' products have their own say."""
+    """Whether the blocks' projections are in fp8. `grouped` says so for the experts."""
     grouped: Grouped = field(default_factory=Grouped)
 
     def checkpointed(self, block: Callable[..., Any], in_a_loop: bool) -> Any:
@@ -86,22 +86,22 @@ class Compute:
         return jax.jit(traced, compiler_options=dict(self.compiler_options), **options)
 
 
-class Key(NamedTuple):
+class StackId(NamedTuple):
     """Names something that is stacked over the layers that have it."""
 
     kind: str
-    """What goes into a layer: "weights", "number" or "cache". What comes out: "cache", "metric",
+    """What goes into a layer: "weights", "index" or "cache". What comes out: "cache", "metric",
     "loss" or "total"."""
     part: str = ""
     name: str = ""
 
 
-Stacks = dict[Key, Any]
+Stacks = dict[StackId, Any]
 
 
-def cache_key(part: str, layer: LayerSpec) -> Key:
+def cache_id(part: str, layer: LayerSpec) -> StackId:
     """A cache's length depends on the window, so each window has its own stack."""
-    return Key("cache", part, str(layer.window))
+    return StackId("cache", part, str(layer.window))
 
 
 @jax.tree_util.register_dataclass
@@ -122,34 +122,34 @@ class Context:
     rotation: tuple[Array, Array] | None
     """The cosines and sines of the rotary angles, which are worked out once for all layers."""
     part: str = field(default="", metadata=STATIC)
-    """The one that is running."""
+    """The name of the part that is running. What it logs or caches is filed under that."""
     extras: Stacks = field(default_factory=dict)
 
     @property
     def cache(self) -> Any:
         """In sampling, what the part has kept of the earlier tokens. Otherwise None."""
-        return self.extras.get(cache_key(self.part, self.layer))
+        return self.extras.get(cache_id(self.part, self.layer))
 
     @cache.setter
     def cache(self, cache: Any) -> None:
         if self.cache is not None:
-            self.extras[cache_key(self.part, self.layer)] = cache
+            self.extras[cache_id(self.part, self.layer)] = cache
 
     def log(self, name: str, value: Array) -> None:
         """A scalar, or one for each sequence. Its mean over the layers and the batch is logged."""
         value_B = jnp.broadcast_to(value, len(self.segments)).astype(jnp.float32)
-        self.extras[Key("metric", self.part, name)] = value_B
+        self.extras[StackId("metric", self.part, name)] = value_B
 
     def add_loss(self, name: str, value: Array, weight: float = 1.0) -> None:
         """As `log`, and `weight` times that mean is added to the loss."""
         self.log(name, value)
-        self.extras[Key("loss", self.part, name)] = (
-            weight * self.extras[Key("metric", self.part, name)]
+        self.extras[StackId("loss", self.part, name)] = (
+            weight * self.extras[StackId("metric", self.part, name)]
         )
 
     def add_to_total(self, name: str, value: Array) -> None:
         """The part's `after_step` gets this layer's sum over the micro-batches."""
-        self.extras[Key("total", self.part, name)] = jax.lax.stop_gradient(value)
+        self.extras[StackId("total", self.part, name)] = jax.lax.stop_gradient(value)
 
 
 class Saved(NamedTuple):
@@ -157,11 +157,11 @@ class Saved(NamedTuple):
 
     whole: float = 0
     split: int = 0
-    """Of query heads and feed-forward widths, which `mesh.tensor` splits."""
+    """The values of query heads and feed-forward widths, which `mesh.tensor` splits."""
     keys: int = 0
-    """Of key/value heads."""
+    """The values of key/value heads."""
     routed: int = 0
-    """Inside the experts that the token goes to."""
+    """The values inside the experts that the token goes to."""
 
 
 def shape_of(axes: str, config: ModelConfig) -> list[int]:

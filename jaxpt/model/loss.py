@@ -4,6 +4,7 @@ In the chunks, Z has one entry for each device, and T runs over that device's to
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from jaxpt.devices.mesh import (
 from jaxpt.kernels.matmul import transposed_matmul
 from jaxpt.model.layers import per_device
 from jaxpt.model.transformer import Transformer, biased_and_capped, check_metrics
+from jaxpt.runs.folder import PARTS_KEYS
 
 Metrics = dict[str, Any]
 TOTALS = "totals"
@@ -44,18 +46,19 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     )
     weights_BT = batch.weights / total_weight(batch)
     x_BTD, targets_BT, weights_BT = _scored_only(
-        model.most_targets, x_BTD, batch.targets, weights_BT
+        model.max_targets, x_BTD, batch.targets, weights_BT
     )
     table, bias_V = model.output_layer()
     cap, z_loss = model.config.logit_cap, model.z_loss
 
     def of_chunk(products_ZTV: Array, bias_V: Any, targets_ZT: Array, weights_ZT: Array) -> Any:
+        # The ids past `model.vocab_size` only pad the table, and have a logit of -1e30.
         logits_ZTV = biased_and_capped(products_ZTV, bias_V, cap)
-        nats_ZT, normaliser_ZT = _nats_and_normaliser(logits_ZTV, targets_ZT)
-        penalised_ZT = nats_ZT + z_loss * normaliser_ZT**2 if z_loss else nats_ZT
-        return (weights_ZT * penalised_ZT).sum(-1), (weights_ZT * nats_ZT).sum(-1)
+        nll_ZT, log_z_ZT = _nll_and_log_z(logits_ZTV, targets_ZT)
+        penalised_ZT = nll_ZT + z_loss * log_z_ZT**2 if z_loss else nll_ZT
+        return (weights_ZT * penalised_ZT).sum(-1), (weights_ZT * nll_ZT).sum(-1)
 
-    loss, nats = sum_in_chunks(
+    loss, nll = sum_in_chunks(
         of_chunk,
         model.compute.logits_at_once,
         x_BTD=model.head(x_BTD),
@@ -63,16 +66,18 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
         bias_V=bias_V,
         per_token=(targets_BT, weights_BT),
     )
-    metrics: Metrics = {"loss": nats}
-    for key, by_layer in extras.items():
-        if key.kind == "total":
-            metrics.setdefault(TOTALS, {})[key] = by_layer
-            continue
-        mean = (by_layer.mean(0) * weights_BT.sum(1)).sum()  # A sequence counts by its targets.
-        if key.kind == "loss":
-            loss += mean
+    shares_B = weights_BT.sum(1)  # A sequence counts by its targets.
+    metrics: Metrics = {"loss": nll}
+    logged = defaultdict(list)  # Two parts may log under one name.
+    for id_, by_layer in extras.items():
+        if id_.kind == "loss":
+            loss += (by_layer.mean(0) * shares_B).sum()
+        elif id_.kind == "metric":
+            logged[id_.name].append(by_layer)
         else:
-            metrics[key.name] = mean
+            metrics.setdefault(TOTALS, {})[id_] = by_layer
+    for name, stacks in logged.items():
+        metrics[name] = (jnp.concatenate(stacks).mean(0) * shares_B).sum()
     return loss, metrics
 
 
@@ -95,7 +100,7 @@ def _at(array_BT: Array, indices_BT: Array) -> Array:
 
 
 def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Array, Metrics]:
-    """A user's, checked as it is traced. One that is a module has its weights in `model.loss`."""
+    """A user's loss, checked as it is traced. A module has its weights in `model.loss`."""
     with plugins.blamed("loss", name):
         result = getattr(model, "loss", plugins.find("loss", name))(model, batch)
     match result:
@@ -103,8 +108,8 @@ def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Arr
             pass
         case _:
             raise plugins.mistake("loss", name, "must return a scalar and a dict of metrics.")
-    given_by_jaxpt = {"loss", "balance_loss", "router_z_loss", TOTALS}
-    check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - given_by_jaxpt})
+    passed_on = {"loss", TOTALS, *PARTS_KEYS}
+    check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - passed_on})
     if model.config.experts and TOTALS not in metrics:
         fault = "must return the metrics of jaxpt.cross_entropy with its own, for the experts."
         raise plugins.mistake("loss", name, fault)
@@ -112,29 +117,29 @@ def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Arr
 
 
 @jax.custom_vjp
-def _nats_and_normaliser(logits_ZTV: Array, targets_ZT: Array) -> tuple[Array, Array]:
-    """Each target's loss, and the logsumexp. JAX's own gradient would scatter, which is slow."""
-    normaliser_ZT = jax.lax.platform_dependent(
+def _nll_and_log_z(logits_ZTV: Array, targets_ZT: Array) -> tuple[Array, Array]:
+    """Each target's negative log-likelihood, and the logsumexp. Autodiff would scatter, slowly."""
+    log_z_ZT = jax.lax.platform_dependent(
         logits_ZTV, cuda=online_logsumexp, default=functools.partial(jax.nn.logsumexp, axis=-1)
     )
     target_ZT = jnp.take_along_axis(logits_ZTV, targets_ZT[..., None], -1)[..., 0]
-    return normaliser_ZT - target_ZT, normaliser_ZT
+    return log_z_ZT - target_ZT, log_z_ZT
 
 
-def _nats_forward(logits_ZTV: Array, targets_ZT: Array) -> Any:
-    nats_ZT, normaliser_ZT = _nats_and_normaliser(logits_ZTV, targets_ZT)
-    return (nats_ZT, normaliser_ZT), (logits_ZTV, targets_ZT, normaliser_ZT)
+def _nll_forward(logits_ZTV: Array, targets_ZT: Array) -> Any:
+    nll_ZT, log_z_ZT = _nll_and_log_z(logits_ZTV, targets_ZT)
+    return (nll_ZT, log_z_ZT), (logits_ZTV, targets_ZT, log_z_ZT)
 
 
-def _nats_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> Any:
-    logits_ZTV, targets_ZT, normaliser_ZT = kept
-    d_nats_ZT1, d_normaliser_ZT1 = (each[..., None] for each in gradients)
-    softmax_ZTV = jnp.exp(logits_ZTV - normaliser_ZT[..., None])
+def _nll_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> Any:
+    logits_ZTV, targets_ZT, log_z_ZT = kept
+    d_nll_ZT1, d_log_z_ZT1 = (each[..., None] for each in gradients)
+    softmax_ZTV = jnp.exp(logits_ZTV - log_z_ZT[..., None])
     is_target_ZTV = targets_ZT[..., None] == jnp.arange(logits_ZTV.shape[-1])
-    return softmax_ZTV * (d_nats_ZT1 + d_normaliser_ZT1) - is_target_ZTV * d_nats_ZT1, None
+    return softmax_ZTV * (d_nll_ZT1 + d_log_z_ZT1) - is_target_ZTV * d_nll_ZT1, None
 
 
-_nats_and_normaliser.defvjp(_nats_forward, _nats_backward)
+_nll_and_log_z.defvjp(_nll_forward, _nll_backward)
 
 
 def online_logsumexp(logits_ZTV: Array) -> Array:
@@ -162,7 +167,7 @@ def sum_in_chunks(
     bias_V: Array | None,
     per_token: tuple[Array, ...],
 ) -> tuple[Array, Array]:
-    """The sums over the chunks of a loss, and of a figure beside it that has no gradient.
+    """The sums over the chunks of a loss, and of an `aux` value that has no gradient.
 
     `of_chunk(products_ZTV, bias_V, *per_token)` gives both for each device, from the products of a
     chunk of x with the table. A chunk is padded with zeros, which must count for nothing.
@@ -192,7 +197,7 @@ def _chunks_forward(
 
     def add_chunk(sums: dict[str, Array], chunk: list[Array]) -> tuple[Any, Array]:
         x_ZTD, *others = chunk
-        loss_Z, pull_back, figure_Z = jax.vjp(
+        loss_Z, pull_back, aux_Z = jax.vjp(
             lambda products_ZTV, bias_Z1V: of_chunk(products_ZTV, bias_Z1V, *others),
             _products(x_ZTD, table_ZVD),
             None if bias_V is None else jnp.broadcast_to(bias_V, (devices, 1, vocabulary)),
@@ -201,20 +206,20 @@ def _chunks_forward(
         d_products_ZTV, d_bias_Z1V = pull_back(jnp.ones_like(loss_Z))
         terms = {
             "loss": loss_Z,
-            "figure": figure_Z,
+            "aux": aux_Z,
             "d_table": constrain(transposed_matmul(d_products_ZTV, x_ZTD), "ZVD"),
             "d_bias": 0 if bias_V is None else d_bias_Z1V[:, 0],
         }
         dx_ZTD = jnp.einsum("ZTV,ZVD->ZTD", d_products_ZTV, table_ZVD)
         return {name: sums[name] + terms[name] for name in sums}, dx_ZTD
 
-    axes = {"loss": "Z", "figure": "Z", "d_bias": "ZV", "d_table": "ZVE"}
+    axes = {"loss": "Z", "aux": "Z", "d_bias": "ZV", "d_table": "ZVE"}
     zeros = {name: constrain(jnp.zeros(table_ZVD.shape[: len(a)]), a) for name, a in axes.items()}
     sums, dx = jax.lax.scan(add_chunk, zeros, [in_chunks(each) for each in (x_BTD, *per_token)])
     dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
     dx_BTD = as_sequences(dx.reshape(-1, width), len(x_BTD))
     d_bias_V = None if bias_V is None else sums["d_bias"].sum(0)
-    return (sums["loss"].sum(), sums["figure"].sum()), (dx_BTD, sums["d_table"], d_bias_V)
+    return (sums["loss"].sum(), sums["aux"].sum()), (dx_BTD, sums["d_table"], d_bias_V)
 
 
 def _chunks_backward(of_chunk: Any, logits_at_once: int, gradients: Any, d_sums: Any) -> Any:

@@ -20,7 +20,7 @@ from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import WeightKind
 from jaxpt.devices.mesh import placed
 from jaxpt.kernels.attention import AttentionCall
-from jaxpt.model.layers import Compute, Context, Saved, Stacks, cache_key
+from jaxpt.model.layers import Compute, Context, Saved, Stacks, cache_id
 from jaxpt.model.transformer import (
     Params,
     Transformer,
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
     kind: WeightKind | None
     """None for a variable that no gradient trains."""
     layers: tuple[int, ...] = ()
-    """Those that it is stacked over."""
+    """The numbers of the layers that it is stacked over."""
     dtype: Any = np.dtype("float32")
 
     @property
@@ -66,6 +66,8 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """A model's description. It holds no weights: `bind` gives the `Transformer` with some."""
+
     config: ModelConfig
     """Its `max_positions` must be set."""
     vocab_size: int
@@ -105,7 +107,7 @@ class Network:
 
     @property
     def model_weights(self) -> dict[str, Weight]:
-        """Without the loss's, which serve only in training."""
+        """The weights without the loss's own, which serve only in training."""
         return {name: each for name, each in self.weights.items() if not name.startswith("loss.")}
 
     @property
@@ -153,13 +155,13 @@ class Network:
         return {name: placed_weight(name, weight) for name, weight in self.model_weights.items()}
 
     @property
-    def context(self) -> int:
+    def max_positions(self) -> int:
         return self.config.max_positions or 0
 
     @property
     def longest_text(self) -> int:
         """Rotary angles go on past the context that they were trained on. A table does not."""
-        return self.context if self.config.positions == "learned" else 2**24
+        return self.max_positions if self.config.positions == "learned" else 2**24
 
     @property
     def padded_vocab_size(self) -> int:
@@ -172,7 +174,7 @@ class Network:
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token meets: all but the experts that it does not go to."""
+        """The parameters that one token meets: all but the experts that it does not go to."""
         if not (experts := self.config.experts):
             return self.parameters
         routed = sum(math.prod(w.shape) for w in self.weights.values() if "N" in w.stack)
@@ -181,11 +183,11 @@ class Network:
     @property
     def attention_calls(self) -> list[AttentionCall]:
         layers = [layer for layer in self.config.layer_specs if layer.mixer == "attention"]
-        return list(dict.fromkeys(self.parts["attention"].call(x) for x in layers))
+        return list(dict.fromkeys(self.parts["attention"].kernel_call(x) for x in layers))
 
     def empty_caches(self, length: int, dtype: str) -> Stacks | None:
         """For sampling a text of up to `length` tokens. None if some part cannot use a cache."""
-        config, by_key = self.config, dict[Any, list[Any]]()
+        config, by_id = self.config, dict[Any, list[Any]]()
         for layer in config.all_layer_specs:
             for name in (layer.mixer, layer.feed_forward):
                 if not hasattr(part := self.parts[name], "empty_cache"):
@@ -193,8 +195,8 @@ class Network:
                 with plugins.blamed(config.kind_of(name), name):
                     cache = part.empty_cache(min(length, layer.window or length), dtype)
                 if cache is not None:
-                    by_key.setdefault(cache_key(name, layer), []).append(cache)
-        return {key: jax.tree.map(lambda *each: jnp.stack(each), *by_key[key]) for key in by_key}
+                    by_id.setdefault(cache_id(name, layer), []).append(cache)
+        return {id_: jax.tree.map(lambda *each: jnp.stack(each), *by_id[id_]) for id_ in by_id}
 
     def flops_per_token(self, seq_len: int, scored: int) -> float:
         """Forward and backward, with causal attention at half and nothing recomputed."""
@@ -230,7 +232,7 @@ class Network:
 
     @cached_property
     def parts(self) -> dict[str, Any]:
-        """Each as it is in one layer, with shapes in place of its arrays."""
+        """Each part as it is in one layer, with shapes in place of its arrays."""
 
         def unstacked(array: Any) -> Any:
             return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
@@ -254,7 +256,7 @@ def _described(name: str, variable: Any, layers: tuple[int, ...], width: int) ->
 
 
 def _plain_axes(name: str, shape: tuple[int, ...], width: int) -> str:
-    """For a weight that names none. FSDP splits its longest axis that is a multiple of the width.
+    """Axes for a weight that names none. FSDP splits its longest multiple of the width.
 
     As in Flax, a kernel's last axis is its output. So are the middle ones of one that leads from
     the width to heads.
@@ -283,7 +285,7 @@ def run_alone(
     positions_BT = indices_T - jax.vmap(jnp.searchsorted)(segments_BT, segments_BT)
     context = context_of(config, layer, Compute(), positions_BT, segments_BT, None, indices_T)
     if cache is not None:
-        context.extras[cache_key(name, layer)] = cache
+        context.extras[cache_id(name, layer)] = cache
     return run_part(config.kind_of(name), part, x_BTD, context), context
 
 

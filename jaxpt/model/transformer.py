@@ -1,4 +1,8 @@
-"""The one transformer: embeddings, blocks of a mixer and a feed-forward each, and the head."""
+"""The one transformer: embeddings, blocks of a mixer and a feed-forward each, and the head.
+
+Axes are B (batch), T (position), D (width) and V (vocabulary). `constrain`, `as_tokens` and
+`as_sequences` only lay an array out over the devices: they change no value.
+"""
 
 import functools
 import zlib
@@ -22,13 +26,13 @@ from jaxpt.model.layers import (
     Compute,
     Context,
     Embedding,
-    Key,
     Linear,
     Mlp,
     Norm,
+    StackId,
     Stacks,
     activate,
-    cache_key,
+    cache_id,
     dropout,
     filled,
     normal,
@@ -46,6 +50,7 @@ PARTS: dict[str, Any] = {"attention": Attention, "mlp": Mlp, "experts": Experts}
 
 VOCAB_MULTIPLE = 128  # Suits the matrix units and any usual mesh. Checkpoints depend on it.
 IMPOSSIBLE = -1e30  # The bias, and so the logit, of an id that only pads the vocabulary.
+_LAYER_INDEX = StackId("index")
 
 
 class Transformer(nnx.Module):
@@ -67,7 +72,7 @@ class Transformer(nnx.Module):
         self.compute = Compute()
         self.dropout_keys_B: Array | None = nnx.data(None)
         self.z_loss = 0.0
-        self.most_targets: int | None = None  # In a sequence, if it is known.
+        self.max_targets: int | None = None  # The most in a sequence, if that is known.
 
     def __call__(
         self, ids_BT: Array, positions_BT: Array | None = None, segments_BT: Array | None = None
@@ -108,7 +113,7 @@ class Transformer(nnx.Module):
         return x_BTD if config.post_norm else self.final_norm(x_BTD), extras
 
     def logits(self, x_BTD: Array) -> Array:
-        """All at once. The loss takes them a chunk at a time."""
+        """All logits at once. The loss takes them a chunk at a time."""
         table_VD, bias_V = self.output_layer()
         x_BTD = self.head(x_BTD)
         products_BTV = constrain(x_BTD @ table_VD.astype(x_BTD.dtype).T, "BTV")
@@ -142,39 +147,49 @@ class Transformer(nnx.Module):
     def _through_blocks(
         self, x_BTD: Array, contexts: dict[LayerSpec, Context], caches: Stacks
     ) -> tuple[Array, Stacks]:
-        """Each group of layers is a pattern that repeats, and is one loop unless it is unrolled."""
+        """The depth is a list of groups. Each repeats a pattern of layers, in a `scan`.
+
+        Weights and caches are stacked over the layers that have them, and each group takes the
+        next entries of the stacks that it needs.
+        """
         config, compute = self.config, self.compute
+        stacks = {StackId("weights", name): self.blocks[name] for name in config.layers_by_part}
+        stacks |= {_LAYER_INDEX: jnp.arange(config.layers), **caches}
 
-        def block(x_BTD: Array, own: Stacks, context: Context) -> tuple[Array, Stacks]:
-            """`own` has this layer's entry of each stack."""
-
-            def drop(y_BTD: Array, branch: int) -> Array:
-                site = 2 * own[Key("number")] + branch
-                return dropout(y_BTD, config.dropout, self.dropout_keys_B, site)
-
-            names = config.parts_of(context.layer)
-            parts = {role: own[Key("weights", name)] for role, name in names.items()}
-            context = replace(context, extras={key: own[key] for key in own if key in caches})
-            return Block(config.post_norm, drop, **parts)(x_BTD, context), context.extras
-
-        def keys_of(layer: LayerSpec) -> list[Key]:
+        def stack_ids(layer: LayerSpec) -> list[StackId]:
             names = config.parts_of(layer).values()
-            own_caches = [key for name in names if (key := cache_key(name, layer)) in caches]
-            return [Key("number"), *(Key("weights", name) for name in names), *own_caches]
+            weights = [StackId("weights", name) for name in names]
+            cached = [cache_id(name, layer) for name in names if cache_id(name, layer) in caches]
+            return [_LAYER_INDEX, *weights, *cached]
 
-        stacks = {Key("weights", name): self.blocks[name] for name in config.layers_by_part}
-        stacks |= {Key("number"): jnp.arange(config.layers), **caches}
         groups = [(config.all_layer_specs, 1)] if compute.unroll else config.layer_groups
-        taken, extras = Counter[Key](), []
+        starts, extras = Counter[StackId](), []
         for pattern, repeats in groups:
-            traced_once = jax.jit(compute.checkpointed(block, in_a_loop=repeats > 1))
-            layers = [(contexts[layer], keys_of(layer)) for layer in pattern]
-            counts = Counter([key for _, keys in layers for key in keys] * repeats)
-            own = {k: _entries(stacks[k], slice(taken[k], taken[k] + counts[k])) for k in counts}
-            x_BTD, new = _repeated(traced_once, x_BTD, layers, own, repeats)
-            taken += counts
-            extras.append(new)
+            layers = [(contexts[layer], stack_ids(layer)) for layer in pattern]
+            ends = starts + Counter([id_ for _, ids in layers for id_ in ids] * repeats)
+            slices = {i: _entries(stacks[i], slice(starts[i], ends[i])) for i in ends - starts}
+            # Under a `jit` of its own, each kind of layer is traced once.
+            block = jax.jit(
+                compute.checkpointed(functools.partial(self._block), in_a_loop=repeats > 1)
+            )
+            x_BTD, group_extras = _scan_layers(block, x_BTD, layers, slices, repeats)
+            extras.append(group_extras)
+            starts = ends
         return x_BTD, _joined(extras, jnp.concatenate)
+
+    def _block(self, x_BTD: Array, entries: Stacks, context: Context) -> tuple[Array, Stacks]:
+        """One layer, from its entry of each stack. Returns its output and its parts' extras."""
+        config = self.config
+
+        def drop(y_BTD: Array, branch: int) -> Array:
+            site = 2 * entries[_LAYER_INDEX] + branch
+            return dropout(y_BTD, config.dropout, self.dropout_keys_B, site)
+
+        names = config.parts_of(context.layer)
+        parts = {role: entries[StackId("weights", name)] for role, name in names.items()}
+        caches = {id_: entry for id_, entry in entries.items() if id_.kind == "cache"}
+        context = replace(context, extras=caches)
+        return Block(config.post_norm, drop, **parts)(x_BTD, context), context.extras
 
     def after_step(self, totals: Stacks) -> dict[str, Array]:
         """Runs each part's own `after_step`, layer by layer, and returns their metrics."""
@@ -184,16 +199,19 @@ class Transformer(nnx.Module):
             metrics = part.after_step(own_totals) or {}
             return jax.tree.map(lambda new, old: new.astype(old.dtype), part, before), metrics
 
-        metrics: dict[str, Array] = {}
+        metrics = []
         for name in self.config.layers_by_part:
             if hasattr(self.blocks[name], "after_step"):
-                own = {key.name: total for key, total in totals.items() if key.part == name}
+                own = {id_.name: total for id_, total in totals.items() if id_.part == name}
                 with plugins.blamed(self.config.kind_of(name), name):
                     self.blocks[name], by_layer = jax.vmap(one_layer)(self.blocks[name], own)
                 check_metrics(self.config.kind_of(name), name, by_layer, ndim=1)
-                metrics |= by_layer
-        over_layers: Any = {"max": jnp.max, "min": jnp.min}  # By the ending of a metric's name.
-        return {k: over_layers.get(k.split("_")[-1], jnp.mean)(metrics[k]) for k in metrics}
+                metrics.append(by_layer)
+        reductions: Any = {"max": jnp.max, "min": jnp.min}  # By the ending of a metric's name.
+        return {
+            name: reductions.get(name.split("_")[-1], jnp.mean)(by_layer)
+            for name, by_layer in _joined(metrics, jnp.concatenate).items()
+        }
 
 
 def _unchanged(x: Array) -> Array:
@@ -316,7 +334,8 @@ def context_of(
 
 def run_part(kind: str, part: Any, x_BTD: Array, context: Context) -> Array:
     """`part(x_BTD, context)`. A user's is checked as it is traced."""
-    name = context.part = getattr(context.layer, kind)
+    name = getattr(context.layer, kind)
+    context.part = name  # So that what it logs or caches is filed under its name.
     if name in PARTS:
         return part(x_BTD, context)
     before = jax.tree.leaves(variables_of(part))
@@ -327,13 +346,17 @@ def run_part(kind: str, part: Any, x_BTD: Array, context: Context) -> Array:
             "depend on the micro-batch size. Do that in `after_step`, or use `context.log`."
         )
         raise plugins.mistake(kind, name, fault)
-    own = {key: value for key, value in context.extras.items() if key.part == name}
-    check_metrics(kind, name, {key.name: own[key] for key in own if key.kind == "metric"}, ndim=1)
+    logged = {
+        id_.name: value
+        for id_, value in context.extras.items()
+        if (id_.kind, id_.part) == ("metric", name)
+    }
+    check_metrics(kind, name, logged, ndim=1)
     return constrain(y_BTD, "BTD")
 
 
 def check_metrics(kind: str, name: str, metrics: dict[str, Any], ndim: int = 0) -> None:
-    """A plug-in's are scalars, under names that jaxpt does not use."""
+    """A plug-in's metrics must be scalars, under names that jaxpt does not use."""
     for key, value in metrics.items() if plugins.is_registered(kind, name) else ():
         if not isinstance(value, Array | np.generic | float | int) or jnp.ndim(value) != ndim:
             raise plugins.mistake(kind, name, f"must return a scalar for {key}.")
@@ -379,7 +402,7 @@ def bind(
 
 # Going through a group of layers.
 
-Layer = tuple[Context, list[Key]]
+Layer = tuple[Context, list[StackId]]
 """A layer's context, and the stacks that it has an entry in."""
 
 
@@ -390,26 +413,29 @@ class ByLayer(list[Array]):
 jax.tree_util.register_pytree_node(ByLayer, lambda each: (each, None), lambda _, x: ByLayer(x))
 
 
-def _repeated(
+def _scan_layers(
     block: Any, x: Array, layers: Sequence[Layer], stacks: Stacks, repeats: int
 ) -> tuple[Array, Stacks]:
+    """`layers`, `repeats` times over. The extras come stacked, as the weights do."""
     if repeats == 1:
-        return _in_turn(block, x, layers, stacks)
+        return _unroll_layers(block, layers, x, stacks)
     by_repeat = jax.tree.map(lambda each: each.reshape(repeats, -1, *each.shape[1:]), stacks)
-    x, extras = jax.lax.scan(lambda x, own: _in_turn(block, x, layers, own), x, by_repeat)
+    x, extras = jax.lax.scan(functools.partial(_unroll_layers, block, layers), x, by_repeat)
     return x, jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), extras)
 
 
-def _in_turn(block: Any, x: Array, layers: Sequence[Layer], stacks: Stacks) -> tuple[Array, Stacks]:
-    taken, owns, extras = Counter[Key](), [], []
-    for _, keys in layers:
-        owns.append({key: _entries(stacks[key], taken[key]) for key in keys})
-        taken.update(keys)
+def _unroll_layers(
+    block: Any, layers: Sequence[Layer], x: Array, stacks: Stacks
+) -> tuple[Array, Stacks]:
+    next_entry, entries, extras = Counter[StackId](), [], []
+    for _, ids in layers:
+        entries.append({id_: _entries(stacks[id_], next_entry[id_]) for id_ in ids})
+        next_entry.update(ids)
     for n, (context, _) in enumerate(layers):
         if n + 1 < len(layers) and shards("Z") > 1:
-            x, owns[n + 1] = _gradients_together((x, owns[n + 1]))
-        x, new = block(x, owns[n], context)
-        extras.append(new)
+            x, entries[n + 1] = _gradients_together((x, entries[n + 1]))
+        x, layer_extras = block(x, entries[n], context)
+        extras.append(layer_extras)
     return x, _joined(extras, jnp.stack)
 
 
@@ -421,7 +447,8 @@ def _entries(stack: Any, which: int | slice) -> Any:
     return jax.tree.map(of, stack, is_leaf=lambda node: isinstance(node, ByLayer))
 
 
-def _joined(extras: Sequence[Stacks], join: Callable[[Any], Array]) -> Stacks:
+def _joined(extras: Sequence[dict[Any, Any]], join: Callable[[Any], Array]) -> dict[Any, Any]:
+    """For each key, the values of those that have it."""
     by_key = defaultdict(list)
     for each in extras:
         for key, value in each.items():

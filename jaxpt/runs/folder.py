@@ -50,10 +50,13 @@ EVALUATION_KEYS = frozenset(
     {"eval_loss", "eval_bits_per_byte", "eval_sources", "eval_sets", "eval_tasks"}
     | {"scored_on", "samples", "evaluation_failed"}
 )
+PARTS_KEYS = frozenset({"balance_loss", "router_z_loss", "expert_load_max", "expert_load_min"})
+"""What the built-in mixers and feed-forwards log."""
 OWN_KEYS = frozenset(
     {"step", "loss", "mean_loss", "grad_norm", "lr", "tokens", "time", "flops", "mfu", "norms"}
     | {"skipped", "skip_reason", "skipped_in_a_row", "tokens_per_second"}
-    | {"balance_loss", "router_z_loss", "expert_load_max", "expert_load_min", *EVALUATION_KEYS}
+    | PARTS_KEYS
+    | EVALUATION_KEYS
 )
 """Of the metrics, on any line. A callback or a plug-in may not give one."""
 _METRICS = frozenset({"loss", "lr", "skipped", *EVALUATION_KEYS})

@@ -39,7 +39,7 @@ class Optimizer:
     dtype: str = "float32"
     batch_tokens: int | None = None
     missed_updates: Mapping[str, int] = field(default_factory=dict, hash=False)
-    """By weight, the updates that were made before it thawed. Its own count lacks them."""
+    """By weight, the updates that were made before it was unfrozen. Its own count lacks them."""
 
     def chain(self, lr: Any) -> optax.GradientTransformation:
         """From the gradients of the trained weights to what is added to each."""
@@ -83,7 +83,7 @@ class Optimizer:
 
     @cached_property
     def rates(self) -> dict[str, Rates]:
-        """Of the weights that are trained. The others get no gradient, and have no state here.
+        """The rates of the weights that are trained. A frozen one has no gradient and no state.
 
         They follow the batch's size by the square-root rule, which keeps an update's noise and the
         decay the same for each token.
@@ -123,7 +123,7 @@ class Optimizer:
         named: OptimizerState = {}
         for path, leaf in jax.tree.leaves_with_path(optax_state):
             key, name = self._names(path)
-            if not self._is_the_runs_count(key):
+            if not self._is_shared_count(key):
                 bits = jax.random.key_data(leaf) if _is_random_key(leaf) else leaf
                 named.setdefault(key, {})[name] = bits
         return named
@@ -131,7 +131,7 @@ class Optimizer:
     def _unnamed(self, named: OptimizerState, like: Any, count: Any) -> Any:
         def leaf(path: Any, own: Any) -> Any:
             key, name = self._names(path)
-            if self._is_the_runs_count(key):
+            if self._is_shared_count(key):
                 return count - self.missed_updates.get(name, 0)
             if _is_random_key(own):
                 return jax.random.wrap_key_data(named[key][name], impl=jax.random.key_impl(own))
@@ -149,7 +149,7 @@ class Optimizer:
             _, name, _, *parts = parts
         return "_".join(_SAVED_AS.get(part, part) for part in parts) or "state", name
 
-    def _is_the_runs_count(self, key: str) -> bool:
+    def _is_shared_count(self, key: str) -> bool:
         """The built-in rules' count of updates is kept once for all weights, by the step."""
         return key == "count" and self.config.name in ("adamw", "muon")
 

@@ -1,4 +1,8 @@
-"""The training step: `train_step` is the whole update, jitted over the mesh."""
+"""The training step: `train_step` is the whole update, jitted over the mesh.
+
+It calls model/loss.py, which runs model/transformer.py with its attention.py and layers.py, and
+then optimizer.py. fit/layouts.py makes the `TrainStep`, and job/wiring.py each step's `Controls`.
+"""
 
 from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +22,7 @@ from jaxpt.config import plugins
 from jaxpt.data.objectives import Batch
 from jaxpt.devices.machine import release_freed_memory
 from jaxpt.devices.mesh import constrain, placed, shards
-from jaxpt.model.layers import Compute, Stacks, per_device
+from jaxpt.model.layers import Compute, Stacks
 from jaxpt.model.loss import TOTALS, Metrics, cross_entropy, plugin_loss, total_weight
 from jaxpt.model.network import Network, Weight
 from jaxpt.model.transformer import ByLayer, Params, bind, check_metrics, params_of
@@ -46,7 +50,7 @@ class Controls(NamedTuple):
     lr: Any = np.float32(0)
     spike_threshold: Any = np.float32(np.inf)
     skip: Any = np.False_
-    new_mix: Any = np.False_
+    new_stage: Any = np.False_
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class TrainStep:
     compute: Compute
     mesh: Mesh
     batch_shape: tuple[int, int]
-    scored: int
+    max_targets: int
     """The most weighted targets in a sequence."""
     micro_batches: int = 1
     z_loss: float = 0.0
@@ -91,12 +95,12 @@ class TrainStep:
         return State(params, opt_state, progress), metrics
 
     def _loss(self, params: Params, batch: Batch[Array], keys_B: Array) -> tuple[Array, Metrics]:
-        """Of one micro-batch."""
+        """One micro-batch's loss and metrics, with the weights bound into the model."""
         model = bind(self.network.skeleton, params, self.compute, dropout_keys_B=keys_B)
         model.z_loss = self.z_loss
         if self._has_plugin_loss:
             return plugin_loss(self.network.loss, model, batch)
-        model.most_targets = self.scored
+        model.max_targets = self.max_targets
         return cross_entropy(model, batch)
 
     def _gradients(
@@ -108,32 +112,36 @@ class TrainStep:
         """
         key = jax.random.fold_in(jax.random.key(~controls.seed), controls.step)  # Not init's key.
         layout = _GradientLayout(self.network.weights, self.compute, self._has_plugin_loss)
-        trained = layout.gathered(self.optimizer.trained(params))
+        trained = layout.gather_tables(self.optimizer.trained(params))
         total = total_weight(batch)
 
-        def share_of_loss(trained: Params, micro_batch: Batch[Array], numbers_B: Array) -> Any:
-            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers_B)
+        def share_of_loss(
+            trained: Params, micro_batch: Batch[Array], sequence_indices_B: Array
+        ) -> Any:
+            keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, sequence_indices_B)
             loss, metrics = self._loss(params | trained, micro_batch, keys_B)
             totals = metrics.pop(TOTALS, {})
             share = micro_batch.weights.sum() / total if self.micro_batches > 1 else 1.0
             return share * loss, (optax.tree.scale(share, metrics), totals)
 
         @jax.jit
-        def one_micro_batch(micro_batch: Batch[Array], numbers_B: Array) -> Any:
+        def one_micro_batch(micro_batch: Batch[Array], sequence_indices_B: Array) -> Any:
             gradient_of = jax.grad(share_of_loss, has_aux=True)
-            grads, (metrics, totals) = gradient_of(layout.split(trained), micro_batch, numbers_B)
-            return metrics, totals, layout.pinned(grads)
+            grads, (metrics, totals) = gradient_of(
+                layout.for_gradient(trained), micro_batch, sequence_indices_B
+            )
+            return metrics, totals, layout.constrain_grads(grads)
 
         sequences = (batch, jnp.arange(len(batch.inputs)))
         metrics, totals, grads = accumulate(one_micro_batch, sequences, self.micro_batches)
-        return metrics, totals, layout.joined(grads)
+        return metrics, totals, layout.reduce_and_restack(grads)
 
     @property
     def _has_plugin_loss(self) -> bool:
         return self.network.loss != "cross_entropy"
 
     def _optional_metrics(self, old: Params, grads: Params, new: Params) -> Metrics:
-        """Those of `log.metrics` and `log.norms`. A frozen weight's gradient counts as zero."""
+        """The metrics of `log.metrics` and `log.norms`. A frozen weight's gradient is zero."""
         weights = {name: old[name] for name, each in self.network.weights.items() if each.kind}
         grads = optax.tree.zeros_like(weights) | grads
         updates = {name: new[name] - weights[name] for name in weights}
@@ -149,7 +157,7 @@ class TrainStep:
         return metrics
 
     def _norms(self, tree: Params) -> Params:
-        """A block's weight has one for each layer."""
+        """Each array's norm. A block's weight has one for each layer."""
         norms = {}
         for name, array in tree.items():
             axes = range(1 if self.network.weights[name].stack else 0, array.ndim)
@@ -170,7 +178,7 @@ class TrainStep:
         return self.batch_shape[0] // self.micro_batches
 
     def compiled(self, capacity: int | None = None) -> jax.stages.Compiled:
-        """The program for one variant of the attention kernel. Each is compiled once."""
+        """The program whose attention has room for `capacity` documents in a sequence, or any."""
         if capacity not in self._programs:
             self._programs[capacity] = self.traced(capacity).lower().compile()
         return self._programs[capacity]
@@ -236,7 +244,7 @@ class TrainStep:
         return {part: tree for part, tree in like._asdict().items() if tree}
 
     def resumed(self, stored: dict[str, Any]) -> State:
-        """The state that was read. A weight that has thawed gets a new optimizer state."""
+        """The state that was read. A weight that is frozen no more gets a new optimizer state."""
         state = State(stored["params"], stored.get("optimizer", {}), stored["progress"])
         if len(jax.tree.leaves(state)) == len(jax.tree.leaves(self.state_like)):
             return state
@@ -278,36 +286,39 @@ def accumulate(function: Callable[..., Any], sequences: tuple[Any, ...], count: 
 
 @dataclass(frozen=True)
 class _GradientLayout:
-    """Weights and gradients in the shapes in which the devices exchange least. No value changes.
+    """Weights and gradients in the shapes in which the devices exchange least. Only for speed.
 
-    A table is gathered once a step, each device sums its own gradient for it, and those meet once.
+    An embedding or output table is all-gathered once a step, in the compute's dtype. Each device
+    sums its own gradient for it over the micro-batches, and those are reduced once.
     Unrolled layers have a gradient each, which is reduced as soon as the backward pass has it.
     """
 
     weights: Mapping[str, Weight]
     compute: Compute
     keeps_shapes: bool
-    """For a user's loss, which may read the weights."""
+    """True for a user's loss, which may read the weights."""
 
-    def gathered(self, params: Params) -> Params:
-        """Once a step."""
+    def gather_tables(self, params: Params) -> Params:
+        """Each table with a copy for each device, [Z, V, D]."""
         gathered = dict(params)
         for name in filter(self._is_per_device, params):
-            narrow = constrain(params[name].astype(self.compute.dtype), "VD")
-            gathered[name] = per_device(narrow, shards("B"), shards("T"))
+            table_VD = constrain(params[name].astype(self.compute.dtype), "VD")
+            gathered[name] = constrain(
+                jnp.broadcast_to(table_VD, (shards("Z"), *table_VD.shape)), "ZV"
+            )
         return gathered
 
-    def split(self, params: Params) -> dict[str, Any]:
+    def for_gradient(self, params: Params) -> dict[str, Any]:
         """What each micro-batch takes the gradient of."""
         split: dict[str, Any] = dict(params)
         for name, array in params.items():
-            if self._is_per_device(name):  # Only for the gradient: no value is ever widened.
+            if self._is_per_device(name):  # So that its gradient is summed in float32.
                 split[name] = array.astype(jnp.float32)
             elif self.weights[name].stack and self.compute.unroll and not self.keeps_shapes:
                 split[name] = ByLayer(array)
         return split
 
-    def pinned(self, grads: dict[str, Any]) -> dict[str, Any]:
+    def constrain_grads(self, grads: dict[str, Any]) -> dict[str, Any]:
         """A micro-batch's gradients, split over the devices as their weights are."""
 
         def pin(name: str, grad: Any) -> Any:
@@ -318,7 +329,7 @@ class _GradientLayout:
 
         return {name: pin(name, grad) for name, grad in grads.items()}
 
-    def joined(self, grads: dict[str, Any]) -> Params:
+    def reduce_and_restack(self, grads: dict[str, Any]) -> Params:
         """The step's gradients, in their weights' own shapes."""
 
         def join(name: str, grad: Any) -> Array:
@@ -357,10 +368,10 @@ def no_progress() -> Progress:
 def check_step(
     progress: Progress, loss: Array, norm: Array, controls: Controls
 ) -> tuple[Array, Progress]:
-    """Why to skip the step, and the progress after it. A new mixture has a range of its own."""
-    seen = jnp.where(controls.new_mix, 0, progress["recent_steps"])
+    """Why to skip the step, and the progress after it. A new data stage has its own range."""
+    seen = jnp.where(controls.new_stage, 0, progress["recent_steps"])
     mean, variance = progress["recent_mean"], progress["recent_variance"]
-    offset = jnp.log(jnp.stack([loss, norm]) + 1e-9) - mean
+    offset = jnp.log(jnp.maximum(jnp.stack([loss, norm]), 0) + 1e-9) - mean
     is_high = (
         offset > controls.spike_threshold * jnp.maximum(jnp.sqrt(variance), _NARROWEST)
     ).any()
@@ -370,7 +381,7 @@ def check_step(
         SkipReason.NONE,
     )
     applied = reason == SkipReason.NONE
-    surprise = jnp.where(seen > 0, offset**2, 0) - variance
+    variance_change = jnp.where(seen > 0, offset**2, 0) - variance
     return reason, {
         "updates": progress["updates"] + applied,
         "skipped_in_a_row": jnp.where(applied, 0, progress["skipped_in_a_row"] + ~controls.skip),
@@ -379,6 +390,6 @@ def check_step(
             applied, mean + offset / jnp.minimum(seen + 1, _MEAN_MEMORY), mean
         ),
         "recent_variance": jnp.where(
-            applied, variance + surprise / jnp.minimum(seen + 1, _VARIANCE_MEMORY), variance
+            applied, variance + variance_change / jnp.minimum(seen + 1, _VARIANCE_MEMORY), variance
         ),
     }

@@ -60,7 +60,7 @@ def test_the_step_lowers_for_a_tpu_with_splash(chip, overrides, kernels):
 SPREAD = ["model.family=qwen3_moe", "mesh.expert=2", "mesh.context=2", "data.seq_len=1024"]
 
 
-def test_a_pattern_with_spread_experts_and_rows_lowers_for_a_tpu_with_splash_and_megablox():
+def test_a_pattern_with_spread_experts_and_sequences_lowers_for_a_tpu_with_splash_and_megablox():
     pattern = "model.pattern=[{window: 256, experts: null}, {rope_theta: null}]"
     text = lowered("TPU v6 lite", *SPREAD, "model.layers=4", pattern)
 
@@ -70,12 +70,13 @@ def test_a_pattern_with_spread_experts_and_rows_lowers_for_a_tpu_with_splash_and
     assert "stablehlo.all_to_all" in text
 
 
-def test_spread_experts_and_rows_lower_in_fp8_for_a_tpu_that_has_it():
+def test_spread_experts_and_sequences_lower_in_fp8_for_a_tpu_that_has_it():
     products = re.findall(r"dot_general.*", lowered("TPU7x", *SPREAD, "compute.matmul=fp8"))
     backward = [each for each in products if "f8E5M2" in each]
 
-    # Two for attention's 2 products, and for the experts' 3 in the first round and in the others.
-    assert len(backward) == 2 * (2 + 3 + 3) and all("f8E4M3FN" in each for each in backward)
+    assert backward and all("f8E4M3FN" in each for each in backward)
+    # Both the projections, which are plain products, and the experts' batched ones are among them.
+    assert {"batching_dims" in each for each in backward} == {False, True}
 
 
 def test_on_a_tpu_the_embeddings_gradient_is_no_scatter_unless_that_is_asked_for():

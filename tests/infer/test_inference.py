@@ -68,6 +68,21 @@ def test_the_seed_decides_the_sample(model):
     assert first == again != other
 
 
+def test_a_prompt_comes_back_whole_and_a_cut_one_is_said_to_be(model, messages):
+    spelt = f"arma{model.tokenizer.decode([model.tokenizer.end])}cano"
+    assert model.generate(spelt, tokens=0, special_tokens="parse").replace(" ", "") == spelt
+    assert model.generate("arma " * 40, tokens=1).startswith("arma " * 40)
+    assert "sees only the last 32 of" in messages.text
+
+
+@pytest.mark.parametrize(
+    "option", [{"tokens": 1e3}, {"temperature": np.inf}, {"special_tokens": "yes"}], ids=str
+)
+def test_a_setting_that_sampling_cannot_honour_is_refused(model, option):
+    with pytest.raises(jaxpt.UserError, match=next(iter(option))):
+        model.generate("arma", **option)
+
+
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     logits, rng = np.log([0.1, 0.5, 0.3, 0.1, 0.9]), np.random.default_rng(0)
     counts = np.bincount([pick(1, 0.7, [4], rng, logits) for _ in range(4000)], minlength=5)

@@ -270,6 +270,7 @@ class Mine(nnx.Module):
         ("x[:, :-1]", "x[:, 1:] + jnp.roll(x, -1, 1)[:, 1:]", "10: .* see later ones"),
         ("] > 0", "] >= 0", "10: .* see other documents"),
         ("context.cache = x[:, -1:]", "pass", "10: .* other values through its cache"),
+        ("cache = x[:, -1:]", "cache = x[:, -1:] * jnp.nan", "10: .* through its cache"),
     ],
 )
 def test_a_faulty_module_is_stopped_with_its_file_and_line(config, tmp_path, old, new, message):
@@ -279,8 +280,35 @@ def test_a_faulty_module_is_stopped_with_its_file_and_line(config, tmp_path, old
         try_out(loaded, None, None, None)
 
 
+def test_a_masked_models_mixer_may_see_later_tokens_but_not_the_next_document(config, tmp_path):
+    ahead = MIXER.replace("[last, x[:, :-1]]", "[x[:, 1:], last]")
+    (tmp_path / "lab.py").write_text(ahead)
+    keys = [f"plugins=[{tmp_path}/lab.py]", "model.mixer=mine", "model.family=bert"]
+    with pytest.raises(UserError, match="see other documents"):
+        try_out(jaxpt.load_config(config, keys), None, None, None)
+    try_out(jaxpt.load_config(config, [*keys, "data.mask_documents=false"]), None, None, None)
+
+
+def test_two_parts_that_log_one_name_give_the_mean_over_both():
+    class Logging(nnx.Module):
+        def __init__(self, config, *, rngs, level):
+            self.level = level
+
+        def __call__(self, x, context):
+            context.log("level", self.level)
+            return x
+
+    jaxpt.register("mixer", "first")(Logging)
+    jaxpt.register("feed_forward", "second")(Logging)
+    options = {"first": {"level": 1}, "second": {"level": 4}}
+    net = network(pattern=[{"mixer": "first"}, {}], feed_forward="second", options=options)
+    loss = jax.jit(lambda params: jaxpt.cross_entropy(net.bind(params, Compute()), random_batch(0)))
+
+    assert loss(large_weights(net))[1]["level"] == pytest.approx((1 + 4 + 4) / 3)
+
+
 def test_a_mixer_with_a_cache_samples_through_it_what_it_gives_over_the_whole_text(
-    config, tmp_path, finished
+    config, tmp_path
 ):
     (tmp_path / "lab.py").write_text(MIXER)
     keys = [f"plugins=[{tmp_path}/lab.py]", "model.pattern=[{mixer: mine}, {}]"]

@@ -66,5 +66,5 @@ def train_step(net, mesh=(1, 1, 1), compute=None, optimizer=(), rows=8, **keys):
         Optimizer(OptimizerConfig(**dict(optimizer)), net.weights, (compute or Compute()).dtype),
         compute or Compute(),
         make_mesh(MeshShape(*mesh), jax.devices()[: np.prod(mesh)]),
-        **{"batch_shape": (rows, 16), "scored": 16} | keys,
+        **{"batch_shape": (rows, 16), "max_targets": 16} | keys,
     )

@@ -55,7 +55,7 @@ def outcome(model, mesh=(1, 1, 1), **layout):
     if model == "bert":
         batch = batch._replace(weights=batch.weights * (np.arange(16) % 6 == 0))
     scored = 3 if model == "bert" else 16
-    step = train_step(net, mesh, optimizer={"clip": None}, rows=ROWS, scored=scored, **layout)
+    step = train_step(net, mesh, optimizer={"clip": None}, rows=ROWS, max_targets=scored, **layout)
     params = net.place(weights_of(model).get, step.mesh)
 
     def token_losses(params, batch):

@@ -70,12 +70,12 @@ def test_rotary_angles_tell_late_positions_apart():
 
 
 @pytest.mark.parametrize(
-    ("keys", "logits_at_once", "most_targets"),
+    ("keys", "logits_at_once", "max_targets"),
     [({"family": "bert"}, 10**6, 4), ({"logit_cap": 2, "tie_embeddings": False}, 5000, None)],
     ids=["biased, with few targets", "capped, in uneven chunks"],
 )
 def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(
-    keys, logits_at_once, most_targets
+    keys, logits_at_once, max_targets
 ):
     net, batch = network(layers=1, **keys), random_batch(0, rows=7)
     batch = batch._replace(weights=batch.weights * (np.arange(16) % 4 == 2))
@@ -94,7 +94,7 @@ def test_the_chunked_loss_matches_the_plain_one_in_value_and_gradient(
 
     def chunked(params):
         model = net.bind(params, Compute(logits_at_once=logits_at_once))
-        model.z_loss, model.most_targets = 0.1, most_targets
+        model.z_loss, model.max_targets = 0.1, max_targets
         loss, metrics = cross_entropy(model, batch)
         return 3 * loss, metrics["loss"]
 

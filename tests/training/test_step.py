@@ -90,5 +90,5 @@ def test_a_spike_is_skipped_but_a_new_mixture_may_raise_the_loss():
     assert jitted(progress, 4.0, 1.0, usual)[0] == SkipReason.SPIKE
     assert jitted(progress, 3.0, 5.0, usual)[0] == SkipReason.SPIKE
     assert jitted(progress, 1.0, 0.1, usual)[0] == SkipReason.NONE
-    assert jitted(progress, 4.0, 1.0, usual._replace(new_mix=np.True_))[0] == SkipReason.NONE
+    assert jitted(progress, 4.0, 1.0, usual._replace(new_stage=np.True_))[0] == SkipReason.NONE
     assert jitted(progress, 4.0, 1.0, Controls())[0] == SkipReason.NONE
