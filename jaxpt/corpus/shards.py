@@ -131,6 +131,7 @@ class StretchFinder:
         self._token_bytes = tokenizer.token_bytes.astype(np.uint16)
         for token in tokenizer.special_ids - set(self._frame) if parses else ():
             self._token_bytes[token] = len(tokenizer.vocabulary.pieces[token].encode())
+        self._starts_word = tokenizer.starts_word
         self.found = [np.empty(0, STRETCH)]
         self.loose: list[LooseEnd] = []
         self.pending: list[tuple[bytes, int, bool]] = []
@@ -184,16 +185,25 @@ class StretchFinder:
         for owner in np.unique(owners[(surplus < 0) | (surplus > 1)]):
             own, (start, stop) = inner[owners == owner], token_bounds[owner : owner + 2]
             bounds = [text_bounds[owner], *edges[own], text_bounds[owner + 1]]
-            parts = [content[low:high].decode() for low, high in pairwise(bounds)]
+            parts = [content[low:high] for low, high in pairwise(bounds)]
             tokens[own] = start + self._tokens_before(parts, ids[start:stop])
         return tokens
 
-    def _tokens_before(self, parts: list[str], ids: np.ndarray) -> np.ndarray:
+    def _tokens_before(self, parts: list[bytes], ids: np.ndarray) -> np.ndarray:
         """Where each later part starts, among ids that do not spell their text byte for byte."""
+        words = np.cumsum([_count_words(part) for part in parts])
+        word_starts = np.flatnonzero(self._starts_word[ids])
+        if words[-2] < words[-1] == len(word_starts):  # Far quicker than encoding them again.
+            return word_starts[words[:-1]]
         begin, end = self._frame
         before, after = int(begin in ids[:1]), int(end in ids[-1:])
-        counts = np.cumsum([len(part) for part in self._encode(parts)])
+        counts = np.cumsum([len(part) for part in self._encode([part.decode() for part in parts])])
         return before + counts[:-1] * (len(ids) - before - after) // max(counts[-1], 1)
+
+
+def _count_words(text: bytes) -> int:
+    is_space = np.frombuffer(b" " + text, np.uint8) <= ord(" ")
+    return np.count_nonzero(is_space[:-1] > is_space[1:])
 
 
 class _Spelling:

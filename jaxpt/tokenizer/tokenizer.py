@@ -99,6 +99,11 @@ class Tokenizer:
         return hashlib.sha256(orjson.dumps(content, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
     @cached_property
+    def starts_word(self) -> np.ndarray:
+        """By id, whether it begins with sentencepiece's mark for a space."""
+        return np.array([piece.startswith(SPACE) for piece in self.vocabulary.pieces])
+
+    @cached_property
     def token_bytes(self) -> np.ndarray:
         """The UTF-8 bytes of text that each id stands for; 0 for the special ones."""
         lengths = np.array(self.vocabulary.byte_lengths(), np.int64)
