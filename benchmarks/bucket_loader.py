@@ -65,7 +65,7 @@ def one_of_many(requests) -> None:
     config, own = jaxpt.load_config("smollm-135m", KEYS), ROWS // HOSTS
     shared, before = open_inputs(config).shared(), requests.value
     with (
-        mock.patch.object(pipeline, "own_rows", return_value=list(range(own, 2 * own))),
+        mock.patch.object(pipeline, "own_sequences", return_value=list(range(own, 2 * own))),
         mock.patch.object(pipeline, "to_devices"),
     ):
         batches = open_inputs(config, shared=shared).batches

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from jaxpt.config.run import Config
     from jaxpt.data.objectives import Batch
-    from jaxpt.infer.model import Model
+    from jaxpt.infer import Model
     from jaxpt.job.plugins import Callback
     from jaxpt.model.transformer import Transformer
     from jaxpt.tokenizer import Tokenizer
@@ -66,9 +66,9 @@ def cross_entropy(model: "Transformer", batch: "Batch[Any]") -> "tuple[Array, di
 
 def load(model: Name, *, step: int | Literal["best"] | None = None) -> "Model":
     """A run folder, a Hugging Face folder or a Hub name, with `generate`, `logits` and `module`."""
+    from jaxpt.convert.stored import find_model
     from jaxpt.devices import machine
-    from jaxpt.infer.model import Model
-    from jaxpt.infer.stored import find_model
+    from jaxpt.infer import Model
 
     machine.prepare_runtime()
     found = find_model(str(model), step)
@@ -124,7 +124,7 @@ def _checked(config: ConfigLike) -> "Config":
 
 
 def _sections_of(name: str) -> dict[str, Any]:
-    from jaxpt.infer.stored import find_model
+    from jaxpt.convert.stored import find_model
 
     found = find_model(name)
     return {"model": found.config.model_dump(), "tokenizer": {"path": found.tokenizer_path}}

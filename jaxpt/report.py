@@ -23,7 +23,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxpt.config.layers import Draft
+from jaxpt.config.layers import MergedKeys
 from jaxpt.config.yaml_file import flatten, to_yaml
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir
@@ -230,7 +230,7 @@ def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
 
 def _derived(runs: Sequence[History], keys: Sequence[str]) -> set[str]:
     """The keys that every run could do without, and get the same values from its other keys."""
-    drafts = [Draft("", deepcopy(run.config)) for run in runs]
+    drafts = [MergedKeys("", deepcopy(run.config)) for run in runs]
     wanted, derived = [draft.config() for draft in drafts], set()
     for key in reversed([key for key in keys if key.count(".") == 1]):
         trials = deepcopy(drafts)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import jaxpt
 from jaxpt.job.inputs import open_inputs
-from jaxpt.job.summary import rows_of_step
+from jaxpt.job.summary import sequences_of_step
 from jaxpt.runs.folder import RunDir
 from tests import commands, toy
 from tests.corpus.stores import write
@@ -30,12 +30,12 @@ def format_of(run):
 
 @pytest.mark.end_to_end
 def test_a_stored_run_resumes_on_the_same_batches(expected, tmp_path, messages):
-    rows = rows_of_step(jaxpt.load_config("run"), step=8)
+    rows = sequences_of_step(jaxpt.load_config("run"), step=8)
     began_with, last = format_of("run"), toy.train("run")
 
     assert [row["tokens"] for row in rows] == expected["tokens_of_step_8"]
     assert (began_with < 3, format_of("run")) == (True, 3)
-    assert rows_of_step(jaxpt.load_config("run"), step=8) == rows
+    assert sequences_of_step(jaxpt.load_config("run"), step=8) == rows
     if "shapes" in json.loads(Path("run/run.json").read_text()):
         # Its steps 3 to 7 were pieced together from fragments, and step 8 began an epoch.
         assert "It goes on with whole ones" in messages.text
@@ -80,6 +80,6 @@ def test_a_branch_keeps_its_parents_batches_and_reads_a_new_source_as_new_runs_d
     write("new/test.txt", b"exam " * 99)
     keys += ["run_dir=other", "data.sources.new={path: new, weight: 0}"]
     config = jaxpt.load_config("run", [*keys, "data.stages=[{start_step: 5, weights: {new: 1}}]"])
-    shown = [each for row in rows_of_step(config, step=5) for each in row["documents"]]
+    shown = [each for row in sequences_of_step(config, step=5) for each in row["documents"]]
     assert {each["file"] for each in shown} == {"new/train.csv"}
     assert not any("x," in each["text"] for each in shown)

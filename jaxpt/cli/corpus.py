@@ -35,7 +35,7 @@ def tokenizer(
 ) -> None:
     """Train a tokenizer. It is a lossless sentencepiece BPE, from an even sample of the text."""
     from jaxpt.corpus.documents import sample
-    from jaxpt.corpus.index import survey
+    from jaxpt.corpus.index import index_corpus
     from jaxpt.corpus.listing import list_files
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
@@ -43,7 +43,7 @@ def tokenizer(
     folder = locate(out)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out}: exists already. Choose a new or empty folder.")
-    corpus = survey(list_files(paths), read_options(format, text_key, split, max_bad))
+    corpus = index_corpus(list_files(paths), read_options(format, text_key, split, max_bad))
     texts = sample([corpus], vocab_size)
     log.info("Training on %s characters.", f"{sum(map(len, texts)):,}")
     trained = train_tokenizer(texts, vocab_size)
@@ -71,7 +71,7 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
-    from jaxpt.corpus.index import survey
+    from jaxpt.corpus.index import index_corpus
     from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare
     from jaxpt.corpus.shards import counts_in, open_prepared
@@ -90,7 +90,9 @@ def prepare(
     loaded = with_tokens(load_tokenizer(tokenizer, end_token), add_token or ())
     folder = locate(out)
     with dask_cluster(scheduler) if scheduler else nullcontext() as cluster:
-        manifest = prepare(survey(listing, options, cluster), loaded, folder, workers, cluster)
+        manifest = prepare(
+            index_corpus(listing, options, cluster), loaded, folder, workers, cluster
+        )
     check_unknown(listing.name, open_prepared(folder, loaded), loaded)
     counts = counts_in(manifest)
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())

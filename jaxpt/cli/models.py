@@ -97,7 +97,7 @@ def export(
 ) -> None:
     """Write a model and its tokenizer for transformers or llama.cpp."""
     from jaxpt.convert.export import export
-    from jaxpt.infer.stored import open_model
+    from jaxpt.convert.stored import open_model
     from jaxpt.system.files import locate
 
     import_plugins(plugins)

@@ -176,9 +176,9 @@ def show(
 ) -> None:
     """Print the text of a step. Each document has its file and line."""
     config = api.load_config(name, overrides or ())
-    from jaxpt.job.summary import describe_sequences, rows_of_step
+    from jaxpt.job.summary import describe_sequences, sequences_of_step
 
-    sequences = rows_of_step(config, step)
+    sequences = sequences_of_step(config, step)
     if as_json:
         print_json({"step": step, "rows": sequences}, redact=False)  # Its own URLs are just text.
     else:

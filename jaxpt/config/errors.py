@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxpt.config import plugins
-from jaxpt.config.layers import Draft
+from jaxpt.config.layers import MergedKeys
 from jaxpt.config.run import CORPORA, Config, fields_at
 from jaxpt.config.yaml_file import Key, flatten
 from jaxpt.errors import UserError
@@ -49,7 +49,7 @@ _NAMES_A_PATH = ("_dir", "_from", ".path", ".wandb")
 _VARIABLE = re.compile(r"(\$\{[^}]*\}?|\$\([^)]*\)?|\$[A-Z_]\w+)[^/]*")
 
 
-def describe(error: ValidationError, merged: Draft) -> list[str]:
+def describe(error: ValidationError, merged: MergedKeys) -> list[str]:
     lines = []
     for found in error.errors():
         key = tuple(map(str, found["loc"]))
@@ -121,7 +121,7 @@ def _short(value: Any) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-def unexpanded_variables(merged: Draft) -> Iterator[str]:
+def unexpanded_variables(merged: MergedKeys) -> Iterator[str]:
     """`$HOME` or `${optimizer.lr}` in a path, unless something really has that name."""
     stored = flatten(merged.stored)
     for key, value in flatten(merged.keys).items():

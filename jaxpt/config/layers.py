@@ -49,7 +49,7 @@ def recipes() -> dict[str, Path]:
 
 
 @dataclass
-class Draft:
+class MergedKeys:
     """A config before it is checked: the layers so far, and where each key was set."""
 
     name: str
@@ -147,7 +147,9 @@ def _long_form(key: Key, value: Any) -> Any:
     return {"path": value} if is_a_path else value
 
 
-def apply_file(merged: Draft, name: str, place: str = "", seen: tuple[UPath, ...] = ()) -> None:
+def apply_file(
+    merged: MergedKeys, name: str, place: str = "", seen: tuple[UPath, ...] = ()
+) -> None:
     """Lay a file, a recipe or a run's config.yaml over the rest, after what it extends."""
     if not (path := _find(name)):
         close = get_close_matches(name, recipes(), n=1)
@@ -168,7 +170,7 @@ def apply_file(merged: Draft, name: str, place: str = "", seen: tuple[UPath, ...
         merged.apply(settings_in(keys))
 
 
-def _apply_stored(merged: Draft, folder: UPath, written: dict[str, Any]) -> None:
+def _apply_stored(merged: MergedKeys, folder: UPath, written: dict[str, Any]) -> None:
     """A run's defaults are left out, so that each follows the keys that it is derived from."""
     keys = written
     if merged.given_in:
@@ -241,7 +243,7 @@ def _is_bare(key: Key, value: Any) -> bool:
     return value is None and len(key) == 1 and bool(fields_at(key))
 
 
-def apply_overrides(merged: Draft, overrides: Iterable[str]) -> list[str]:
+def apply_overrides(merged: MergedKeys, overrides: Iterable[str]) -> list[str]:
     """Lay KEY=VALUE settings over the rest. Returns the mistakes of those that cannot be read."""
     settings, mistakes = [], []
     for override in overrides:

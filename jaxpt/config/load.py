@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from jaxpt.config import plugins
 from jaxpt.config.errors import describe, unexpanded_variables
-from jaxpt.config.layers import Draft, GivenIn, apply_file, apply_overrides, settings_in
+from jaxpt.config.layers import GivenIn, MergedKeys, apply_file, apply_overrides, settings_in
 from jaxpt.config.resume import scaling_to_build_on
 from jaxpt.config.run import Config
 from jaxpt.config.section import Section, mark_given
@@ -40,14 +40,14 @@ def load(
 ) -> Config:
     """Load a config, or raise one UserError that lists all of its mistakes."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    merged = Draft(str(name), given_in=given_in)
+    merged = MergedKeys(str(name), given_in=given_in)
     apply_file(merged, str(name))
     mistakes = apply_overrides(merged, overrides)
     if merged.missing:
         if not (own := _config_file_in(merged.keys.get("run_dir"))):
             raise UserError(merged.missing)
         log.warning("%s\nThe run has begun, so %s stands in for it.", merged.missing, own)
-        merged = Draft(str(name), given_in=given_in)
+        merged = MergedKeys(str(name), given_in=given_in)
         apply_file(merged, own)
         apply_file(merged, str(name))
         mistakes = apply_overrides(merged, overrides)
@@ -58,7 +58,7 @@ def from_keys(
     keys: dict[str, Any], sections_of: SectionsOf | None = None, given_in: GivenIn | None = None
 ) -> Config:
     """A dictionary, read as a YAML file's keys are."""
-    merged, keys = Draft("config", given_in=given_in), _as_keys(keys)
+    merged, keys = MergedKeys("config", given_in=given_in), _as_keys(keys)
     if parent := keys.pop("extends", None):
         apply_file(merged, str(parent))
     if merged.missing:
@@ -69,7 +69,7 @@ def from_keys(
 
 def validated(config: Config) -> Config:
     """Check a config as `load` does. `model_copy(update=...)` checks and derives nothing."""
-    merged, given = Draft("config"), _as_keys(config)
+    merged, given = MergedKeys("config"), _as_keys(config)
     keys = given | {"model": _as_keys(config.model, whole=True)} if config.init_from else given
     merged.apply([((name,), value) for name, value in keys.items()])
     mark_given(checked := _checked(merged, [], None), given)
@@ -87,7 +87,7 @@ def _as_keys(value: Any, *, whole: bool = False) -> Any:
     return str(value) if isinstance(value, os.PathLike) else value
 
 
-def _checked(merged: Draft, mistakes: list[str], sections_of: SectionsOf | None) -> Config:
+def _checked(merged: MergedKeys, mistakes: list[str], sections_of: SectionsOf | None) -> Config:
     if plugins.are_checked() and isinstance(names := merged.keys.get("plugins"), list | tuple):
         try:
             plugins.import_all(map(str, names))
@@ -108,7 +108,7 @@ def _checked(merged: Draft, mistakes: list[str], sections_of: SectionsOf | None)
     return config
 
 
-def _origin(merged: Draft, sections_of: SectionsOf | None) -> Sections | None:
+def _origin(merged: MergedKeys, sections_of: SectionsOf | None) -> Sections | None:
     """What `init_from` stands for. A run that began from it knows too, and needs it no more."""
     if merged.stored.get("init_from"):
         return {"model": merged.stored.get("model", {}), "tokenizer": {}}
@@ -135,14 +135,14 @@ def _config_file_in(folder: Any) -> str | None:
     return None
 
 
-def _inherit(merged: Draft, origin: Sections) -> dict[str, Any] | None:
+def _inherit(merged: MergedKeys, origin: Sections) -> dict[str, Any] | None:
     """Lay the config's own `model` and `tokenizer` over the origin's. Returns that own `model`."""
     own = {name: merged.keys.get(name, {}) for name in origin}
     if not all(isinstance(section, dict) for section in own.values()):
         return None  # The schema says what is wrong.
     if "max_positions" not in own["model"]:
         own["model"] = _context_extension(merged, origin["model"]) | own["model"]
-    base = Draft("", deepcopy(origin))
+    base = MergedKeys("", deepcopy(origin))
     if isinstance(scaling := own["model"].get("rope_scaling"), dict) and scaling:
         base.keys["model"]["rope_scaling"] = scaling_to_build_on(origin["model"], scaling)
     if own["tokenizer"].get("path") or own["tokenizer"].get("vocab_size"):
@@ -152,7 +152,7 @@ def _inherit(merged: Draft, origin: Sections) -> dict[str, Any] | None:
     return own["model"]
 
 
-def _context_extension(merged: Draft, origin: dict[str, Any]) -> dict[str, Any]:
+def _context_extension(merged: MergedKeys, origin: dict[str, Any]) -> dict[str, Any]:
     """A config that extends the origin's context keeps the keys that do so, despite `init_from`."""
     dropped = merged.displaced_model
     with suppress(KeyError, TypeError, ValueError):  # The schema says what is wrong.

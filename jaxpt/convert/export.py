@@ -28,7 +28,7 @@ _PARTIAL = ".jaxpt-partial-"
 _RECORD = "jaxpt_export.json"  # Which model and step a folder holds, and a hash of each small file.
 
 
-def export_obstacles(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
+def why_unexportable(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
     """Why this model cannot be exported, for each format that its family has and it cannot."""
     for kind, name in config.plugins:  # An export might load, but as another model.
         return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
@@ -46,7 +46,7 @@ def export(model: Pretrained, format: str, out: UPath, dtype: str) -> None:
     """Write a Hugging Face folder ("hf") or a GGUF file ("gguf")."""
     if format == "gguf" and not FAMILIES[family := model.config.family].gguf:
         raise UserError(f"{model.name}: GGUF is not written for {family}. Use --format hf.")
-    if reason := export_obstacles(model.config, model.tokenizer).get(format):
+    if reason := why_unexportable(model.config, model.tokenizer).get(format):
         raise UserError(f"{model.name}: cannot be exported as {format}: {reason}.")
     if format == "hf" and dtype not in DTYPES:
         raise UserError(f"--dtype {dtype} is for GGUF. For hf, use one of {', '.join(DTYPES)}.")

@@ -11,7 +11,7 @@ import xxhash
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus import readers
 from jaxpt.corpus.files import Block, decompressed, open_stored, read_blocks
-from jaxpt.corpus.index import Corpus, Span, survey
+from jaxpt.corpus.index import Corpus, Span, index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Document, Record
 from jaxpt.corpus.workers import Advance, unwatched
@@ -26,7 +26,7 @@ _MOST_READ_BYTES = 4 << 30
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
     """The name of its file and the whole text, of each document to score that is not empty."""
-    spans, fragments = survey(list_files(paths, scored=True), options).spans, []
+    spans, fragments = index_corpus(list_files(paths, scored=True), options).spans, []
     names = {span.number: span.file.name for span in spans}
     for document in read_documents(spans, options):
         fragments.append(document.text)

@@ -113,7 +113,7 @@ def digest_of(spans: Iterable[Span], options: ReadOptions, *more: object) -> str
     return xxhash.xxh3_128_hexdigest(orjson.dumps([parts, options.text_key, options.split, more]))
 
 
-def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = None) -> Corpus:
+def index_corpus(listing: Listing, options: ReadOptions, cluster: Executor | None = None) -> Corpus:
     """Find and hash the text in a listing, in threads or on a cluster."""
     name = listing.name
     if options.format not in ("auto", *get_args(TextFormat)):
@@ -121,7 +121,7 @@ def survey(listing: Listing, options: ReadOptions, cluster: Executor | None = No
     return _index_files(name, _text_files(listing, options), options, cluster)
 
 
-def remembered_survey(listing: Listing, options: ReadOptions, cache: UPath) -> Corpus:
+def cached_index(listing: Listing, options: ReadOptions, cache: UPath) -> Corpus:
     """The index is kept in `cache`, so that text that has not changed is not hashed again."""
     files = _text_files(listing, options)
     versions = [_version(file) for file in files]

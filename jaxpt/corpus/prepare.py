@@ -21,7 +21,7 @@ from upath import UPath
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, read_records, too_many_bad
 from jaxpt.corpus.files import MANIFEST, REJECTED, UNFINISHED, Rules
-from jaxpt.corpus.index import Corpus, Span, digest_of, grouped, survey
+from jaxpt.corpus.index import Corpus, Span, digest_of, grouped, index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, Document, Record
 from jaxpt.corpus.shards import (
@@ -111,7 +111,7 @@ def prepare_texts(
                 file.write(_json_line(number, text))
         listing = list_files([str(path)])
         named = [each._replace(name=_IN_MEMORY) for each in listing.files]
-        corpus = survey(listing._replace(name=_IN_MEMORY, files=named), options)
+        corpus = index_corpus(listing._replace(name=_IN_MEMORY, files=named), options)
         return prepare(corpus, tokenizer, out)
 
 

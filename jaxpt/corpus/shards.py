@@ -203,7 +203,7 @@ class StretchFinder:
 
 def _count_words(text: bytes) -> int:
     is_space = np.frombuffer(b" " + text, np.uint8) <= ord(" ")
-    return np.count_nonzero(is_space[:-1] > is_space[1:])
+    return int(np.count_nonzero(is_space[:-1] > is_space[1:]))
 
 
 class _Spelling:

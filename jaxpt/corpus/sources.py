@@ -10,7 +10,7 @@ from jaxpt.config.data import ReadOptions, SourceConfig, TokenFormat
 from jaxpt.corpus.documents import sample
 from jaxpt.corpus.files import DEFAULT_RULES, FORMATS, TOKEN_SUFFIXES, Listing, Rules
 from jaxpt.corpus.foreign import open_foreign
-from jaxpt.corpus.index import Corpus, digest_of, remembered_survey
+from jaxpt.corpus.index import Corpus, cached_index, digest_of
 from jaxpt.corpus.listing import list_as_before, list_files
 from jaxpt.corpus.prepare import locked, prepare, reopen_if_damaged
 from jaxpt.corpus.shards import FORMAT_VERSION, is_prepared, open_prepared
@@ -43,7 +43,7 @@ def open_source(
         _refuse_options(source, used=("format",))
         store = open_foreign(listing, source.format, tokenizer)
     else:
-        corpus = remembered_survey(listing, source, cache)
+        corpus = cached_index(listing, source, cache)
         settings = (corpus.digest, tokenizer.fingerprint, FORMAT_VERSION, list(rules))
         reopen_if_damaged(folder := cache / "tokens" / digest_of((), source, *settings))
         prepare(corpus, tokenizer, folder)
@@ -60,7 +60,7 @@ def text_of(source: SourceConfig, cache: UPath) -> Corpus | None:
     """None if the source holds tokens."""
     if prepared_folder(source) or _holds_tokens(source, listing := _listing(source)):
         return None
-    return remembered_survey(listing, source, cache)
+    return cached_index(listing, source, cache)
 
 
 def tokenizer_for(sources: Sequence[SourceConfig], vocab_size: int, cache: UPath) -> Tokenizer:

@@ -18,7 +18,15 @@ import numpy as np
 
 from jaxpt.corpus.store import HASHES, Stretches, TokenStore
 from jaxpt.data.objectives import Batch, Objective
-from jaxpt.data.sequences import Division, Row, RowAddress, Span, Text, derive, read_rows
+from jaxpt.data.sequences import (
+    Division,
+    SequenceAddress,
+    Span,
+    Text,
+    TokenSequence,
+    derive,
+    read_sequences,
+)
 from jaxpt.devices.mesh import ceil_div
 from jaxpt.errors import UserError
 
@@ -199,7 +207,7 @@ def _hashes(packed: str) -> np.ndarray:
     return np.frombuffer(b64decode(packed), "<i8")
 
 
-class HeldOutRows:
+class HeldOutSequences:
     """The sequences of a text to score: all of them, or evenly spaced ones if that is too many."""
 
     def __init__(
@@ -211,13 +219,13 @@ class HeldOutRows:
         count = min(len(starts), ceil_div(max_tokens, stride))
         chosen = (starts[n * len(starts) // count] for n in range(count))
         spans = [text.spans(at, min(at + window, text.tokens)) for at in chosen]
-        self._addresses = [RowAddress(store, s, derive("held out", s[0][0])) for s in spans]
+        self._addresses = [SequenceAddress(store, s, derive("held out", s[0][0])) for s in spans]
         self._objective = objective
-        self._read: dict[int, Row] = {}
+        self._read: dict[int, TokenSequence] = {}
 
     def __call__(self, is_wanted: Callable[[int], bool]) -> Iterator[Batch[np.ndarray] | None]:
         """None stands for each whose number is not wanted. The others are read only once."""
         numbers = range(len(self._addresses))
         unread = [n for n in numbers if is_wanted(n) and n not in self._read]
-        self._read |= zip(unread, read_rows([self._addresses[n] for n in unread]), strict=True)
+        self._read |= zip(unread, read_sequences([self._addresses[n] for n in unread]), strict=True)
         return (self._objective(self._read[n]) if is_wanted(n) else None for n in numbers)

@@ -85,7 +85,7 @@ class Mixture:
                 self._next_step += 1
             return self._recent[step - self._next_step]
 
-    def rows_used(self, steps: int) -> Counter[str]:
+    def sequences_used(self, steps: int) -> Counter[str]:
         """How many sequences each source has given after `steps` steps."""
         start = self._starts[bisect_right(self._starts, steps + 1) - 1]
         counts = self._stages[start].counts(self._sequences_in(start, steps + 1))
@@ -94,7 +94,7 @@ class Mixture:
     def tokens_used(self, steps: int) -> Counter[str]:
         used: Counter[str] = Counter()
         for (start, _, seq_len), count in self.timeline.spans(steps):
-            sequences = self.rows_used(start + count - 1) - self.rows_used(start - 1)
+            sequences = self.sequences_used(start + count - 1) - self.sequences_used(start - 1)
             used.update({name: sequences[name] * seq_len for name in sequences})
         return used
 

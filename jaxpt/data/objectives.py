@@ -8,7 +8,7 @@ from upath import UPath
 
 from jaxpt.config import plugins
 from jaxpt.corpus.store import Folder, Shard, TokenStore
-from jaxpt.data.sequences import Cut, Row, uniform
+from jaxpt.data.sequences import Cut, TokenSequence, uniform
 
 ArrayT = TypeVar("ArrayT")
 
@@ -74,7 +74,7 @@ class NextToken:
         self.seq_len, self.cut = seq_len, cut_of(seq_len, masked=False)
         self.mask_documents, self.ids = mask_documents, ids
 
-    def __call__(self, sequence: Row) -> Batch[np.ndarray]:
+    def __call__(self, sequence: TokenSequence) -> Batch[np.ndarray]:
         inputs, targets, starts = (
             sequence.tokens[:-1].copy(),
             sequence.tokens[1:].copy(),
@@ -89,7 +89,11 @@ class NextToken:
 
 
 def _share_separators(
-    sequence: Row, ids: TokenIds, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray
+    sequence: TokenSequence,
+    ids: TokenIds,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
 ) -> np.ndarray:
     """Repair, in place, each joint that has just one token between two documents, as other tools
     and tokenizers with no begin token leave it. That one serves as both: the end token as a target,
@@ -117,7 +121,7 @@ class MaskedTokens:
         self._is_ordinary = ~np.isin(np.arange(ids.vocab_size), list(ids.special_ids))
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
-    def __call__(self, sequence: Row) -> Batch[np.ndarray]:
+    def __call__(self, sequence: TokenSequence) -> Batch[np.ndarray]:
         pieces, room = [], self.seq_len - len(sequence.tokens)
         for piece in np.split(sequence.tokens, sequence.starts):
             pieces.append(self._framed(piece, room))

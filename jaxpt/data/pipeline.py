@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxpt.config.data import DataConfig, Timeline
 from jaxpt.config.plugins import is_registered
 from jaxpt.corpus.store import TokenStore
-from jaxpt.data.held_out import HeldOutRows, tokens_to_score
+from jaxpt.data.held_out import HeldOutSequences, tokens_to_score
 from jaxpt.data.mixture import Draw, Mixture
 from jaxpt.data.objectives import (
     Batch,
@@ -28,7 +28,7 @@ from jaxpt.data.objectives import (
     cut_of,
     stack,
 )
-from jaxpt.data.sequences import Cut, Division, Position, Sequences, Text, derive, read_rows
+from jaxpt.data.sequences import Cut, Division, Position, Sequences, Text, derive, read_sequences
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
 
@@ -69,11 +69,11 @@ class Batches:
             self.sources[name] = sequences_of(
                 config, self.mixture, name, store, division, start, fills_epoch_at
             )
-        self._held_out: dict[tuple[str, int], HeldOutRows] = {}
+        self._held_out: dict[tuple[str, int], HeldOutSequences] = {}
 
-    def rows(self, draws: Sequence[Draw]) -> list[Batch[np.ndarray]]:
+    def sequences(self, draws: Sequence[Draw]) -> list[Batch[np.ndarray]]:
         addresses = [self.sources[name].locate(index) for name, index in draws]
-        sequences = read_rows(addresses)
+        sequences = read_sequences(addresses)
         if self.plugin:
             return [self.plugin(self.objective(each), each.seed) for each in sequences]
         return list(map(self.objective, sequences))
@@ -84,7 +84,7 @@ class Batches:
         if (key := (name, max_tokens)) not in self._held_out:
             store, division = self.sources[name].store, self.sources[name].division
             most = tokens_to_score(division, max_tokens)
-            self._held_out[key] = HeldOutRows(store, self.objective, most, division.held_out)
+            self._held_out[key] = HeldOutSequences(store, self.objective, most, division.held_out)
         return self._held_out[key](is_wanted)
 
 
@@ -102,7 +102,7 @@ def sequences_of(
     fills = set()
     for seq_len, same in groupby(mixture.timeline.shapes, lambda shape: shape.seq_len):
         step = next(same).start_step
-        index = mixture.rows_used(step - 1)[name]
+        index = mixture.sequences_used(step - 1)[name]
         cuts[index] = cut_of(seq_len, masked=config.mask_rate is not None)
         if step in fills_epoch_at:
             fills.add(index)
@@ -110,7 +110,7 @@ def sequences_of(
     if tokens < window:
         raise UserError(
             f"data.sources.{name}: {config.sources[name].path} has {tokens:,} tokens to train on, "
-            f"but one row needs {window:,}. Add text, or lower data.seq_len."
+            f"but one sequence needs {window:,}. Add text, or lower data.seq_len."
         )
     return Sequences(store, division, start, cuts, fills)
 
@@ -153,14 +153,14 @@ def train_batches(
     blank_on_error: bool = False,
 ) -> Iterable[StepBatch]:
     """The batches of `steps`, read ahead."""
-    own = functools.cache(lambda size: own_rows(size, mesh))
+    own = functools.cache(lambda size: own_sequences(size, mesh))
     size = batches.timeline.at(steps[-1] if steps else 1).batch_size
 
     def read(step: int) -> StepBatch:
         draws = batches.mixture.draws(step)
         numbers = own(len(draws))
         try:
-            sequences, error = batches.rows([draws[number] for number in numbers]), None
+            sequences, error = batches.sequences([draws[number] for number in numbers]), None
         except Exception as failure:
             if not blank_on_error:
                 raise
@@ -191,13 +191,13 @@ def eval_batches(
     sequences: Iterator[Batch[np.ndarray] | None], size: int, seq_len: int, mesh: Mesh
 ) -> Iterator[Batch[Array]]:
     """`size` at a time, then blank ones to fill the last batch. Another host's may be None."""
-    numbers = own_rows(size, mesh)
+    numbers = own_sequences(size, mesh)
     while some := list(islice(sequences, size)):
         some += [None] * (size - len(some))
         yield to_devices({n: some[n] or blank(seq_len) for n in numbers}, size, mesh)
 
 
-def own_rows(size: int, mesh: Mesh) -> list[int]:
+def own_sequences(size: int, mesh: Mesh) -> list[int]:
     """Which sequences of a global batch lie on this host's devices."""
     indexes = placed(mesh, "B").addressable_devices_indices_map((size,)).values()
     return sorted({number for index in indexes for number in range(size)[cast(Any, index)[0]]})

@@ -57,7 +57,7 @@ class Division(NamedTuple):
     """The length of the held-out text, if it was chosen by its content."""
 
 
-class Row(NamedTuple):
+class TokenSequence(NamedTuple):
     """Packed documents, before an objective says what is predicted."""
 
     tokens: np.ndarray
@@ -71,7 +71,7 @@ class Row(NamedTuple):
     """Those jumps that land within a document."""
 
 
-class RowAddress(NamedTuple):
+class SequenceAddress(NamedTuple):
     """A sequence that has not been read yet."""
 
     store: TokenStore
@@ -185,14 +185,14 @@ class Sequences:
             return text.spans(start, stop)
         return text.spans(start, text.tokens) + text.spans(0, stop - text.tokens)
 
-    def __getitem__(self, index: int) -> Row:
-        return read_rows([self.locate(index)])[0]
+    def __getitem__(self, index: int) -> TokenSequence:
+        return read_sequences([self.locate(index)])[0]
 
-    def locate(self, index: int) -> RowAddress:
-        return RowAddress(self.store, self.spans(index), derive(self.start.seed, "row", index))
+    def locate(self, index: int) -> SequenceAddress:
+        return SequenceAddress(self.store, self.spans(index), derive(self.start.seed, "row", index))
 
 
-def read_rows(addresses: Sequence[RowAddress]) -> list[Row]:
+def read_sequences(addresses: Sequence[SequenceAddress]) -> list[TokenSequence]:
     """Those in a bucket are fetched side by side."""
     ranges = (
         each
@@ -214,7 +214,7 @@ def _reads(spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
             first = end
 
 
-def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
+def _read(store: TokenStore, spans: list[Span], seed: int) -> TokenSequence:
     tokens, starts, length, jumps, midway = [], [], 0, [], []
     for low, high, near in _reads(spans):
         ids, firsts = store.read(low, high), store.starts(low + 1, high)
@@ -228,7 +228,7 @@ def _read(store: TokenStore, spans: list[Span], seed: int) -> Row:
             starts += [[length], firsts[first:last] + (length - start)]
             length += stop - start
     ids = np.concatenate(tokens, dtype=np.int32)
-    return Row(ids, np.concatenate(starts)[1:], seed, jumps, midway)
+    return TokenSequence(ids, np.concatenate(starts)[1:], seed, jumps, midway)
 
 
 # Stored runs rely on these seeded choices, so they use no library's shuffle, and may never change.

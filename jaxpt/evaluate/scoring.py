@@ -22,11 +22,11 @@ from jax.sharding import Mesh
 
 from jaxpt.corpus.sources import report_unknown
 from jaxpt.data.objectives import Batch, lay_out
-from jaxpt.data.pipeline import Batches, eval_batches, own_rows
+from jaxpt.data.pipeline import Batches, eval_batches, own_sequences
 from jaxpt.devices import hosts
 from jaxpt.devices.mesh import placed
 from jaxpt.errors import UserError
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.kernels.attention import Kernel
 from jaxpt.model.layers import Compute
 from jaxpt.model.loss import log_probabilities
@@ -124,7 +124,7 @@ def samples(model: Model, *, prompts: Sequence[str], tokens: int) -> dict[str, A
 def _metrics_by_name(
     model: Model, readers: Mapping[str, Reader], shape: BatchShape
 ) -> dict[str, dict[str, float]]:
-    metrics, own = {}, set(own_rows(shape[0], model.mesh))
+    metrics, own = {}, set(own_sequences(shape[0], model.mesh))
     for name, read in readers.items():
         with hosts.together():  # If one host cannot read its sequences, none starts to score.
             sequences = read(lambda number: number % shape[0] in own)

@@ -21,7 +21,7 @@ from jaxpt.corpus.readers import encoding_fault
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.evaluate.scoring import BatchShape, Piece, predict_pieces, tight_order
-from jaxpt.infer.model import Model, latest
+from jaxpt.infer import Model, latest
 from jaxpt.runs.metrics import basis_of
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate

@@ -13,6 +13,7 @@ from jaxpt.config.data import Timeline
 from jaxpt.config.load import validated
 from jaxpt.config.resume import typed
 from jaxpt.config.run import Config
+from jaxpt.convert.stored import find_model
 from jaxpt.corpus.files import Rules
 from jaxpt.corpus.sources import open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore, shared_files
@@ -22,8 +23,7 @@ from jaxpt.data.objectives import TokenIds, cut_of
 from jaxpt.data.pipeline import Batches, sequences_of
 from jaxpt.data.sequences import Division, Position, derive
 from jaxpt.errors import UserError
-from jaxpt.infer.model import prompt_ids, require_masks
-from jaxpt.infer.stored import find_model
+from jaxpt.infer import prompt_ids, require_masks
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate, user_cache
@@ -122,7 +122,7 @@ def open_inputs(
         predicts_first_token=predicts_first_token,
         fills_epoch_at=fills_epoch_at,
     )
-    used = batches.mixture.rows_used(step)
+    used = batches.mixture.sequences_used(step)
     for name, sequences in batches.sources.items():
         if sequences.is_filling(used[name]):
             log.warning(
@@ -300,7 +300,7 @@ def _as_left(
     """
     old = parent.run.config()
     mixture = Mixture(old.data.weights_by_stage(), parent.run.timeline())
-    used = mixture.rows_used(parent.step)
+    used = mixture.sequences_used(parent.step)
     same = [n for n, each in parent.sources.items() if each["fingerprint"] == store.fingerprint]
     if (name := max(same, key=lambda each: used[each], default=None)) is None:
         return None
@@ -505,7 +505,7 @@ def _require_weights(config: Config, sizes: dict[str, int], tokens: int) -> None
 
 
 def warnings_about_data(config: Config, batches: Batches) -> Iterator[str]:
-    used = batches.mixture.rows_used(config.train.steps)
+    used = batches.mixture.sequences_used(config.train.steps)
     for name, source in batches.sources.items():
         if (epochs := source.epochs(used[name])) > _MOST_EPOCHS:
             yield (

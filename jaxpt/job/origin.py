@@ -15,9 +15,9 @@ from jaxpt.config.errors import refuse_ineffective
 from jaxpt.config.resume import continuing, rewrites, with_room_to_learn
 from jaxpt.config.run import Config
 from jaxpt.convert.hf_weights import Pretrained, resized
+from jaxpt.convert.stored import find_model
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
-from jaxpt.infer.stored import find_model
 from jaxpt.job.inputs import Inputs, rewritten_history
 from jaxpt.job.plugins import with_whole_paths
 from jaxpt.model.network import Network

@@ -17,7 +17,7 @@ from jaxpt.config.errors import cut_short
 from jaxpt.config.plugins import import_all
 from jaxpt.config.run import Config
 from jaxpt.config.yaml_file import flatten
-from jaxpt.convert.export import export_obstacles
+from jaxpt.convert.export import why_unexportable
 from jaxpt.corpus.listing import MissingSource
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
@@ -168,7 +168,7 @@ def _agreed_inputs(config: Config, stored: StoredStep | None, timeline: Timeline
 
 
 def _check_inputs(config: Config, origin: Origin, inputs: Inputs) -> None:
-    for format, reason in export_obstacles(config.whole_model, inputs.tokenizer).items():
+    for format, reason in why_unexportable(config.whole_model, inputs.tokenizer).items():
         log.warning("this run cannot be exported as %s: %s", format, reason)
     origin.require_compatible(inputs)
     for warning in warnings_about_data(config, inputs.batches):

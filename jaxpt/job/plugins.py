@@ -21,7 +21,7 @@ from jaxpt.config.run import Config
 from jaxpt.config.training import GIVEN_OPTIMIZER, OptimizerConfig, ScheduleConfig
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import UserError
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.model.layers import shape_preserving
 from jaxpt.model.network import Network, run_alone, with_pull_back
 from jaxpt.model.transformer import make_part
@@ -71,7 +71,7 @@ def try_out(
     _network_of(config).require_as_recorded(recorded)
     plugins.warn_of_changes(recorded, used)
     if batches:
-        batches.rows([(name, 0) for name in batches.sources])
+        batches.sequences([(name, 0) for name in batches.sources])
     if step:
         step.traced(max(step.compute.kernel.capacities, default=None))
     for kind, name in config.model.plugins:

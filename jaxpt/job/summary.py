@@ -128,7 +128,7 @@ def summarise(
 
 def _sources(config: Config, inputs: Inputs | None, timeline: Timeline) -> dict[str, SourceSummary]:
     mixture, steps = Mixture(config.data.weights_by_stage(), timeline), config.train.steps
-    used, read = mixture.rows_used(steps), mixture.tokens_used(steps)
+    used, read = mixture.sequences_used(steps), mixture.tokens_used(steps)
     if not inputs:
         sizes = declared_sizes(config)
         return {
@@ -244,10 +244,10 @@ def _inputs_and_steps(config: Config, step: int | None = None) -> tuple[Inputs, 
 def all_batches(config: Config) -> Iterator[Batch[np.ndarray]]:
     inputs, steps = _inputs_and_steps(config)
     draws = map(inputs.batches.mixture.draws, range(1, steps + 1))
-    return (stack(inputs.batches.rows(each)) for each in draws)
+    return (stack(inputs.batches.sequences(each)) for each in draws)
 
 
-def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
+def sequences_of_step(config: Config, step: int) -> list[dict[str, Any]]:
     """Each sequence of the step's batch, and where its documents came from. It opens no device."""
     inputs, steps = _inputs_and_steps(config, step)
     if step > steps:
@@ -259,7 +259,7 @@ def rows_of_step(config: Config, step: int) -> list[dict[str, Any]]:
         places = [place for span in source.spans(index) for place in source.store.locations(*span)]
         tokens, starts = sequence.tokens, sequence.starts
         if inputs.batches.plugin:
-            [seen] = inputs.batches.rows([(name, index)])
+            [seen] = inputs.batches.sequences([(name, index)])
             if not np.array_equal(seen.inputs, inputs.batches.objective(sequence).inputs):
                 tokens = np.append(seen.inputs, seen.targets[-1])
                 starts = np.flatnonzero(np.diff(seen.segments)) + 1

@@ -12,9 +12,10 @@ import numpy as np
 from jaxpt.config.data import SourceConfig, Timeline
 from jaxpt.config.run import Config
 from jaxpt.config.training import GIVEN_OPTIMIZER
+from jaxpt.convert.stored import opening_token
 from jaxpt.corpus.sources import open_source
 from jaxpt.corpus.store import TokenStore, copied_share, shared_files
-from jaxpt.data.held_out import HeldOutRows
+from jaxpt.data.held_out import HeldOutSequences
 from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices import hosts
 from jaxpt.devices.chips import Chip
@@ -22,8 +23,7 @@ from jaxpt.errors import UserError
 from jaxpt.evaluate.scoring import held_out_loss, samples, set_losses
 from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 from jaxpt.fit.layouts import Workload
-from jaxpt.infer.model import Model
-from jaxpt.infer.stored import opening_token
+from jaxpt.infer import Model
 from jaxpt.job.inputs import Inputs, remote_only, token_cache
 from jaxpt.kernels.self_test import attention_error, grouped_error
 from jaxpt.model.layers import Compute
@@ -150,8 +150,9 @@ def _of_held_out_text(config: Config, inputs: Inputs) -> Evaluation:
     def scored_on(step: int) -> dict[str, str]:
         texts = []
         for name, share in shares(step).items():
-            rows = batches.sources[name]
-            texts.append((_basis_of_text(rows.store, config), rows.held_out_mark, round(share, 9)))
+            sequences = batches.sources[name]
+            text = _basis_of_text(sequences.store, config)
+            texts.append((text, sequences.held_out_mark, round(share, 9)))
         holdout = config.eval.holdout
         return {"eval_loss": basis_of(sorted(texts), holdout)} if holdout else {}
 
@@ -181,7 +182,7 @@ def _of_sets(config: Config, inputs: Inputs) -> Evaluation:
     stores = hosts.first_then_others(functools.partial(_open_sets, config, inputs), remote_only)
     hosts.require_agreement({f"eval.sets.{n}": store.fingerprint for n, store in stores.items()})
     objective, most = inputs.batches.objective, config.eval.max_tokens
-    sets = {name: HeldOutRows(store, objective, most) for name, store in stores.items()}
+    sets = {name: HeldOutSequences(store, objective, most) for name, store in stores.items()}
     bases = {f"eval_sets.{name}": _basis_of_text(store, config) for name, store in stores.items()}
     losses = functools.partial(set_losses, sets=sets, seq_len=objective.seq_len)
     return Evaluation(lambda model, step, **sizes: losses(model, **sizes), lambda _: bases)
@@ -206,15 +207,15 @@ _MOST_COPIED = 0.25  # Of a set. A dataset's splits often have a few percent in 
 
 def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
     stages = config.data.weights_by_stage().values()
-    for source, rows in inputs.batches.sources.items():
+    for source, sequences in inputs.batches.sources.items():
         for name, store in sets.items() if any(weights.get(source) for weights in stages) else ():
-            if shared := shared_files({"set": store, "source": rows.store}):
+            if shared := shared_files({"set": store, "source": sequences.store}):
                 raise UserError(
                     f"eval.sets.{name}: its text would be trained on, since data.sources.{source} "
                     f"reads {shared['set', 'source']}. Move that file out of the source, or "
                     "narrow the source's path with a glob."
                 )
-            if (share := copied_share(store, rows.store)) > _MOST_COPIED:
+            if (share := copied_share(store, sequences.store)) > _MOST_COPIED:
                 raise UserError(
                     f"eval.sets.{name}: {share:.0%} of its text would be trained on, since "
                     f"data.sources.{source} has it too. Take that text out of one of them."

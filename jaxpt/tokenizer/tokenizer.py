@@ -24,7 +24,7 @@ from jaxpt.system import files
 from jaxpt.system.console import log
 from jaxpt.tokenizer.huggingface import SETTINGS, TransformersFiles
 from jaxpt.tokenizer.json import JsonVocabulary, Spec, special_token
-from jaxpt.tokenizer.sentencepiece import Kind, ModelProto, SentencePieceVocabulary
+from jaxpt.tokenizer.sentencepiece import SPACE, Kind, ModelProto, SentencePieceVocabulary
 
 Vocabulary = JsonVocabulary | SentencePieceVocabulary
 

@@ -10,7 +10,7 @@ import sentencepiece
 
 from jaxpt.config import plugins
 from jaxpt.config.model import ModelConfig
-from jaxpt.convert.export import export, export_obstacles
+from jaxpt.convert.export import export, why_unexportable
 from jaxpt.convert.hf_config import why_config_unsupported
 from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import RunError, UserError
@@ -56,7 +56,7 @@ def gguf_tensors(tmp_path, model, dtype="f32"):
 def test_what_a_format_cannot_express_is_named_by_its_key(tmp_path, keys, formats, message):
     model = random_model(**keys)
 
-    assert list(export_obstacles(model.config, model.tokenizer)) == formats
+    assert list(why_unexportable(model.config, model.tokenizer)) == formats
     with pytest.raises(UserError, match=message):
         export(model, formats[0], locate(tmp_path / "out"), "f32")
     assert not list(tmp_path.iterdir())
@@ -69,7 +69,7 @@ def test_no_format_takes_a_mixer_or_a_feed_forward_that_is_not_built_in(kind, in
     with plugins.unchecked():
         config = ModelConfig(layers=2, width=64, heads=4, max_positions=128, **keys)
 
-    reasons = export_obstacles(config, trained())
+    reasons = why_unexportable(config, trained())
     assert reasons == dict.fromkeys(FORMATS, f"its {kind}, mine, is a plug-in")
     assert kind in why_config_unsupported(config)[0]
 
@@ -87,8 +87,8 @@ def test_a_tokenizer_that_a_format_cannot_reproduce_is_refused(tmp_path):
     word_pieces = load_tokenizer(str(write_word_pieces(tmp_path / "bert", ["roma"])))
     config = random_model().config
 
-    assert "a model_type other than bpe" in export_obstacles(config, unigram)["hf"]
-    assert list(export_obstacles(config, word_pieces)) == ["gguf"]
+    assert "a model_type other than bpe" in why_unexportable(config, unigram)["hf"]
+    assert list(why_unexportable(config, word_pieces)) == ["gguf"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -200,7 +200,7 @@ def test_a_gguf_whose_pre_tokenizer_is_unknown_is_refused_by_name(tmp_path):
 def test_a_family_with_no_gguf_form_has_nothing_to_warn_of_and_is_refused(tmp_path):
     model = random_model(family="bert")
 
-    assert export_obstacles(model.config, model.tokenizer) == {}
+    assert why_unexportable(model.config, model.tokenizer) == {}
     with pytest.raises(UserError, match=r"GGUF is not written for bert\. Use --format hf"):
         export(model, "gguf", locate(tmp_path / "out"), "f32")
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxpt.convert.export import export, export_obstacles
+from jaxpt.convert.export import export, why_unexportable
 from jaxpt.convert.hf_weights import read_model
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from jaxpt.families import FAMILIES
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.model.layers import Compute
 from jaxpt.model.loss import cross_entropy
 from jaxpt.system.files import locate
@@ -220,7 +220,7 @@ def test_llama_cpp_writes_the_same_greedy_text(root, name):
 @pytest.mark.parametrize("name", NO_GGUF)
 def test_what_llama_cpp_would_run_differently_is_refused(root, name):
     model = read_model(str(root / name / "model"))
-    reasons = export_obstacles(model.config, model.tokenizer)
+    reasons = why_unexportable(model.config, model.tokenizer)
 
     assert reasons.keys() == {"gguf"}
     assert re.search(NO_GGUF[name], reasons["gguf"])

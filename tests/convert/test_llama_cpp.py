@@ -8,7 +8,7 @@ import pytest
 import jaxpt
 from jaxpt.convert.export import export
 from jaxpt.families import FAMILIES
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.gguf import PRE_TOKENIZERS

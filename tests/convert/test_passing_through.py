@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import jaxpt
 from jaxpt.convert.export import export
 from jaxpt.convert.hf_weights import read_model
-from jaxpt.infer.model import prompt_ids
+from jaxpt.infer import prompt_ids
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from tests import toy

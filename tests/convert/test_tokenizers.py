@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from jaxpt.convert.export import export, export_obstacles
+from jaxpt.convert.export import export, why_unexportable
 from jaxpt.convert.hf_weights import read_model
 from jaxpt.errors import UserError
 from jaxpt.families import FAMILIES
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
 from jaxpt.tokenizer.gguf import PRE_TOKENIZERS
@@ -148,7 +148,7 @@ def framed(model, text):
 def test_only_what_a_format_cannot_reproduce_is_refused(tmp_path, kind):
     model = small_model(tokenizer_of(kind, tmp_path))
 
-    assert list(export_obstacles(model.config, model.tokenizer)) == KINDS[kind][1]
+    assert list(why_unexportable(model.config, model.tokenizer)) == KINDS[kind][1]
 
 
 @pytest.mark.peers
@@ -158,7 +158,7 @@ def test_every_export_gives_the_ids_of_training_in_transformers_and_llama_cpp(tm
         tokenizer = with_tokens(tokenizer_of(kind, tmp_path / str(number)), ["<|new|>"])
         for family in FAMILIES:
             model, out = small_model(tokenizer, family), tmp_path / f"{family}-{number}"
-            assert set(export_obstacles(model.config, tokenizer)) <= set(refused), (family, kind)
+            assert set(why_unexportable(model.config, tokenizer)) <= set(refused), (family, kind)
             if "hf" not in refused:
                 export(model, "hf", locate(out), "f32")
                 models[str(out)] = model, kind
@@ -213,7 +213,7 @@ def test_an_added_word_with_a_rule_that_llama_cpp_lacks_is_refused(tmp_path, rul
     put(tmp_path, as_json(spec))
     model = small_model(load_tokenizer(str(tmp_path)))
 
-    assert f"does not apply {rule}" in export_obstacles(model.config, model.tokenizer)["gguf"]
+    assert f"does not apply {rule}" in why_unexportable(model.config, model.tokenizer)["gguf"]
 
 
 def test_a_model_beside_a_json_stands_in_for_it_only_if_it_gives_the_same_ids(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import jaxpt
 from jaxpt.config.layers import recipes
 from jaxpt.convert.export import export
-from jaxpt.infer.stored import open_model
+from jaxpt.convert.stored import open_model
 from jaxpt.system.files import locate
 from tests import commands, toy
 from tests.convert.peers import (

@@ -10,7 +10,7 @@ import numpy as np
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import read_documents
 from jaxpt.corpus.files import Rules
-from jaxpt.corpus.index import survey
+from jaxpt.corpus.index import index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.store import Folder, Shard, TokenStore
 from jaxpt.runs.migrate import migrated
@@ -69,7 +69,7 @@ def write(name, content):
 def read(*paths, **options):
     """The documents that would be trained on."""
     options, texts = ReadOptions(**options), []
-    for document in read_documents(survey(list_files(paths), options).spans, options):
+    for document in read_documents(index_corpus(list_files(paths), options).spans, options):
         texts.append(document.text if document.first else texts.pop() + document.text)
     return list(filter(None, texts))
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from jaxpt.config.data import ReadOptions, SourceConfig
-from jaxpt.corpus.index import survey
+from jaxpt.corpus.index import index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.prepare import prepare
 from jaxpt.corpus.sources import open_source, tokenizer_for
@@ -32,7 +32,9 @@ IN_PROCESSES = [
 
 
 def prepared(path, tokenizer, out="tokens", **options):
-    return prepare(survey(list_files([str(path)]), ReadOptions(**options)), tokenizer, locate(out))
+    return prepare(
+        index_corpus(list_files([str(path)]), ReadOptions(**options)), tokenizer, locate(out)
+    )
 
 
 def ids_in(folder):
@@ -141,7 +143,7 @@ def test_an_attempt_on_other_text_leaves_nothing_behind(here, bytewise):
 
 def test_a_file_that_changes_under_the_job_is_noticed(here, bytewise):
     (here / "a.txt").write_text("before")
-    corpus = survey(list_files(["a.txt"]), ReadOptions())
+    corpus = index_corpus(list_files(["a.txt"]), ReadOptions())
     (here / "a.txt").write_text("behind")
 
     with pytest.raises(UserError, match="changed while it was being read"):

@@ -20,10 +20,10 @@ import sentencepiece
 from jaxpt.config.data import ReadOptions, SourceConfig
 from jaxpt.corpus import files, index
 from jaxpt.corpus.documents import sample
-from jaxpt.corpus.index import survey
+from jaxpt.corpus.index import index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.sources import open_source, tokenizer_for
-from jaxpt.data.sequences import RowAddress, read_rows
+from jaxpt.data.sequences import SequenceAddress, read_sequences
 from jaxpt.errors import TransientError, UserError
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer, train_tokenizer
@@ -324,7 +324,9 @@ def test_a_trained_tokenizer_is_cached_by_its_text_and_size(here, cache, message
 def test_the_sample_is_bounded_and_even_within_files_and_between_sources(here):
     (here / "long.txt").write_text("".join(f"{letter * 7} " * 250_000 for letter in "abc"))
     (here / "short.jsonl").write_bytes(jsonl(["z" * 1000] * 1500))
-    corpora = [survey(list_files([name]), ReadOptions()) for name in ("long.txt", "short.jsonl")]
+    corpora = [
+        index_corpus(list_files([name]), ReadOptions()) for name in ("long.txt", "short.jsonl")
+    ]
 
     text = "".join(sample(corpora, vocab_size=2000))
 
@@ -338,7 +340,9 @@ def test_the_sample_does_not_depend_on_the_line_endings(here):
     (here / "unix.txt").write_bytes(text.encode())
     (here / "windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
 
-    unix, windows = (survey(list_files([f"{n}.txt"]), ReadOptions()) for n in ("unix", "windows"))
+    unix, windows = (
+        index_corpus(list_files([f"{n}.txt"]), ReadOptions()) for n in ("unix", "windows")
+    )
 
     assert sample([unix], 2000) == sample([windows], 2000)
 
@@ -374,8 +378,11 @@ def test_rows_in_a_bucket_take_one_request_each_and_one_for_each_shards_checksum
     monkeypatch.setattr(bucket.fs, "cat_file", requests)
     for first in (0, 9000):
         expected, found = (
-            read_rows(
-                [RowAddress(store, [(at, at + 4097)], 0) for at in range(first, 160_000, 20_000)]
+            read_sequences(
+                [
+                    SequenceAddress(store, [(at, at + 4097)], 0)
+                    for at in range(first, 160_000, 20_000)
+                ]
             )
             for store in (local, remote)
         )

@@ -9,7 +9,7 @@ import pytest
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus import readers
 from jaxpt.corpus.documents import read_documents
-from jaxpt.corpus.index import survey
+from jaxpt.corpus.index import index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.errors import UserError
 from jaxpt.system.files import locate
@@ -151,7 +151,7 @@ def test_a_feather_file_gives_the_text_that_was_written_behind_columns_of_any_ty
 def test_a_feather_files_batch_is_not_held_whole():
     pyarrow.feather.write_feather(pa.table({"text": ["word " * 2000] * 2000}), "a.feather")
     options, before = ReadOptions(), pa.total_allocated_bytes()
-    documents = read_documents(survey(list_files(["a.feather"]), options).spans, options)
+    documents = read_documents(index_corpus(list_files(["a.feather"]), options).spans, options)
     held = [pa.total_allocated_bytes() - before for _ in documents]
 
     assert len(held) == 2000 and max(held) < 10_000_000  # Half of the text.

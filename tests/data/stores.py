@@ -44,7 +44,7 @@ def batches_of(
 
 def steps(batches, first, count):
     plan = batches.mixture.steps_from(first)
-    return [stack(batches.rows(next(plan))) for _ in range(count)]
+    return [stack(batches.sequences(next(plan))) for _ in range(count)]
 
 
 def interleaved_documents():

@@ -10,7 +10,7 @@ import pytest
 from jaxpt import UserError
 from jaxpt.data.objectives import MaskedTokens, NextToken
 from jaxpt.data.pipeline import eval_batches, train_batches
-from jaxpt.data.sequences import Row, shuffled
+from jaxpt.data.sequences import TokenSequence, shuffled
 from jaxpt.devices.mesh import MeshShape, make_mesh
 from tests import commands
 from tests.data.stores import BEGIN, END, IDS, MASK, batches_of, interleaved_documents, steps
@@ -71,7 +71,7 @@ def test_a_short_corpus_gives_whole_sequences(tokens, rows):
 
 
 def test_a_corpus_too_small_for_a_sequence_is_refused_with_both_numbers():
-    with pytest.raises(UserError, match="has 16 tokens to train on, but one row needs 17"):
+    with pytest.raises(UserError, match="has 16 tokens to train on, but one sequence needs 17"):
         batches_of(counting(16))
 
 
@@ -90,7 +90,7 @@ def test_held_out_tokens_are_never_trained_on_and_a_short_sequence_is_padded():
 
 def test_positions_and_segments_restart_and_only_a_first_token_goes_unscored():
     end = 0  # As in SmolLM. It is a target like any other, though padding is 0 too.
-    row = Row(np.array([5, 6, 7, end, 8, 9, 10, 11, end]), np.array([4]), seed=0)
+    row = TokenSequence(np.array([5, 6, 7, end, 8, 9, 10, 11, end]), np.array([4]), seed=0)
     batch = NextToken(10, mask_documents=True)(row)
 
     assert batch.positions[:8].tolist() == [0, 1, 2, 3, 0, 1, 2, 3]
@@ -120,7 +120,7 @@ def test_masks_are_fresh_each_epoch_and_a_short_text_always_has_one():
     objective = MaskedTokens(16, True, 0.15, IDS)
     short = np.array([BEGIN, 7, 8, 9, END])
     seeds = [rows[epoch * rows.per_epoch].seed for epoch in range(20)]
-    masks = [objective(Row(short, short[:0], seed)).weights for seed in seeds]
+    masks = [objective(TokenSequence(short, short[:0], seed)).weights for seed in seeds]
 
     assert {mask.sum() for mask in masks} == {1}
     assert {mask.argmax() for mask in masks} == {1, 2, 3}

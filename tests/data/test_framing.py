@@ -45,7 +45,7 @@ def test_a_document_is_learned_from_its_opening_token_to_its_end_token(
     ).batches
 
     learned = set()
-    for row in batches.rows([("main", index) for index in range(200)]):
+    for row in batches.sequences([("main", index) for index in range(200)]):
         scored = row.weights > 0
         learned |= set(zip(row.inputs[scored].tolist(), row.targets[scored].tolist(), strict=True))
         assert not row.positions[scored & (row.inputs == opening)].any()

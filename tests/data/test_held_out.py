@@ -19,7 +19,7 @@ from jaxpt import UserError
 from jaxpt.corpus import files, index, prepare
 from jaxpt.corpus.shards import edges_in
 from jaxpt.corpus.store import TokenStore
-from jaxpt.data.sequences import read_rows
+from jaxpt.data.sequences import read_sequences
 from jaxpt.job.inputs import open_inputs
 from jaxpt.job.wiring import open_evaluations
 from jaxpt.runs.folder import RunDir
@@ -83,7 +83,7 @@ def phrases(rows):
 def trained(inputs):
     sources = inputs.batches.sources
     draws = [(name, n) for name, rows in sources.items() for n in range(2 * rows.per_epoch)]
-    return phrases(inputs.batches.rows(draws))
+    return phrases(inputs.batches.sequences(draws))
 
 
 def scored(inputs, *names):
@@ -252,7 +252,7 @@ def test_held_out_text_comes_from_all_over_and_is_little_more_than_is_scored(mon
 def test_a_host_reads_only_its_own_held_out_sequences_and_only_once():
     write_texts("text", [text(np.random.default_rng(0), 20_000)])
     batches = opened()[1].batches
-    with mock.patch("jaxpt.data.held_out.read_rows", wraps=read_rows) as read:
+    with mock.patch("jaxpt.data.held_out.read_sequences", wraps=read_sequences) as read:
         for _ in range(2):
             found = [
                 each is not None for each in batches.held_out("main", 10**6, lambda n: n % 3 == 0)

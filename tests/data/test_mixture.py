@@ -46,9 +46,9 @@ def test_close_tiny_and_zero_weights_are_kept(weights, rows, expected):
 
 
 def test_a_far_step_is_reached_without_replaying_the_run():
-    used = Mixture({1: {"a": 0.7, "b": 0.29, "c": 0.01}}, Timeline.constant(1000, 8)).rows_used(
-        10**9
-    )
+    used = Mixture(
+        {1: {"a": 0.7, "b": 0.29, "c": 0.01}}, Timeline.constant(1000, 8)
+    ).sequences_used(10**9)
     assert used == {"a": 7 * 10**11, "b": 29 * 10**10, "c": 10**10}
 
 
@@ -63,7 +63,7 @@ def test_each_source_carries_on_across_stages_from_any_starting_step():
         assert [n for step in steps for name, n in step if name == source] == list(range(rows))
     for first in range(1, 9):
         assert list(islice(mixture.steps_from(first), 9 - first)) == steps[first - 1 :]
-    assert mixture.rows_used(5) == {"a": 9, "b": 11}
+    assert mixture.sequences_used(5) == {"a": 9, "b": 11}
 
 
 def test_the_order_in_which_sources_are_written_does_not_matter():

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxpt
+from jaxpt import infer as inference
 from jaxpt.data.objectives import blank
 from jaxpt.evaluate.scoring import score_sequences
-from jaxpt.infer import model as inference
 from jaxpt.model.layers import Compute
 from tests.training.test_loop import applied, run
 

@@ -10,7 +10,7 @@ from jaxpt.devices.chips import Chip
 from jaxpt.devices.machine import Machine
 from jaxpt.evaluate import scoring
 from jaxpt.fit import layouts, search
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.job import wiring
 from jaxpt.job.plan import plan
 from jaxpt.job.summary import describe

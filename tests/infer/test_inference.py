@@ -11,9 +11,9 @@ from scipy.special import log_softmax
 
 import jaxpt
 from jaxpt.data.objectives import NextToken
-from jaxpt.data.sequences import Row
+from jaxpt.data.sequences import TokenSequence
 from jaxpt.evaluate.scoring import score_files, score_sequences
-from jaxpt.infer.model import Model, pick
+from jaxpt.infer import Model, pick
 from jaxpt.job.inputs import open_inputs
 from jaxpt.runs.checkpoints import Checkpoints
 from jaxpt.runs.folder import RunDir
@@ -204,7 +204,7 @@ def test_a_masked_models_bits_per_byte_are_marked_wherever_they_are_printed(bert
 def test_a_run_and_eval_give_the_same_bits_per_byte_for_the_same_documents(model):
     tokenizer, texts = model.tokenizer, ["arma virum.", "cano"]
     documents = [[tokenizer.begin, *tokenizer.encode(text), tokenizer.end] for text in texts]
-    row = Row(np.concatenate(documents), np.array([len(documents[0])]), seed=0)
+    row = TokenSequence(np.concatenate(documents), np.array([len(documents[0])]), seed=0)
     in_a_run = score_sequences(model, [NextToken(32, mask_documents=True)(row)], (128, 32))
     by_eval = score_texts(model, texts)
 
@@ -234,7 +234,7 @@ def test_with_no_begin_token_a_text_is_scored_and_begun_as_it_was_trained_on(
     monkeypatch.chdir(shutil.copytree(commands.ROOT / "tests/stored" / stored, tmp_path / "run"))
     model, run = jaxpt.load("run"), RunDir.open("run")
     batches, end = open_inputs(jaxpt.load_config("run"), run).batches, model.tokenizer.end
-    rows = batches.rows([("text", index) for index in range(500)])
+    rows = batches.sequences([("text", index) for index in range(500)])
     # A segment between two others is a whole document.
     row = next(row for row in rows if row.segments.max() > 1)
     inputs, targets, weights = (field[row.segments == 1] for field in row[:3])

@@ -14,7 +14,7 @@ from flax import nnx
 import jaxpt
 from jaxpt import UserError
 from jaxpt.config import plugins
-from jaxpt.infer.model import logits_from
+from jaxpt.infer import logits_from
 from jaxpt.job.plugins import try_out
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network

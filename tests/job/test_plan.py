@@ -7,7 +7,7 @@ import pytest
 from jaxpt import UserError, load_config
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import RunError
-from jaxpt.infer.model import Model
+from jaxpt.infer import Model
 from jaxpt.job.plan import _rehearse, plan
 from tests import commands, toy
 

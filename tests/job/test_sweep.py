@@ -33,7 +33,7 @@ def test_a_grid_splits_at_outer_commas_and_gives_each_run_a_safe_folder_of_its_o
     [
         ("optimizer.rl=1,2", r"optimizer\.rl: unknown key"),
         ("model.heads=4,5", "does not split into 5 heads"),
-        ("data.seq_len=32,99999", r"With data\.seq_len=99999: .*one row needs"),
+        ("data.seq_len=32,99999", r"With data\.seq_len=99999: .*one sequence needs"),
         ("seed=0,,1", "write KEY=A,B"),
         ("seed=0,0", "each of its values once"),
     ],

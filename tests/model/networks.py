@@ -8,9 +8,9 @@ import numpy as np
 from jaxpt.config.model import ModelConfig
 from jaxpt.config.training import OptimizerConfig
 from jaxpt.data.objectives import NextToken, stack
-from jaxpt.data.sequences import Row
+from jaxpt.data.sequences import TokenSequence
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.infer.model import logits_from
+from jaxpt.infer import logits_from
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
 from jaxpt.training.optimizer import Optimizer
@@ -49,7 +49,9 @@ def packed(rows, seq_len=16):
     starts = [np.cumsum([len(document) for document in row])[:-1] for row in rows]
     objective = NextToken(seq_len, mask_documents=True)
     tokens = [np.concatenate(row, dtype=np.int32) for row in rows]
-    return stack([objective(Row(*each, seed=0)) for each in zip(tokens, starts, strict=True)])
+    return stack(
+        [objective(TokenSequence(*each, seed=0)) for each in zip(tokens, starts, strict=True)]
+    )
 
 
 def random_batch(seed, rows=8):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.job.summary import rows_of_step
+from jaxpt.job.summary import sequences_of_step
 from tests import commands, toy
 
 
@@ -19,7 +19,7 @@ def test_ten_steps_agree_with_transformers_llama_under_torchs_adamw(config, fini
     ]
     toy.train(config, *keys)
     lines, loaded = toy.metrics(tmp_path / "run"), jaxpt.load_config(config, keys)
-    rows = [[row["tokens"] for row in rows_of_step(loaded, step)] for step in range(1, 11)]
+    rows = [[row["tokens"] for row in sequences_of_step(loaded, step)] for step in range(1, 11)]
     np.savez(tmp_path / "batches", rows=rows, rates=[line["lr"] for line in lines])
 
     peer = Path(__file__).with_name("torch_peer.py")

@@ -114,12 +114,12 @@ UNREADABLE = """
 import os, jaxpt.cli
 from jaxpt.data.pipeline import Batches
 
-def read(self, draws, read=Batches.rows):
+def read(self, draws, read=Batches.sequences):
     if os.environ["JAXPT_PROCESS_ID"] == "1" and draws[0][1] // 8 + 1 == 19:
         raise OSError(5, "Input/output error")
     return read(self, draws)
 
-Batches.rows = read
+Batches.sequences = read
 jaxpt.cli.main()
 """
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxpt
 from jaxpt import UserError, load_config
 from jaxpt.job.origin import last_step_before, origin_of
-from jaxpt.job.summary import rows_of_step
+from jaxpt.job.summary import sequences_of_step
 from tests import toy
 from tests.commands import invoke
 from tests.toy import train
@@ -128,8 +128,8 @@ def test_a_batch_stage_and_a_branch_to_a_longer_context_resume_to_the_same_bits(
     assert np.diff([0, *tokens]).tolist() == [256] * 2 + [128] * 2 + [256] * 6
     assert toy.arrays(whole, 10)["progress/updates"] == 10
     assert load_config(whole).model.rope_scaling.original_max_positions == 32
-    shown = [rows_of_step(load_config(whole), step) for step in (4, 5)]
-    assert shown[0] == rows_of_step(load_config(parent), 4)
+    shown = [sequences_of_step(load_config(whole), step) for step in (4, 5)]
+    assert shown[0] == sequences_of_step(load_config(parent), 4)
     assert [len(row["tokens"]) for row in shown[1]] == [65] * 4
 
 

@@ -30,7 +30,7 @@ def events(run):
 @pytest.fixture
 def failing(monkeypatch):
     """Makes the reading of step 7's rows raise an error."""
-    rows = Batches.rows
+    rows = Batches.sequences
 
     def arrange(error):
         def read(self, draws):
@@ -38,7 +38,7 @@ def failing(monkeypatch):
                 raise error
             return rows(self, draws)
 
-        monkeypatch.setattr(Batches, "rows", read)
+        monkeypatch.setattr(Batches, "sequences", read)
 
     return arrange
 
@@ -131,7 +131,7 @@ def slowly(function):
         return function(*arguments, **options)
     return slow
 
-def stuck_reading(self, draws, rows=Batches.rows):
+def stuck_reading(self, draws, rows=Batches.sequences):
     while draws[0][1] == 8 * 18:
         clock.now += 0.1 * (watchdog.watchdog._work == "Step 19")
         time.sleep(0.02)
@@ -139,7 +139,7 @@ def stuck_reading(self, draws, rows=Batches.rows):
 
 clock = watchdog.time = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 Saver.save, wiring.held_out_loss = slowly(Saver.save), slowly(wiring.held_out_loss)
-Batches.rows = stuck_reading
+Batches.sequences = stuck_reading
 cli.main()
 """
 

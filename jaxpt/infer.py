@@ -15,9 +15,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxpt.convert.hf_weights import Pretrained
+from jaxpt.convert.stored import opening_token
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
 from jaxpt.errors import UserError
-from jaxpt.infer.stored import opening_token
 from jaxpt.model.layers import Compute, Stacks
 from jaxpt.model.network import Network
 from jaxpt.model.transformer import Params, Transformer, params_of

@@ -1,1 +1,0 @@
-"""Using a model: opening a stored one, sampling from it and scoring text."""
