@@ -74,10 +74,13 @@ def prepare(
 ) -> dict[str, Any]:
     """Make `out` hold the corpus's tokens, unless it does already. Returns its manifest."""
     if not (out / MANIFEST).exists() or (out / UNFINISHED).exists():
-        _require_own(out)
+        if _holds_files(out) and not is_prepared(out):
+            raise UserError(f"{out}: holds other files. Choose a new or empty folder.")
         with locked(out):
             if not (out / MANIFEST).exists():
-                _start(out, tokenizer)
+                _mark_unfinished(out)
+                remove_folder(out / "tokenizer")  # An earlier attempt's may be of another kind.
+                tokenizer.save(out / "tokenizer")
                 with closing(_receipts(corpus, tokenizer, out, workers, cluster)) as receipts:
                     _finish(corpus, tokenizer, out, receipts)
             remove_folder(out / UNFINISHED)
@@ -169,20 +172,9 @@ def _holds_files(out: UPath) -> bool:
     return out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir())
 
 
-def _require_own(out: UPath) -> None:
-    if _holds_files(out) and not is_prepared(out):
-        raise UserError(f"{out}: holds other files. Choose a new or empty folder.")
-
-
 def _mark_unfinished(out: UPath) -> None:
     (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
     write_whole(out / UNFINISHED / "README", b"Run the same command again to finish this folder.\n")
-
-
-def _start(out: UPath, tokenizer: Tokenizer) -> None:
-    _mark_unfinished(out)
-    remove_folder(out / "tokenizer")  # An earlier attempt may have used one of another kind.
-    tokenizer.save(out / "tokenizer")
 
 
 def _receipts(

@@ -442,7 +442,7 @@ def read_manifest(folder: UPath) -> dict[str, Any]:
 
 
 def open_prepared(path: UPath, tokenizer: Tokenizer, files: list[str] | None = None) -> TokenStore:
-    """The tokens in a folder. `files` reorigins the names that the text's files had then."""
+    """The tokens in a folder. `files` replaces the names that the text's files had then."""
     manifest = read_manifest(path)
     used = manifest["tokenizer"]
     if used["fingerprint"] != tokenizer.fingerprint and not _has_grown(tokenizer, path, used):

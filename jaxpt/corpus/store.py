@@ -265,7 +265,7 @@ class TokenStore:
         self.tokens = self._offsets[-1]
         self.fingerprint = fingerprint
         """Stands for the tokens, whatever their paths and dates."""
-        self.remote = not all(is_local(each.path) for each in {s.folder for s in self._shards})
+        self.remote = any(shard.folder.remote for shard in self._shards)
         self.framed = framed
         """Whether each document starts with the begin token and finishes with the end token."""
         self.corpus: str | None = None

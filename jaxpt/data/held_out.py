@@ -11,7 +11,7 @@ A source's division is settled once, and recorded as one of these settings:
 """
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,8 +100,16 @@ def _by_content(store: TokenStore, settings: Settings) -> Division:
 
 def end_moved(old: TokenStore, tokens: int, new: TokenStore) -> Settings:
     """Where the last `tokens` of `old` are in `new`, which is another reading of the same files."""
-    withheld, scored, files = [], [], new.files()
-    for name, (first, stop) in old.files().items():
+    withheld, scored, files, old_files = [], [], new.files(), old.files()
+    added = [span for name, span in files.items() if name not in old_files]
+    if added and old.stretches and new.stretches:  # A file that was skipped may have a copy.
+        found = new.stretches.among(
+            _overlapping(old.stretches, [(old.tokens - tokens, old.tokens)])
+        )
+        for low, high in added:
+            own = found[(low <= found["start"]) & (found["start"] < high)]
+            withheld += own[["start", "stop"]].tolist()
+    for name, (first, stop) in old_files.items():
         if (start := max(first, old.tokens - tokens)) >= stop or name not in files:
             continue
         low, high = files[name]
@@ -188,6 +196,10 @@ def _fitted(
         if stretches := stores[name].stretches:
             trained = np.union1d(trained, np.setdiff1d(stretches.among(chosen)["hash"], withheld))
     others = [_hashes(settings.get("scored", "")) for settings in settled.values()]
+    for name, settings in settled.items():
+        if ("end" in settings or "scored_spans" in settings) and (own := stores[name].stretches):
+            held_out = division_of(stores[name], settings).held_out
+            others.append(_overlapping(own, held_out.spans(0, held_out.tokens)))
     scored = np.concatenate([np.setdiff1d(chosen, trained), *others])
     return {
         name: {
@@ -197,6 +209,15 @@ def _fitted(
         }
         for name, (stretches, own, below) in sampled.items()
     }
+
+
+def _overlapping(stretches: Stretches, spans: Iterable[Span]) -> np.ndarray:
+    """The hashes of those that have tokens in any of these spans. It reads their whole list."""
+    every = stretches.below(HASHES)
+    overlaps = np.zeros(len(every), bool)
+    for start, stop in spans:
+        overlaps |= (every["start"] < stop) & (start < every["stop"])
+    return every["hash"][overlaps]
 
 
 def _packed(hashes: np.ndarray) -> str:

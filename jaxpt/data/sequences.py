@@ -178,9 +178,8 @@ class Sequences:
         """The parts of the store that sequence `index` reads. Nearly always there is one."""
         (seed, epoch, turn), cut = self.position(index), self._phase(index).cut
         seed, text = derive(seed, epoch), self.division.training
-        start = (
-            seed + shuffled(turn, cut.sequences_in(text.tokens), seed) * cut.stride
-        ) % text.tokens
+        number = shuffled(turn, cut.sequences_in(text.tokens), seed)
+        start = (seed + number * cut.stride) % text.tokens
         if (stop := start + cut.window) <= text.tokens:
             return text.spans(start, stop)
         return text.spans(start, text.tokens) + text.spans(0, stop - text.tokens)

@@ -102,7 +102,7 @@ def open_inputs(
         stores, kept = _open_stores(config, tokenizer, earlier, step, trained_to)
         if earlier and compare:
             changed = {name: store for name, store in stores.items() if name not in kept}
-            _require_same(earlier, step, config, tokenizer, changed)
+            _require_same_text(earlier, step, config, changed)
         parent = None if earlier else _parent_of(config, tokenizer, stores)
         divisions, sources = _settle(config, stores, kept, parent)
 
@@ -142,8 +142,12 @@ def _tokenizer_of(config: Config, earlier: RunDir | None, step: int, *, compare:
         sources = list(config.data.sources.values())
         trained = tokenizer_for(sources, config.tokenizer.vocab_size or 0, token_cache(config))
         tokenizer = _with_added_tokens(trained, config)
-    if earlier and compare:
-        _require_same(earlier, step, config, tokenizer, {})
+    if earlier and compare and tokenizer.fingerprint != (was := earlier.record()["tokenizer"]):
+        change = (
+            f"tokenizer: was {was[:6]}, is now {tokenizer.fingerprint[:6]} ({tokenizer.name}).\n"
+            f"    Set tokenizer.path to {earlier.tokenizer}, or start afresh in a new run_dir."
+        )
+        raise rewritten_history(earlier, step, [change])
     if config.init_from and not earlier:
         _require_same_model(config.init_from, config, tokenizer)
     return tokenizer
@@ -280,6 +284,12 @@ def _settle(
                     "that this run holds out. For a fair figure, give eval.sets.",
                     *(parent.run.path, name),
                 )
+        elif parent and holdout and _held_out_an_end(parent, config.data.sources[name].path):
+            log.warning(
+                "data.sources.%s has changed since %s, which did not record its files, so that run "
+                "may have trained on what this one holds out. For a fair figure, give eval.sets.",
+                *(name, parent.run.path),
+            )
     inherited = [source["held_out"] for source in parent.sources.values()] if parent else []
     divisions = divide(stores, holdout, config.eval.max_tokens, settings, inherited)
     if holdout:
@@ -289,6 +299,11 @@ def _settle(
         new = _identity(store) | {"rules": [], "start": starts[name]._asdict()}
         sources[name] = new | kept.get(name, {}) | {"held_out": divisions[name].settings}
     return divisions, sources
+
+
+def _held_out_an_end(parent: _Parent, path: str) -> bool:
+    names = [name for name, each in parent.run.config().data.sources.items() if each.path == path]
+    return any({"end", "scored_spans"} & parent.sources[name]["held_out"].keys() for name in names)
 
 
 def _as_left(
@@ -377,24 +392,18 @@ def _with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
         raise UserError(f"tokenizer.add_tokens: {error}") from None
 
 
-def _require_same(
-    run: RunDir, step: int, config: Config, tokenizer: Tokenizer, changed: dict[str, TokenStore]
+def _require_same_text(
+    run: RunDir, step: int, config: Config, changed: dict[str, TokenStore]
 ) -> None:
     record, changes = run.record(), []
-    anew = "or start afresh in a new run_dir."
-    if tokenizer.fingerprint != record["tokenizer"]:
-        changes.append(
-            f"tokenizer: was {record['tokenizer'][:6]}, is now {tokenizer.fingerprint[:6]} "
-            f"({tokenizer.name}).\n    Set tokenizer.path to {run.tokenizer}, {anew}"
-        )
     for name, store in changed.items():
         if _was_read(config, name, step):
             old = record["sources"][name]
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
-                f"({store.tokens:,} tokens).\n    Put the text back as it was, {anew} "
-                "New text can join as another source, by data.stages."
+                f"({store.tokens:,} tokens).\n    Put the text back as it was, or start afresh in "
+                "a new run_dir. New text can join as another source, by data.stages."
             )
     if changes:
         raise rewritten_history(run, step, changes)
@@ -441,12 +450,16 @@ def with_steps(config: Config, timeline: Timeline, data: Callable[[], Inputs | N
     if train.tokens:
         steps = timeline.steps_within(train.tokens - 1) + 1
     else:
-        tokens = _tokens_in_epochs(config, timeline, data())
+        inputs = data()
+        tokens = _tokens_in_epochs(config, timeline, inputs)
         if not (steps := timeline.steps_within(tokens)):
             raise UserError(
                 f"train.epochs: {train.epochs:g} comes to {tokens:,} tokens, but one step takes "
                 f"{timeline.at(1).tokens:,}. Raise it, add text, or lower train.batch_size."
             )
+        run = RunDir(locate(config.run_dir))
+        if inputs and run.started and any("misread" in each for each in inputs.sources.values()):
+            steps = max(steps, run.config().train.steps)  # Less text must not undo its past.
     train = train.model_copy(update={"steps": steps, "tokens": None, "epochs": None})
     return validated(config.model_copy(update={"train": train}))
 

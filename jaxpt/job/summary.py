@@ -236,7 +236,7 @@ def _inputs_and_steps(config: Config, step: int | None = None) -> tuple[Inputs, 
     is_same &= bool(saved and saved.tokenizer == config.tokenizer)
     earlier, done = run if saved else None, stored.step if stored else 0
     inputs = open_inputs(
-        config, earlier, step or done, compare=is_same, timeline=timeline, trained_to=done
+        config, earlier, step or done + 1, compare=is_same, timeline=timeline, trained_to=done
     )
     return inputs, with_steps(config, timeline, lambda: inputs).train.steps
 

@@ -28,8 +28,10 @@ from jaxpt.job.inputs import Inputs, remote_only, token_cache
 from jaxpt.kernels.self_test import attention_error, grouped_error
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
+from jaxpt.runs.folder import RunDir
 from jaxpt.runs.metrics import Line, basis_of
 from jaxpt.system.console import log
+from jaxpt.system.files import locate
 from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.optimizer import BranchPoint, learning_rate
@@ -206,6 +208,7 @@ _MOST_COPIED = 0.25  # Of a set. A dataset's splits often have a few percent in 
 
 
 def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
+    run = RunDir(locate(config.run_dir))
     stages = config.data.weights_by_stage().values()
     for source, sequences in inputs.batches.sources.items():
         for name, store in sets.items() if any(weights.get(source) for weights in stages) else ():
@@ -216,10 +219,13 @@ def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStor
                     "narrow the source's path with a glob."
                 )
             if (share := copied_share(store, sequences.store)) > _MOST_COPIED:
-                raise UserError(
+                fault = (
                     f"eval.sets.{name}: {share:.0%} of its text would be trained on, since "
-                    f"data.sources.{source} has it too. Take that text out of one of them."
+                    f"data.sources.{source} has it too."
                 )
+                if not (run.started and name in run.config().eval.sets):
+                    raise UserError(f"{fault} Take that text out of one of them.")
+                log.warning("%s The run began so, and goes on, but that score is flattered.", fault)
 
 
 @contextmanager

@@ -12,8 +12,9 @@ import pytest
 
 import jaxpt
 from jaxpt import UserError
+from jaxpt.config.data import Timeline
 from jaxpt.corpus.sources import open_source
-from jaxpt.job.inputs import open_inputs, token_cache, warnings_about_data
+from jaxpt.job.inputs import open_inputs, token_cache, warnings_about_data, with_steps
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
@@ -149,3 +150,42 @@ def test_a_source_with_no_right_reading_stays_as_it_was(messages):
     _, end = stored(1, {"text/a.txt": POINTER, "text/b.jsonl": jsonl(A)})
     assert words_in(opened(4), "held_out") == end
     assert "a new one would refuse" in messages.text and "Git LFS pointer" in messages.text
+
+
+def test_a_copy_that_was_skipped_does_not_bring_the_held_out_end_into_training():
+    content = " ".join(A).encode()
+    _, end = stored(2, {"text/a.txt": content, "text/a.txt.1": content})
+    inputs = opened(4)
+
+    assert end and words_in(inputs, "held_out") == end
+    assert not end & words_in(inputs, "training")
+
+
+def test_nor_does_a_source_that_is_added_later():
+    _, end = stored(2, {"text/a.jsonl": jsonl(A)})
+    write("more.jsonl", jsonl(A + texts("b")))
+    sources = "sources: {main: {path: text}, more: {path: more.jsonl, weight: 0}}"
+    stages = "stages: [{start_step: 5, weights: {main: 1, more: 1}}]"
+    Path("c.yaml").write_text(CONFIG.replace('sources: "text/*"', f"{sources}, {stages}"))
+    more = opened(4).batches.sources["more"]
+    text = more.division.training
+    trained = words(id_ for span in text.spans(0, text.tokens) for id_ in more.store.read(*span))
+
+    assert end and len(trained) > 800 and not end & trained
+
+
+def test_a_run_of_one_epoch_is_not_shortened_by_the_text_that_it_loses():
+    stored(2, {"text/train.jsonl": jsonl(A), "text/test.jsonl": jsonl(texts("b", 40))})
+    config = jaxpt.load_config("c.yaml", ["train.epochs=0.5"])
+    timeline = Timeline.of(config.data, 8)
+
+    assert with_steps(config, timeline, lambda: opened(4)).train.steps == 8  # Half of `train` is 5.
+
+
+def test_a_run_that_follows_one_is_told_if_their_source_has_changed(monkeypatch, messages):
+    stored(2, {"text/a.jsonl": jsonl(A)})
+    write("text/b.jsonl", jsonl(B))
+    monkeypatch.setattr("jaxpt.job.inputs._require_same_model", lambda *_: None)
+    open_inputs(jaxpt.load_config("c.yaml", ["run_dir=other", "init_from=run"]))
+
+    assert "may have trained on what this one holds out" in messages.text
