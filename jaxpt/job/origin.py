@@ -170,9 +170,10 @@ class Branch(Origin):
     def __init__(self, config: Config, run: RunDir, step: int):
         """A config that contradicts what `run` did up to `step` is refused."""
         self.run, self.step = run, step
-        self._old = old = run.config()
+        self._old = old = run.config_as_trained()
         self._given_then = given_in(run.path)
-        self.config = config = with_room_to_learn(continuing(old, self._given_then, config), old)
+        config = continuing(run.config(), self._given_then, config)
+        self.config = config = with_room_to_learn(config, old)
         if changes := rewrites(old, config, step, branching=not self.keeps_folder):
             raise rewritten_history(run, step, changes)
         if config.train.steps < (step if self.keeps_folder else step + 1):

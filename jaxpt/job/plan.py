@@ -228,10 +228,11 @@ def _check_room(config: Config, done: int, checkpoint_bytes: int) -> None:
     milestones = steps // keep.keep_every - done // keep.keep_every if keep.keep_every else 0
     has_best = keep.keep_best and config.eval.every < steps
     # One more than are kept, because the oldest goes only once the newest is complete.
-    rotating = max(1, keep.keep + 1 + has_best - len(Checkpoints(run.checkpoints).steps()))
-    saves = steps - done  # The clock may ask for one at any step.
-    if not keep.every_minutes:
-        saves = math.ceil(steps / keep.every) - done // keep.every + 2 * has_best + milestones
+    there = [path for path in run.checkpoints.glob("[0-9]*") if not (path / "keep").exists()]
+    rotating = max(0, keep.keep + 1 + has_best - len(there))
+    saves = math.ceil(steps / keep.every) - done // keep.every + 2 * has_best + milestones
+    if keep.every_minutes:  # As if a step took a minute.
+        saves += int((steps - done) / max(1, keep.every_minutes))
     needed = min(rotating + milestones, saves) * checkpoint_bytes
     if (free := shutil.disk_usage(nearest).free) < needed:
         raise RunError(
@@ -244,7 +245,8 @@ def _check_room(config: Config, done: int, checkpoint_bytes: int) -> None:
 def _nearest_existing(run: RunDir) -> Path | None:
     if not isinstance(run.path, Path):
         return None
-    return next(path for path in (run.path, *run.path.absolute().parents) if path.exists())
+    folder = run.checkpoints.absolute()  # It may be a link to another disk.
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 class _Launched(Exception):

@@ -232,7 +232,9 @@ class Saver:
         self._writer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self._step = self._pruned_for = 0
+        # An earlier start may have saved on a signal, and ended before it could prune.
+        self._step = max(self._checkpoints.steps(), default=0) if hosts.is_first() else 0
+        self._pruned_for = 0
 
     def save(self, step: int, tree: Tree, **notes: Any) -> None:
         """Returns once the arrays are copied, so that the next step may overwrite them."""

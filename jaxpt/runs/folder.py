@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import orjson
@@ -23,6 +23,7 @@ from upath import UPath
 from jaxpt.config import plugins
 from jaxpt.config.data import Shape, Timeline
 from jaxpt.config.load import load
+from jaxpt.config.run import Config, valid_config
 from jaxpt.config.yaml_file import to_yaml
 from jaxpt.errors import RunError, UserError
 from jaxpt.runs.migrate import FORMAT_VERSION, infer_given, migrated
@@ -39,9 +40,6 @@ from jaxpt.system.files import (
 )
 from jaxpt.system.lease import Lease
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
-
-if TYPE_CHECKING:
-    from jaxpt.config.run import Config
 
 COMMIT_FILE = "commit_success.txt"
 """Orbax writes it last. Only a checkpoint that has it was saved to the end."""
@@ -121,10 +119,14 @@ class RunDir:
         paths = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
         return {int(path.name) for path in paths if path.name.isdecimal()}
 
-    def config(self) -> "Config":
+    def config(self) -> Config:
         """No code that it names is run."""
         with plugins.unchecked():
             return load(str(self.config_file))
+
+    def config_as_trained(self) -> Config:
+        """As `config`, but without the edits that were made to config.yaml since the last start."""
+        return valid_config(self.record().get("config", {})) or self.config()
 
     def timeline(self) -> Timeline:
         config = self.config()
@@ -169,7 +171,7 @@ class RunDir:
         return migrated(read_json(self.path / "run.json"), self.path)
 
     def write(self, config: dict[str, Any], record: dict[str, Any]) -> None:
-        self.write_record(record)
+        self.write_record(record | {"config": without_secrets(config)})
         write_whole(self.config_file, to_yaml(without_secrets(config)).encode())
 
     def write_record(self, record: dict[str, Any]) -> None:

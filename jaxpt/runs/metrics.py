@@ -19,19 +19,17 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import orjson
 import xxhash
 
+from jaxpt.config.run import Config
 from jaxpt.errors import Stop, TransientError, UserError
 from jaxpt.runs.folder import EVALUATION_KEYS, RunDir
 from jaxpt.system.console import log, printable, without_secrets
 from jaxpt.system.files import append, is_local, read_json, remove_file, write_json, write_whole
 from jaxpt.system.watchdog import before_abort
-
-if TYPE_CHECKING:
-    from jaxpt.config.run import Config
 
 Line = dict[str, Any]
 
@@ -252,7 +250,7 @@ def training_basis(run: RunDir) -> str:
     return basis_of(tokens, data.objective, data.mask_rate)
 
 
-def _bases_by_settings(line: Line, config: "Config", trained_on: str) -> dict[str, str]:
+def _bases_by_settings(line: Line, config: Config, trained_on: str) -> dict[str, str]:
     """For a line that names none, so that runs with the same settings are still compared."""
     settings = config.eval
     bases = {"eval_loss": basis_of(trained_on, settings.holdout, settings.max_tokens)}

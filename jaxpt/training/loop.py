@@ -155,7 +155,7 @@ class Checkpointer:
             signal.signal(signal.SIGINT, signal.SIG_DFL if number == signal.SIGINT else note)
 
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)  # nohup has it ignored, so that the run goes on.
         is_main = threading.current_thread() is threading.main_thread()
         earlier = {number: signal.signal(number, note) for number in numbers if is_main}

@@ -76,6 +76,7 @@ def test_a_run_whose_folder_is_swapped_as_it_gets_ready_writes_to_neither(
         (["checkpoint.keep=1", "checkpoint.keep_best=false"], 2),
         (["checkpoint.keep=1", "checkpoint.keep_best=false", "checkpoint.keep_every=6"], 4),
         (["checkpoint.every=12", "checkpoint.every_minutes=null", "eval.every=12"], 1),
+        (["checkpoint.every=1000", "eval.every=12"], 1),  # It is too short for the clock to save.
     ],
 )
 def test_a_run_is_refused_unless_its_disk_has_room_for_all_that_it_keeps(

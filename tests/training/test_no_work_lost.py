@@ -257,3 +257,22 @@ def test_a_run_that_ended_at_guessing_does_not_finish_by_being_run_again(config)
             pytest.raises(RunError, match="no better than guessing, though step 6"),
         ):
             train(config, "optimizer.lr=1e-9")
+
+
+def test_a_start_prunes_what_earlier_ones_saved_as_they_were_stopped(finished):
+    stopped = ["checkpoint.every=100", "checkpoint.keep=1", "checkpoint.keep_best=false"]
+
+    def after_two_steps(step, metrics, model):
+        if step == 14:
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        toy.train(finished, "train.steps=20", *stopped, callbacks=[after_two_steps])
+    assert toy.steps_in(finished) == [12, 14]
+
+
+def test_an_edit_of_a_runs_config_cannot_rewrite_its_past(finished):
+    path = finished / "config.yaml"
+    path.write_text(path.read_text().replace("seed: 0", "seed: 99"))
+    with pytest.raises(UserError, match="seed: was 0, is now 99"):
+        toy.train(finished, "train.steps=13")
