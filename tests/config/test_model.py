@@ -21,7 +21,7 @@ EXPERTS = "model.experts={count: 4, active: 2}"
         ([EXPERTS, "model.experts.active=1"], "model.experts.renormalize: one active expert"),
         ([EXPERTS, "model.experts.shared_gate=true"], "shared_gate: there is no shared expert"),
         ([EXPERTS, "model.bias=true"], "model.experts: experts have no biases"),
-        ([EXPERTS, "model.pattern=[{experts: null}]"], "model.pattern: no layer of it has experts"),
+        ([EXPERTS, "model.pattern=[{experts: null}]"], "model.pattern: no layer has experts"),
         (["model.bias=mlp"], "model.bias: expected true, false, attention or qkv"),
         (["model.rope_scaling={factor: 2, beta_fast: 8}"], "beta_fast: llama3 scaling has no such"),
         (["model.rope_scaling={type: yarn, factor: 2, beta_slow: 40}"], "must be above beta_slow"),
