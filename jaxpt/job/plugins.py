@@ -109,7 +109,8 @@ def _fault(kind: str, name: str, config: Config, length: int) -> str | None:
     def of_part(inputs: list[Array], segments_BT: Array) -> Array:
         return run_alone(model, name, nnx.clone(part), inputs[0], segments_BT)[0]
 
-    part, x_BTD = make_part(model, name, nnx.Rngs(config.seed)), noise(model.width)
+    part = jax.jit(lambda: make_part(model, name, nnx.Rngs(config.seed)))()
+    x_BTD = noise(model.width)
     if fault := _not_finite(model, name, part, x_BTD):
         return fault
     nnx.update(part, jax.tree.map(awake, nnx.state(part, nnx.Param)))
@@ -218,7 +219,7 @@ def with_optimizer(config: Config, optimizer: Any) -> Iterator[Config]:
     if optimizer is None:
         yield config
         return
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UserError(
             f"optimizer: expected an Optax optimizer, such as optax.adamw(3e-4), "
             f"not a {type(optimizer).__name__}."
@@ -228,7 +229,8 @@ def with_optimizer(config: Config, optimizer: Any) -> Iterator[Config]:
         "optimizer": OptimizerConfig(name=GIVEN_OPTIMIZER),
         "schedule": ScheduleConfig(warmup_steps=0, decay="constant"),
     }
-    with plugins.given("optimizer", GIVEN_OPTIMIZER, optimizer):
+    transformation = optax.GradientTransformation(optimizer.init, optimizer.update)
+    with plugins.given("optimizer", GIVEN_OPTIMIZER, transformation):
         yield config.model_copy(update=own)
 
 

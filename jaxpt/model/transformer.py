@@ -301,8 +301,11 @@ def make_plugin(kind: str, name: str, config: ModelConfig, rngs: nnx.Rngs) -> nn
         raise plugins.mistake(kind, name, "holds one weight twice. Hold it once, and use it twice.")
     for _, module in list(nnx.iter_modules(made)):
         for attribute, value in list(vars(module).items()):
-            if isinstance(value, Array):  # While it is traced, Flax takes it for a setting.
+            # Some releases of Flax take an array for a setting while it is traced.
+            if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
                 setattr(module, attribute, nnx.data(value))
+        if getattr(module, "deterministic", False) is None:  # Flax's attention waits to be told.
+            module.set_attributes(deterministic=False)
     return made
 
 
@@ -369,8 +372,8 @@ def check_metrics(kind: str, name: str, metrics: dict[str, Any], ndim: int = 0) 
 
 def variables_of(module: nnx.Module) -> dict[str, Any]:
     """By name, all that a checkpoint holds. Random keys are drawn anew for each step."""
-    state = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
-    return {".".join(map(str, path)): variable for path, variable in state}
+    leaves = jax.tree.leaves_with_path(module, _is_variable)
+    return {_dotted(path): each for path, each in leaves if not isinstance(each, nnx.RngState)}
 
 
 def params_of(module: nnx.Module) -> Params:
@@ -382,8 +385,7 @@ def bind(
 ) -> Transformer:
     """A model with these weights. Without keys for dropout, it is in evaluation mode."""
 
-    def value(path: Any, variable: Any) -> Array:
-        name = ".".join(map(str, path))
+    def value(name: str, variable: Any) -> Array:
         if isinstance(variable, nnx.RngCount):
             return jnp.zeros(variable.shape, variable.dtype)
         if isinstance(variable, nnx.RngKey):
@@ -392,12 +394,22 @@ def bind(
             return jax.random.split(own_key, variable.shape)
         return params[name]
 
-    graph, state = nnx.split(skeleton)
-    model = nnx.merge(graph, nnx.map_state(value, state))
+    def filled_in(path: Any, variable: Any) -> Any:
+        return jax.tree.map(lambda _: value(_dotted(path), variable), variable)
+
+    model = jax.tree.map_with_path(filled_in, skeleton, is_leaf=_is_variable)
     model.compute, model.dropout_keys_B = compute, nnx.data(dropout_keys_B)
     if dropout_keys_B is None:
         model.eval()
     return model
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _dotted(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 # Going through a group of layers.

@@ -214,6 +214,26 @@ def test_a_module_of_stock_layers_gets_sharding_accumulation_losses_and_its_own_
     np.testing.assert_allclose(state.optimizer["mean"]["blocks.stock.norm.bias"], -10, atol=0.1)
 
 
+def test_flaxs_attention_and_weights_in_plain_python_pass_the_trial(config):
+    @jaxpt.register("mixer", "flax")
+    class FlaxAttention(nnx.Module):
+        def __init__(self, config, *, rngs):
+            self.attention = nnx.MultiHeadAttention(
+                config.heads, config.width, decode=False, dropout_rate=0.1, rngs=rngs
+            )
+            self.gain, self.bounds = nnx.Param(1.0), nnx.data((-jnp.ones(()), jnp.ones(())))
+
+        def __call__(self, x, context):
+            same = context.segments[:, :, None] == context.segments[:, None]
+            return (self.gain * self.attention(x, mask=jnp.tril(same)[:, None])).clip(*self.bounds)
+
+    loaded = jaxpt.load_config(config, ["model.mixer=flax"])
+    try_out(loaded, None, None, None)
+    weights = Network(loaded.whole_model, VOCAB).weights
+    assert weights["blocks.flax.gain"].shape == weights["blocks.flax.bounds.1"].shape == (2,)
+    assert weights["blocks.flax.attention.out.kernel"].matrix_shape == (32, 32)
+
+
 def test_a_modules_flops_are_the_compilers_unless_it_gives_its_own():
     class Dense(nnx.Module):
         def __init__(self, config, *, rngs):
