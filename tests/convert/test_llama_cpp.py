@@ -55,7 +55,8 @@ def test_llama_cpp_computes_a_mistral_exactly_or_not_at_all(tmp_path):
 
     assert_logits_agree(llama_cpp_logits(path, within), Model.of(model).logits(within)[-1], 5e-4)
     assert len(model.tokenizer.encode(" ".join(words))) in range(301, 1024)
-    with pytest.raises(AssertionError, match="prompt is too long"):
+    run_llama_cpp("llama-completion", path, "-p", within, "-n", 1)
+    with pytest.raises(AssertionError):  # It may exit before its log has said why.
         run_llama_cpp("llama-completion", path, "-p", " ".join(words), "-n", 1)
 
 
