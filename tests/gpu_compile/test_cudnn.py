@@ -85,7 +85,7 @@ def test_the_workspace_covers_what_cudnn_asks_for_each_document(
     asked = scratch_bytes(compile_attention(kernel, kv_heads=kv_heads))
     monkeypatch.setattr(cudnn, "_IS_RECENT", not as_the_oldest_jax)
 
-    assert 1 <= cudnn.workspace(kernel, rows=2, heads=4) / asked <= 1.2
+    assert 1 <= cudnn.workspace(kernel, sequences=2, heads=4) / asked <= 1.2
 
 
 def test_the_workspace_covers_the_masks_gradient_that_the_oldest_jax_asks_for(monkeypatch):
@@ -97,7 +97,7 @@ def test_the_workspace_covers_the_masks_gradient_that_the_oldest_jax_asks_for(mo
     asked = scratch_bytes(gradients.lower(arrays).compile(offline.FLAGS).as_text())
     monkeypatch.setattr(cudnn, "_IS_RECENT", False)
 
-    assert 1 <= cudnn.workspace(kernel, rows=2, heads=4) / (asked + 2 * 2 * 2048**2) <= 1.2
+    assert 1 <= cudnn.workspace(kernel, sequences=2, heads=4) / (asked + 2 * 2 * 2048**2) <= 1.2
 
 
 @pytest.mark.release
