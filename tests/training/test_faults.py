@@ -196,9 +196,9 @@ def test_a_planted_bad_document_is_found_from_the_log_alone(config, tmp_path, me
     rng = random.Random(0)
     texts[700] = "".join(rng.choices("ZXQJKW#@%&0123456789", k=200))
     toy.write_corpus(tmp_path / "corpus.jsonl", texts)
-    keys = ["train.steps=260", "spikes.threshold=6", "model.dropout=0.1", "checkpoint.every=1000"]
+    every_document = ["train.epochs=1", "eval.holdout=0"]
 
-    train(config, *LONGER, *keys)
+    train(config, *every_document, "spikes.threshold=6", "checkpoint.every=1000")
     suggested = re.findall(r"far above the recent range. Its text: jaxpt (.*)", messages.text)
     shown = commands.invoke(*shlex.split(suggested[0]), "--json")
 
