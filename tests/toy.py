@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import time
 from unittest import mock
@@ -60,6 +61,12 @@ def train(config, *overrides, devices=1, **options):
     """In this process, on its first device unless told to take more."""
     with on_devices(devices):
         return jaxpt.train(jaxpt.load_config(config, overrides), **options)
+
+
+def force_rate(run, rate):
+    """As if the run had always had this rate, which no resume could give it."""
+    for path in (run / "config.yaml", run / "run.json"):
+        path.write_text(re.sub(r'(\blr"?: ?)0\.01\b', rf"\g<1>{rate}", path.read_text()))
 
 
 def metrics(run):

@@ -1,4 +1,4 @@
-"""One of two hosts with four devices each. Prints the rows that it read, and whole batches."""
+"""One of two hosts with four devices each. Prints the sequences that it read, and whole batches."""
 
 import json
 
@@ -14,12 +14,12 @@ from tests.data.stores import batches_of, interleaved_documents
 
 hosts.join()
 a, b = ([device for device in jax.devices() if device.process_index == n] for n in (0, 1))
-# Each pair of devices shares two rows: host 0 has the first pair and the last.
+# Each pair of devices shares two sequences: host 0 has the first pair and the last.
 grid = np.array([a[:2], b[:2], b[2:], a[2:]]).reshape(2, 2, 2)
 mesh = Mesh(grid.reshape(*grid.shape, *[1] * (len(MeshShape._fields) - 3)), MeshShape._fields)
 batches, read = batches_of({"main": interleaved_documents()}, batch_size=8), []
-rows = batches.rows
-batches.rows = lambda draws: read.extend(index for _, index in draws) or rows(draws)
+sequences = batches.sequences
+batches.sequences = lambda draws: read.extend(index for _, index in draws) or sequences(draws)
 
 loaded = list(train_batches(batches, range(1, 13), mesh, count_segments=True))
 targets = [multihost_utils.process_allgather(each.batch.targets, tiled=True) for each in loaded]

@@ -104,8 +104,7 @@ def test_a_finite_but_hopeless_loss_stops_the_run_and_its_advice_leads_on(
 
 
 def test_a_run_that_diverges_late_is_taken_up_from_its_last_good_step_checkpoint(finished):
-    path = finished / "config.yaml"
-    path.write_text(path.read_text().replace("lr: 0.01", "lr: 300"))
+    toy.force_rate(finished, 300)
     with pytest.raises(RunError, match="To go on from step 12 ") as raised:
         train(finished, "train.steps=40", "checkpoint.keep=1")
     command = shlex.split(re.search(r"jaxpt train (.*)", str(raised.value))[1])

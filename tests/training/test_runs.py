@@ -167,9 +167,7 @@ def test_init_from_gives_the_weights_even_in_a_folder_left_by_a_crash(config, fi
 def test_a_diverged_run_stops_and_evicts_no_good_checkpoint(finished, tmp_path, messages):
     run, sparing = tmp_path / "wild", ["checkpoint.every=1", "checkpoint.keep=1", "train.steps=40"]
     train(finished, f"branch_from={finished}/checkpoints/4", f"run_dir={run}", "train.steps=5")
-    (run / "config.yaml").write_text(
-        (run / "config.yaml").read_text().replace("lr: 0.01", "lr: 1e30")
-    )
+    toy.force_rate(run, "1e30")
     with pytest.raises(RunError, match="10 steps in a row were skipped, up to step 16"):
         train(run, *sparing)
 
