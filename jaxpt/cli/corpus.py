@@ -1,5 +1,6 @@
 """The commands that clean text, and make tokenizers and tokens."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
@@ -200,7 +201,7 @@ def prepare(
     """Tokenize text into shards. Run it again to continue after any interruption."""
     from jaxpt.corpus.index import index_corpus
     from jaxpt.corpus.listing import list_files
-    from jaxpt.corpus.prepare import prepare
+    from jaxpt.corpus.prepare import prepare, report_left_out
     from jaxpt.corpus.shards import counts_in, open_prepared
     from jaxpt.corpus.sources import check_unknown
     from jaxpt.corpus.workers import limit_encoder
@@ -222,5 +223,6 @@ def prepare(
         manifest = prepare(corpus, loaded, folder, workers, cluster)
     check_unknown(listing.name, open_prepared(folder, loaded), loaded)
     counts = counts_in(manifest)
+    report_left_out(listing.name, Counter(counts))
     summary = ", ".join(f"{count:,} {key}" for key, count in counts.items())
     print_json(counts) if as_json else print(printable(f"{out}: {summary}"))

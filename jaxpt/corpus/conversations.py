@@ -15,6 +15,8 @@ _TURNS = ("messages", "conversations", "conversation")
 SIGN = re.compile(rb'"(messages|conversations?|completion)"\s*:')
 """What the start of a JSON file must have, if it is to be looked at for conversations."""
 
+LABEL = "label"
+
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -36,6 +38,12 @@ def keys_read(prompt_key: str | None, completion_key: str | None) -> list[str]:
     else:
         own = [*_TURNS, "prompt", "completion"]
     return [*own, "system", "tools", *_MEDIA]
+
+
+def is_to_avoid(fields: Fields) -> bool:
+    """Whether preference data, as KTO has it, marks this answer as one not to give."""
+    label = fields.get(LABEL)
+    return label is False or (isinstance(label, str) and label.strip().lower() == "false")
 
 
 def has_one(fields: Fields) -> bool:
@@ -124,8 +132,9 @@ def _message(turn: Fields) -> Message:
     if is_plain and content.strip():  # Nearly every turn is, and is spared the rest.
         return {"role": role, "content": content}
     _refuse_media(turn)
-    if role == "assistant" and turn.get("weight") not in (None, 1):
-        raise NoConversation("an answer has a weight, but every answer is trained on alike")
+    is_masked = turn.get("masked") or any(turn.get(key) is False for key in ("train", "training"))
+    if role == "assistant" and (is_masked or turn.get("weight") not in (None, 1)):
+        raise NoConversation("an answer has a weight or a mask, but all are trained on alike")
     if speaker == "function_call":
         content = [{"type": "tool_call", "value": content}]
     message = _with_parts(role, content, turn)

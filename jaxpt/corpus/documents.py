@@ -11,7 +11,7 @@ import xxhash
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus import readers
-from jaxpt.corpus.conversations import NoConversation, conversation_in, text_of
+from jaxpt.corpus.conversations import LABEL, NoConversation, conversation_in, is_to_avoid, text_of
 from jaxpt.corpus.extract import extracted
 from jaxpt.corpus.files import CLEANED_FROM, TYPESET, Block, decompressed, open_stored, read_blocks
 from jaxpt.corpus.index import Corpus, Span, index_corpus, keys_read
@@ -111,6 +111,11 @@ class _RowReader:
     def __init__(self, span: Span, options: ReadOptions, all_fields: bool):
         self.span, self.options, self.all_fields = span, options, all_fields
         self.where = Where(options.where) if options.where else None
+        self.keys = keys_read(options, is_chat=span.is_chat)
+        # Whoever names the label has decided, and whoever takes all fields hands it on.
+        self.heeds_label = span.is_chat and LABEL not in self.keys and not all_fields
+        if self.heeds_label:
+            self.keys.append(LABEL)
 
     def records(self, stored: IO[bytes], advance: Advance) -> Iterator[Record]:
         for row in self._rows(stored, advance):
@@ -123,7 +128,7 @@ class _RowReader:
                 yield readers.bad_record(self.span.number, row.line, str(cause), row.content)
 
     def _rows(self, stored: IO[bytes], advance: Advance) -> Iterator[Row | Bad]:
-        span, keys = self.span, keys_read(self.options, is_chat=self.span.is_chat)
+        span, keys = self.span, self.keys
         blocks = _blocks(span, stored, "file" if span.format == "json" else "line", advance)
         if span.format == "jsonl":
             for block in blocks:
@@ -141,9 +146,10 @@ class _RowReader:
             advance(span.size)
 
     def _record(self, row: Row) -> Document | Filtered:
-        """A row that `where` leaves out need not be sound."""
+        """A row that is left out need not be sound."""
         fields, options = row.fields, self.options
-        is_wanted = not self.where or self.where.accepts(fields)
+        passes = not self.where or self.where.accepts(fields)
+        is_wanted = passes and not (self.heeds_label and is_to_avoid(fields))
         origin, line = None, row.line
         match fields.pop(CLEANED_FROM, None):
             case {"file": str() as name, "line": int() as first} if 0 <= first < 1 << 62:
@@ -161,7 +167,9 @@ class _RowReader:
                 raise
         others = fields if self.all_fields else None
         document = Document(self.span.number, line, text, True, True, origin, conversation, others)
-        return document if is_wanted else Filtered(document)
+        if is_wanted:
+            return document
+        return Filtered(document, "false_label" if passes else "filtered")
 
 
 class _NoText(Exception):

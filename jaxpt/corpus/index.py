@@ -446,8 +446,10 @@ def _spans_of(
         with open_stored(file) as stored:
             whole = Span(number, file, _format_of(file, options), 0, None, 1, file.size, "")
             whole = whole._replace(is_chat=_is_chat(file, whole.format, options))
-            if file.size and (options.where or whole.is_chat):
-                _check_fields(whole, options)
+            if file.size and options.where:
+                keys = keys_read(options, is_chat=whole.is_chat)
+                rows = first_rows(file, whole.format, keys, _RECORDS_LOOKED_AT)
+                Where(options.where).require_fields(file.name, rows)
             if whole.format == "parquet":
                 spans += _row_groups(whole._replace(digest=_hash(stored, advance)), stored, limit)
             elif file.compression or file.size <= limit or whole.format not in ("text", "jsonl"):
@@ -456,19 +458,6 @@ def _spans_of(
                 split = options.split if whole.format == "text" else "line"
                 spans += _byte_ranges(whole, stored, split, limit, advance)
     return spans
-
-
-def _check_fields(whole: Span, options: ReadOptions) -> None:
-    keys, count = keys_read(options, is_chat=whole.is_chat), _RECORDS_LOOKED_AT
-    rows = first_rows(whole.file, whole.format, keys, count if options.where else 16)
-    if options.where:
-        Where(options.where).require_fields(whole.file.name, rows)
-    elif any(row.get("label") is False for row in rows):
-        log.warning(
-            "%s: some conversations have a false label, which in preference data marks an answer "
-            "to avoid. To leave those out, set where to label.",
-            whole.file.name,
-        )
 
 
 def _hash(stored: IO[bytes], advance: Advance) -> str:

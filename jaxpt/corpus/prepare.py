@@ -3,6 +3,7 @@
 import re
 import tempfile
 from array import array
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -27,6 +28,7 @@ from jaxpt.corpus.readers import Bad, Document, Filtered, Record, bad_record
 from jaxpt.corpus.shards import (
     ANSWER,
     FORMAT_VERSION,
+    LEFT_OUT,
     LooseEnd,
     StretchFinder,
     damage_in,
@@ -108,13 +110,29 @@ def prepare(
         bad = orjson.loads((out / REJECTED).read_bytes().splitlines()[allowed])
         name = corpus.files[manifest["files"].index(bad["file"])].name
         raise too_many_bad(name, bad["line"], bad["cause"], allowed)
-    report_rejected(out, manifest)
+    report_rejected(out, manifest["rejected"])
     return manifest
 
 
-def report_rejected(out: UPath, manifest: dict[str, Any]) -> None:
-    if manifest["rejected"]:
-        log.warning("bad records set aside in %s: %d.", out / REJECTED, manifest["rejected"])
+def report_rejected(out: UPath, count: int) -> None:
+    if count:
+        log.warning("bad records set aside in %s: %d.", out / REJECTED, count)
+
+
+def report_left_out(name: str, counts: Counter[str]) -> None:
+    """What some conversations have that is not among their tokens."""
+    if false := counts["false_label"]:
+        log.info(
+            "%s: leaving out %s conversations with a false label, which marks an answer to avoid. "
+            "To keep them, set where to 'label or not label'.",
+            *(name, f"{false:,}"),
+        )
+    if dropped := counts["dropped_reasoning_bytes"]:
+        log.warning(
+            "%s: the chat template drops %s bytes of earlier turns' reasoning, as it will in use. "
+            "To train on that, give each beginning of a conversation as a record too.",
+            *(name, f"{dropped:,}"),
+        )
 
 
 def first_rejected(out: UPath) -> str:
@@ -263,8 +281,11 @@ def _finish(
         origins = for_sharing([shard.get("origins") for shard in shards])
         shards = [s | {"origins": o} if o else s for s, o in zip(shards, origins, strict=True)]
 
-    tokenizer.report_lost(lost := sum(receipt["lost_bytes"] for receipt in whole))
-    if spelt := sum(receipt["spelt_ends"] for receipt in whole):
+    counts = Counter[str]()
+    for receipt in whole:
+        counts.update(receipt["counts"])
+    tokenizer.report_lost(counts["lost_bytes"])
+    if spelt := counts["spelt_ends"]:
         effect = "That stays text, and does not end a document."
         if corpus.options.special_tokens == "parse":
             effect = "Each ends a document. To keep them whole, set another tokenizer.end_token."
@@ -279,12 +300,11 @@ def _finish(
     write_whole(out / REJECTED, b"".join(orjson.dumps(bad) + b"\n" for bad in rejected))
     manifest = {
         "format_version": FORMAT_VERSION,
-        "documents": sum(receipt["documents"] for receipt in whole),
+        "documents": counts["documents"],
         "tokens": sum(shard["tokens"] for shard in shards),
-        "empty": sum(receipt["empty"] for receipt in whole),
+        "empty": counts["empty"],
         "rejected": len(rejected),
-        "filtered": sum(receipt.get("filtered", 0) for receipt in whole),
-        "lost_bytes": lost,
+        **{key: counts[key] for key in (*LEFT_OUT, "lost_bytes")},
         "fingerprint": fingerprint_of(shards),
         "tokenizer": {"name": for_sharing(tokenizer.name), "fingerprint": tokenizer.fingerprint},
         "corpus": corpus.digest,
@@ -335,14 +355,9 @@ class _Job:
     ) -> list[Receipt]:
         """Write the shards of a piece that are not there yet. Stops at one bad record too many."""
         number, spans = piece
-        settings = (
-            self.piece_bytes,
-            self.tokenizer,
-            FORMAT_VERSION,
-            list(self.rules),
-            self.template,
-        )
-        key, end = digest_of(spans, self.options, *settings), tokenizer.decode([tokenizer.end])
+        settings = (self.piece_bytes, self.tokenizer, self.template, list(self.rules))
+        key = digest_of(spans, self.options, FORMAT_VERSION, *settings)
+        end = tokenizer.decode([tokenizer.end])
         records = chain.from_iterable(
             read_records(span, self.options, advance, end) for span in spans
         )
@@ -437,20 +452,21 @@ class _ShardBuilder:
         self.cleaned_from: dict[str, int] = {}
         self.rejected: list[list[Any]] = []
         self.stretches = StretchFinder(tokenizer, parses=parses)
-        self.documents = self.empty = self.ends = self.spelt_ends = self.lost = self.filtered = 0
+        self.counts = Counter[str]()
+        self.documents = self.ends = 0
         self.spelling = tokenizer.decode([tokenizer.end])
         self.continues = self.runs_on = False
 
     def add(self, records: list[Record]) -> None:
         self.rejected += [list(record) for record in records if isinstance(record, Bad)]
-        self.filtered += sum(isinstance(record, Filtered) for record in records)
+        self.counts.update(record.reason for record in records if isinstance(record, Filtered))
         self._add([record for record in records if isinstance(record, Document)])
 
     def _add(self, documents: list[Document]) -> None:
         # One character is found far faster than several.
         suspects = [each.text for each in documents if self.spelling[:1] in each.text]
-        self.spelt_ends += sum(text.count(self.spelling) for text in suspects)
-        self.lost += sum(self.tokenizer.count_lost(document.text) for document in documents)
+        self.counts["spelt_ends"] += sum(text.count(self.spelling) for text in suspects)
+        self.counts["lost_bytes"] += sum(self.tokenizer.count_lost(each.text) for each in documents)
         if not self.parses and _is_word_piece(self.tokenizer):
             documents = list(_in_stretches(documents))
         encoded = zip(documents, self._encode(documents), strict=True)
@@ -465,7 +481,7 @@ class _ShardBuilder:
         for document, ids in encoded:
             _, _, text, first, last, *_ = document
             if first and last and not len(ids):
-                self.empty += 1
+                self.counts["empty"] += 1
                 continue
             self.stretches.pending.append((text.encode(), at, first))
             if first or not self.origins:
@@ -513,7 +529,7 @@ class _ShardBuilder:
                 part = part[1:] if first and part[:1] == [begin] else part
                 if part or len(edges) == 2 or not (first and last):
                     yield document._replace(text=text, first=first, last=last), part
-            self.spelt_ends -= len(edges) > 2 and edges[-2] == len(ids) - 1
+            self.counts["spelt_ends"] -= len(edges) > 2 and edges[-2] == len(ids) - 1
 
     def _check_ends(self, ids: np.ndarray) -> None:
         begins = self.documents if self.tokenizer.begin == self.tokenizer.end else 0
@@ -535,11 +551,7 @@ class _ShardBuilder:
         return {
             "shard": shard,
             "loose_ends": [*map(tuple, self.stretches.loose), *tails],
-            "documents": self.documents,
-            "empty": self.empty,
-            "filtered": self.filtered,
-            "spelt_ends": self.spelt_ends,
-            "lost_bytes": self.lost,
+            "counts": {**self.counts, "documents": self.documents},
             "rejected": self.rejected,
         }
 
@@ -557,7 +569,7 @@ class _ChatShardBuilder(_ShardBuilder):
         conversations = [Conversation(**cast(Any, each.conversation)) for each in documents]
         outcomes = self.template.encode_batch(conversations, parses=self.parses)
         kept, stretches, at = [], [], len(self.ids)
-        for document, encoded in zip(documents, outcomes, strict=True):
+        for document, conversation, encoded in zip(documents, conversations, outcomes, strict=True):
             content = document.text.encode()
             if isinstance(encoded, str):
                 bad = bad_record(document.file, document.line, encoded, content)
@@ -565,7 +577,9 @@ class _ChatShardBuilder(_ShardBuilder):
                 continue
             kept.append(encoded)
             self._note_origin(at, document)
-            self.lost += self.tokenizer.count_lost(document.text)
+            self.counts["lost_bytes"] += self.tokenizer.count_lost(document.text)
+            dropped = self.template.dropped_reasoning(conversation, parses=self.parses)
+            self.counts["dropped_reasoning_bytes"] += dropped
             stretches.append((hash_of(content), at, at := at + len(encoded.ids), len(content)))
         if kept:
             ids, is_answer = map(np.concatenate, zip(*kept, strict=True))

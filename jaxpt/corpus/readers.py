@@ -12,7 +12,7 @@ import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
@@ -64,9 +64,11 @@ class Document(NamedTuple):
 
 
 class Filtered(NamedTuple):
-    """A record that `where` leaves out."""
+    """A record that is left out."""
 
     document: Document
+    reason: Literal["filtered", "false_label"] = "filtered"
+    """`where` does so, or its label in preference data."""
 
 
 class Bad(NamedTuple):

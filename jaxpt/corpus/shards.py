@@ -46,6 +46,8 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, d
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 ANSWER = 1 << 30
 """In a conversation, this bit is set in the id of each token that is the assistant's."""
+LEFT_OUT = ("filtered", "false_label", "dropped_reasoning_bytes")
+"""A manifest's counts that only some sources have."""
 
 _CHECKED_TOKENS = 2048  # Each run of this many has a checksum, so a read checks only what it uses.
 # Of remote shards' checksums. A GiB holds those of 275 billion tokens.
@@ -541,7 +543,7 @@ def _has_grown(tokenizer: Tokenizer, path: UPath, used: dict[str, str]) -> bool:
 
 def counts_in(manifest: dict[str, Any]) -> dict[str, int]:
     counts = {key: manifest[key] for key in ("documents", "tokens", "empty", "rejected")}
-    return counts | ({"filtered": manifest["filtered"]} if manifest.get("filtered") else {})
+    return counts | {key: manifest[key] for key in LEFT_OUT if manifest.get(key)}
 
 
 def damage_in(path: UPath) -> str | None:

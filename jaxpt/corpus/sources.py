@@ -1,5 +1,6 @@
 """A config's sources as tokens: text is tokenized once and cached, and tokens are read in place."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, get_args
@@ -36,12 +37,14 @@ from jaxpt.corpus.prepare import (
     locked,
     prepare,
     reopen_if_damaged,
+    report_left_out,
     report_rejected,
     template_of,
 )
 from jaxpt.corpus.shards import (
     FORMAT_VERSION,
     Prepared,
+    counts_in,
     is_prepared,
     joined,
     open_prepared,
@@ -166,11 +169,13 @@ def _tokenized(
             place = file.name if text.data_set else file.path
             made_from.append(SourceFile(place, part_read(source), digest))
         done, tokens = done + len(some), tokens + manifest["tokens"]
+    counts = sum((Counter(counts_in(part.manifest)) for part in parts), Counter[str]())
+    report_left_out(source.path, counts)
     if not tokens:
         raise nothing_to_read(source.path, source, first_rejected(parts[0].path))
     require_one_kind({"chat" in own: own["files"][0] for _, own in parts if own["tokens"]})
     if source.where:
-        kept, left = (sum(own[key] for _, own in parts) for key in ("documents", "filtered"))
+        kept, left = counts["documents"], counts["filtered"]
         log.info("%s: where keeps %d records, and leaves out %d.", source.path, kept, left)
     store = joined(parts, tokenizer, most)
     store.made_from, store.data_set = made_from, text.data_set and text.data_set._asdict()
@@ -210,7 +215,7 @@ def _prepare_part(
         reopen_if_damaged(folder := cache / "tokens" / digest_of((), source, content, *settings))
         is_finished = (folder / MANIFEST).exists() and not (folder / UNFINISHED).exists()
         if is_finished and (manifest := read_manifest(folder))["rejected"] <= source.max_bad:
-            report_rejected(folder, manifest)
+            report_rejected(folder, manifest["rejected"])
             return folder
     corpus = cached_index(text.at_hand(files), source, cache)
     if not text.data_set:

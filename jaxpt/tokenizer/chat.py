@@ -158,6 +158,12 @@ def _with_every_key(message: Message) -> Message:
     return message
 
 
+def _reasoning_of(message: Message) -> str:
+    """Many files keep it in the answer's own text, where templates look for it too."""
+    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    return (message.get("reasoning_content") or inline).strip()
+
+
 class _Refused(Exception):
     """Why a conversation cannot be written with this template."""
 
@@ -229,6 +235,17 @@ class ChatTemplate:
                 outcomes.append(str(refusal))
         encoded = self._masked([each for each in outcomes if not isinstance(each, str)])
         return [each if isinstance(each, str) else next(encoded) for each in outcomes]
+
+    def dropped_reasoning(self, conversation: Conversation, *, parses: bool = False) -> int:
+        """Its bytes, in a conversation that has ids. Some templates write only the latest."""
+        if not any(map(_reasoning_of, conversation.messages)):
+            return 0
+        checked = self._checked(conversation, parses)
+        text, dropped = self._render(checked), 0
+        for given, written in zip(conversation.messages, checked.messages, strict=True):
+            if _reasoning_of(written) not in text:
+                dropped += len(_reasoning_of(given).encode())
+        return dropped
 
     @cached_property
     def stop_ids(self) -> list[int]:

@@ -138,6 +138,7 @@ def test_a_prompt_and_its_completion_are_under_the_keys_that_are_named():
         ([ASK | {"images": ["a.png"]}, ANSWER], 'has "images"'),
         ([ASK, ANSWER | {"content": " "}], "an assistant turn is empty"),
         ([ASK, ANSWER | {"weight": 0}], "an answer has a weight"),
+        ([ASK, ANSWER | {"train": False}], "or a mask"),
         ([ASK, {"role": "assistant", "text": "a"}], 'no "content" or "value"'),
         ([ASK, {"from": "function_call", "value": "find("}], "invalid JSON"),
         ([ASK, {"from": "Function_Call", "value": "find("}], "invalid JSON"),
@@ -145,7 +146,7 @@ def test_a_prompt_and_its_completion_are_under_the_keys_that_are_named():
         ([ASK | {"content": [{"type": "text", "content": "a"}]}, ANSWER], '"text" is None, not'),
         (["a", "b"], "not a list of objects"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_conversation_is_named_with_its_file_and_line(turns, cause):
     name = lines({"messages": [ASK, ANSWER]}, {"messages": turns})
@@ -186,8 +187,22 @@ def test_conversations_are_refused_where_text_is_meant():
         read("d")
 
 
-def test_answers_that_are_labelled_as_bad_are_pointed_out(messages):
-    name = lines(*({"messages": [ASK, ANSWER], "label": label} for label in (True, False)))
+@pytest.mark.parametrize("name", ["a.jsonl", "b.parquet", "c.csv"])
+def test_an_answer_with_a_false_label_is_left_out_unless_the_label_is_named(name):
+    rows = [{"q": "Quid?", "a": "yes", "label": True}, {"q": "Quid?", "a": "no", "label": False}]
+    lines(*rows)
+    pq.write_table(pa.Table.from_pylist(rows), "b.parquet")
+    write("c.csv", b"q,a,Label\nQuid?,yes,TRUE\nQuid?,no,FALSE\n")
 
-    assert len(conversations(name, where="label")) == 1 and not messages.text
-    assert len(conversations(name)) == 2 and "set where to label" in messages.text
+    def answers(key="a", **keys):
+        found = conversations(name, prompt_key="q", completion_key=key, **keys)
+        return [each["messages"][1]["content"] for each in found]
+
+    assert answers() == answers(where="q != null") == ["yes"]
+    assert answers(where="label or not label") == ["yes", "no"]
+    assert name != "c.csv" or answers("label") == ["TRUE", "FALSE"]
+
+
+def test_a_label_that_is_a_class_or_is_of_text_leaves_nothing_out():
+    assert len(conversations(lines({"messages": [ASK, ANSWER], "label": 0}))) == 1
+    assert read(lines({"text": "a", "label": False})) == ["a"]

@@ -29,7 +29,7 @@ from tests.convert.models import random_model
 from tests.corpus.stores import contents, jsonl, prose, write, write_byte_tokenizer
 from tests.data.stores import Store
 from tests.tokenizer import samples
-from tests.tokenizer.templates import STYLES, with_template
+from tests.tokenizer.templates import STYLES, THINKING, with_template
 
 CONFIG = """\
 run_dir: run
@@ -199,6 +199,25 @@ def test_prepared_conversations_are_the_same_from_processes_and_keep_to_their_te
         opened(added, "data.sources=one")
 
 
+def test_false_labels_and_reasoning_that_the_template_drops_are_counted(messages):
+    with_template(load_tokenizer("bytes"), THINKING).save(locate("thinking"))
+    ask, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    turns = [ask, answer | {"reasoning": "prīmum"}, ask, answer | {"reasoning": "deinde"}]
+    records = [{"messages": turns, "label": label} for label in (True, False, True)]
+    write("talk.jsonl", "\n".join(map(json.dumps, records)).encode())
+
+    said = invoke("prepare", "talk.jsonl", "--tokenizer", "thinking", "--out", "t", "--json")
+
+    counts = json.loads(said)
+    assert (counts["documents"], counts["false_label"]) == (2, 1)
+    assert counts["dropped_reasoning_bytes"] == 2 * len("prīmum".encode())
+    for _ in ("tokenized", "cached"):
+        messages.clear()
+        [(_, learned), _] = epoch(opened("tokenizer.path=thinking", "eval.holdout=0"))
+        assert "deinde" in learned and "prīmum" not in learned
+        assert "drops 14 bytes" in messages.text and "leaving out 1 conv" in messages.text
+
+
 def test_what_cannot_take_conversations_says_so(finished):
     with pytest.raises(UserError, match="conversations need a causal model"):
         opened("model.family=bert")
@@ -243,7 +262,7 @@ def test_a_run_continues_a_model_on_them_and_scores_only_the_answers(finished):
     ("name", "count", "keys"),
     [
         ("glaive_toolcall_en_demo.json", 300, []),
-        ("kto_en_demo.json", 300, []),
+        ("kto_en_demo.json", 150, []),
         ("reason_tool_use_demo_50.jsonl", 50, []),
         ("gsm8k.jsonl", 1319, ["prompt_key=question", "completion_key=answer"]),
     ],
