@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -16,6 +16,9 @@ from jaxpt import api
 from jaxpt.cli.options import AsJson, ConfigName, Mfu, Overrides, Target, print_json
 from jaxpt.errors import RunError, UserError
 from jaxpt.system.console import log, printable, say
+
+if TYPE_CHECKING:
+    from jaxpt.config.run import Config
 
 app = typer.Typer()
 
@@ -111,14 +114,15 @@ def train(name: ConfigName, overrides: Overrides = None) -> None:
     with hosts.exiting_on_failure():
         last = api.train(config)
     if hosts.is_first():
-        say("\n".join(_closing_words(last, config.run_dir, causal=config.model.causal)))
+        say("\n".join(_closing_words(last, config)))
 
 
-def _closing_words(last: dict[str, Any], run_dir: str, *, causal: bool) -> Iterator[str]:
+def _closing_words(last: dict[str, Any], config: "Config") -> Iterator[str]:
     from jaxpt.evaluate.scoring import MASKED_CAVEAT
     from jaxpt.runs.folder import RunDir
     from jaxpt.runs.status import how_to_go_on
 
+    run_dir, causal = last.get("run_dir", config.run_dir), config.model.causal
     score = ""
     if bits := last.get("eval_bits_per_byte"):
         score = f", at {bits:.3f} held-out bits per byte{'' if causal else MASKED_CAVEAT}"
@@ -129,6 +133,8 @@ def _closing_words(last: dict[str, Any], run_dir: str, *, causal: bool) -> Itera
     if best := last.get("best_step"):
         yield f"The best step is {best}, with a held-out loss of {last['best_loss']:.4f}."
         options += "" if best == last["step"] else " --step best"
+    if config.model.plugins:  # Opening a model runs no code unless it is asked to.
+        options += "".join(f" --plugin {shlex.quote(name)}" for name in config.plugins)
     command = "chat" if RunDir.open(run_dir).load_tokenizer().chat_day else "sample"
     yield f"Next: {_program()} {command} {shlex.quote(run_dir)}{options}"
 

@@ -56,20 +56,20 @@ def scaling_to_build_on(model: Keys, scaling: Keys) -> Keys:
     return {} if kind == "linear" else {"original_max_positions": context}
 
 
-def with_room_to_learn(config: Config, old: Config | None = None) -> Config:
-    """A recipe that is shortened to less than its warm-up gets the warm-up of a run that short.
+def with_room_to_learn(config: Config, first_length: int) -> Config:
+    """A run that begins shorter than its warm-up gets `auto`, and keeps that if it is extended.
 
-    A few steps only try a recipe out, and a run that continues `old` keeps the warm-up that it had.
+    A few steps only try a recipe out, and are left as they are.
     """
-    steps, schedule = config.train.steps, config.schedule
-    shorter = schedule.model_copy(update={"warmup_steps": "auto"})
-    if not shorter.warmup(steps) or schedule.warmup(steps) <= steps:
-        return config
-    if old and old.schedule.warmup_steps != "auto":
+    shorter = config.schedule.model_copy(update={"warmup_steps": "auto"})
+    asked = config.schedule.warmup(first_length)
+    if asked <= first_length or not shorter.warmup(first_length):
         return config
     log.info(
-        "The run has %d steps, so its warm-up takes %d and not %d.",
-        *(steps, shorter.warmup(steps), schedule.warmup(steps)),
+        "A warm-up of %d steps is too long for a run that begins with %d, so it takes %d.",
+        asked,
+        first_length,
+        shorter.warmup(config.train.steps),
     )
     return config.model_copy(update={"schedule": shorter})
 

@@ -18,7 +18,7 @@ from jaxpt.corpus.files import Rules
 from jaxpt.corpus.listing import MissingSource
 from jaxpt.corpus.sources import extended_for, holds_conversations, open_source, tokenizer_for
 from jaxpt.corpus.store import TokenStore, shared_files
-from jaxpt.data.held_out import divide, division_of, end_moved, is_by_content
+from jaxpt.data.held_out import Settings, divide, division_of, end_moved, is_by_content
 from jaxpt.data.infilling import Infilling
 from jaxpt.data.mixture import Mixture
 from jaxpt.data.objectives import TokenIds, cut_of
@@ -28,7 +28,7 @@ from jaxpt.data.sequences import Division, Position, derive
 from jaxpt.errors import UserError
 from jaxpt.infer import prompt_ids, require_masks
 from jaxpt.job.teacher import Teacher
-from jaxpt.runs.folder import RunDir, split_step
+from jaxpt.runs.folder import RunDir, Snapshot, run_named, split_step
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
@@ -96,6 +96,7 @@ def open_inputs(
 
     To look at `step` rather than go on from it, give the step that the run has `trained_to`.
     """
+    earlier = earlier and Snapshot(earlier.path)
     if shared:
         tokenizer, remote, divisions, sources = shared
         stores = {
@@ -186,11 +187,11 @@ def _is_extended(tokenizer: Tokenizer, count: int, earlier: RunDir | None) -> bo
 
 def _recorded_by(run: RunDir) -> dict[str, Recorded]:
     """Its sources, with what a record may leave to the config."""
-    config, sources = run.config(), run.record()["sources"]
-    for name, source in sources.items():
-        source.setdefault("start", Position(derive(config.seed, name))._asdict())
+    config, sources = run.config(), {}
+    for name, source in run.record()["sources"].items():
+        sources[name] = {"start": Position(derive(config.seed, name))._asdict()} | source
         if source["held_out"] == {"end": None}:
-            source["held_out"] = {"end": int(source["tokens"] * config.eval.holdout)}
+            sources[name]["held_out"] = {"end": int(source["tokens"] * config.eval.holdout)}
     return sources
 
 
@@ -249,18 +250,25 @@ def _reopen(
         if old["rules"] == lasting:
             raise
         store = _open(config, name, tokenizer, old)  # There is no right reading to take.
-        log.warning("this run goes on with a source that a new one would refuse: %s", error)
+        log.warning(
+            "this run goes on with a source that a new one would refuse: %s\nTo read no more of "
+            "it, leave %s out of the weights of a later item of data.stages.",
+            error,
+            name,
+        )
         return store, old
     if misread := old.get("misread"):
         return store, old | {"misread": misread | {"until": min(misread["until"], done)}}
-    if old["rules"] == lasting or not (
-        moved := _as_read_today(config, name, tokenizer, old, store)
-    ):
+    moved = old["rules"] != lasting and _as_read_today(config, name, tokenizer, old, store)
+    if not moved:
         return store, old | {"rules": lasting}
     log.warning(
         "data.sources.%s: an earlier release misread it, as %s tokens. After step %d, this run "
         "reads it rightly, as %s. What it held out stays held out.",
-        *(name, f"{old['tokens']:,}", done, f"{store.tokens:,}"),
+        name,
+        f"{old['tokens']:,}",
+        done,
+        f"{store.tokens:,}",
     )
     return store, moved | {"rules": lasting, "misread": old | {"until": done}}
 
@@ -303,17 +311,15 @@ class _Parent(NamedTuple):
 def _parent_of(
     config: Config, tokenizer: Tokenizer, stores: dict[str, TokenStore]
 ) -> _Parent | None:
-    if not config.init_from:
-        return None
-    folder, step = split_step(config.init_from)
-    if not (run := RunDir(locate(folder))).started:
+    if not (config.init_from and (run := run_named(config.init_from))):
         return None
     sources, names = _recorded_by(run), {s.path: n for n, s in config.data.sources.items()}
     for theirs, source in run.config().data.sources.items():
         if name := names.get(source.path):
             old = sources[theirs]
             sources[theirs] = _as_read_today(config, name, tokenizer, old, stores[name]) or old
-    return _Parent(run, step or run.newest_checkpoint() or 0, sources)
+    step = split_step(config.init_from)[1] or run.newest_checkpoint() or 0
+    return _Parent(run, step, sources)
 
 
 def _settle(
@@ -324,22 +330,19 @@ def _settle(
     settings = {name: source["held_out"] for name, source in kept.items()}
     starts = {name: Position(derive(config.seed, name)) for name in stores}
     for name, store in stores.items():
-        if parent and (left := _as_left(parent, store, config, config.data.sources[name].fim)):
+        source = config.data.sources[name]
+        if parent and (left := _as_left(parent, store, config, source.fim)):
             division, start = left
             starts[name] = start or starts[name]
-            if holdout and division.held_out.tokens:
+            if holdout:  # Even if it is none, since the parent has trained on all the rest.
                 settings[name] = division.settings
-            elif holdout:
-                log.warning(
-                    "%s held out none of data.sources.%s, so it may have trained on the text "
-                    "that this run holds out. For a fair figure, give eval.sets.",
-                    *(parent.run.path, name),
-                )
-        elif parent and holdout and _held_out_an_end(parent, config.data.sources[name].path):
+        elif parent and holdout and (end := _unseen_end(parent, source.path, store)):
+            settings[name] = end
             log.warning(
-                "data.sources.%s has changed since %s, which did not record its files, so that run "
-                "may have trained on what this one holds out. For a fair figure, give eval.sets.",
-                *(name, parent.run.path),
+                "data.sources.%s has changed since %s held out its end. This run holds out the end "
+                "too, which is unseen text unless the last files were removed or renamed.",
+                name,
+                parent.run.path,
             )
     inherited = [source["held_out"] for source in parent.sources.values()] if parent else []
     divisions = divide(stores, holdout, config.eval.max_tokens, settings, inherited)
@@ -353,9 +356,18 @@ def _settle(
     return divisions, sources
 
 
-def _held_out_an_end(parent: _Parent, path: str) -> bool:
-    names = [name for name, each in parent.run.config().data.sources.items() if each.path == path]
-    return any({"end", "scored_spans"} & parent.sources[name]["held_out"].keys() for name in names)
+def _unseen_end(parent: _Parent, path: str, store: TokenStore) -> Settings | None:
+    """What to hold out of a source that has changed since the parent held out its end.
+
+    Whatever text was added, an end that is no longer than the old one has only that and new text.
+    """
+    for name, source in parent.run.config().data.sources.items():
+        old = parent.sources[name]
+        spans = old["held_out"].get("scored_spans", ())
+        end = old["held_out"].get("end") or sum(stop - start for start, stop in spans)
+        if end and source.path == path:
+            return {"end": min(end, end * store.tokens // old["tokens"])}
+    return None
 
 
 def _as_left(
@@ -376,6 +388,8 @@ def _as_left(
         division = division_of(store, source["held_out"])
     except UserError:  # They do not list its stretches.
         return None
+    if not (used[name] or division.held_out.tokens):  # All of it is unseen.
+        return None
     if config.seed != old.seed:
         return division, None
     start = Position(**source["start"])
@@ -384,8 +398,8 @@ def _as_left(
     seed, epoch, turn = position = sequences.position(used[name])
     was = cut_of(mixture.timeline.at(parent.step).seq_len, masked=old.data.mask_rate is not None)
     now = cut_of(config.data.seq_len, masked=config.data.mask_rate is not None)
-    is_cut_alike = was == now and bool(config.eval.holdout) == bool(division.held_out.tokens)
-    is_cut_alike &= old.data.sources[name].fim == fim
+    is_same_text = config.eval.holdout or not division.held_out.tokens
+    is_cut_alike = is_same_text and was == now and old.data.sources[name].fim == fim
     return division, position if is_cut_alike else Position(seed, epoch + bool(turn))
 
 
@@ -438,8 +452,8 @@ def _given_tokenizer(
 def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
     """Whether the weights began at random, in this run or in one that it continues."""
     if not earlier and config.init_from:
-        earlier = RunDir(locate(split_step(config.init_from)[0]))
-    if earlier and earlier.started:
+        earlier = run_named(config.init_from)
+    if earlier:
         return not earlier.load_tokenizer().source.config
     return config.starts_from_scratch
 
@@ -502,8 +516,8 @@ def _require_same_text(
                 "same text can join as another source, with its own fim, by data.stages."
             )
     for name, store in changed.items():
-        if _was_read(config, name, step):
-            old = record["sources"][name]
+        # One that is new, yet has a weight from the start, is refused with the config's changes.
+        if _was_read(config, name, step) and (old := record["sources"].get(name)):
             changes.append(
                 f"data.sources.{name}: the corpus was {old['fingerprint'][:6]} ({old['tokens']:,} "
                 f"tokens), and {config.data.sources[name].path} is now {store.fingerprint[:6]} "
@@ -643,7 +657,10 @@ def warnings_about_data(config: Config, batches: Batches) -> Iterator[str]:
         if declared and not 0.9 < min(declared, most or declared) / tokens < 1.1:
             yield f"data.sources.{name}.tokens is {declared:,}, but it has {tokens:,}."
         if config.eval.holdout and not source.held_out:
-            yield f"data.sources.{name} has no held-out text to score. For a loss, give eval.sets."
+            yield (
+                f"data.sources.{name} has no held-out text, being too short or having all been "
+                "trained on. For a loss, give eval.sets."
+            )
         elif 0 < source.held_out < source.window:
             enough = math.ceil(1000 * (source.window + 1) / tokens) / 1000
             fix = f"For a whole one, add: eval.holdout={enough}" if enough < 0.5 else "Add text."

@@ -27,7 +27,7 @@ from jaxpt.job.teacher import Teacher
 from jaxpt.model.lora import TrainedRows
 from jaxpt.model.transformer import Params
 from jaxpt.runs.checkpoints import Checkpoints, Tree
-from jaxpt.runs.folder import RunDir, given_in, split_step
+from jaxpt.runs.folder import RunDir, Snapshot, run_named, split_step
 from jaxpt.runs.weights import frozen_file, read_weight, write_frozen
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import locate
@@ -68,11 +68,11 @@ def timeline_of(config: Config, stored: StoredStep | None) -> tuple[list[Shape],
 def last_step_before(config: Config) -> StoredStep | None:
     run = RunDir(locate(config.run_dir))
     if run.started and (steps := Checkpoints(run.checkpoints).steps()):
-        return StoredStep(RunDir.open(run.path), steps[-1], is_own=True)
+        return StoredStep(Snapshot.open(run.path), steps[-1], is_own=True)
     if not config.branch_from:
         return None
     folder, step = split_step(config.branch_from)
-    parent = RunDir.open(folder)
+    parent = Snapshot.open(folder)
     if step not in (steps := Checkpoints(parent.checkpoints).steps()):
         raise UserError(
             f"branch_from: {config.branch_from} is not a kept checkpoint. Write "
@@ -100,7 +100,7 @@ class Origin:
     branch_point: BranchPoint | None = None
 
     def __init__(self, config: Config):
-        self.config = with_room_to_learn(config)
+        self.config = with_room_to_learn(config, config.train.steps)
         """As the run is to have it."""
         if not config.branch_from:  # Sized for elsewhere, a branch is left to its hosts to judge.
             refuse_ineffective(self.config)
@@ -165,7 +165,10 @@ class Origin:
             log.warning(
                 "%s had reached step %d, but has no checkpoint, so it starts again from step %d. "
                 "Its metrics and config so far are kept in %s.",
-                *(run.path, reached, self.step, run.copy_history()),
+                run.path,
+                reached,
+                self.step,
+                run.copy_history(),
             )
 
     def initial_state(self, train_step: TrainStep, folder: RunDir) -> tuple[int, State]:
@@ -229,17 +232,14 @@ class FromWeights(Origin):
         return self._model.spare()
 
     def _parent(self) -> RunDir | None:
-        run = RunDir(locate(split_step(str(self.config.init_from))[0]))
-        return run if run.started else None
+        return run_named(str(self.config.init_from))
 
     @functools.cached_property
     def trained_rows(self) -> TrainedRows | None:
         if not self.config.lora:
             return None
-        old, new = (
-            load_tokenizer(find_model(str(self.config.init_from)).tokenizer_path),
-            self._tokenizer,
-        )
+        old = load_tokenizer(find_model(str(self.config.init_from)).tokenizer_path)
+        new = self._tokenizer
         return TrainedRows(old.vocab_size, sorted(new.special_ids) if new and new.chat_day else [])
 
     def initial_state(self, train_step: TrainStep, folder: RunDir) -> tuple[int, State]:
@@ -258,6 +258,15 @@ class FromWeights(Origin):
         return 0, train_step.start(self.config.seed, given)
 
 
+def _lengths_up_to(run: RunDir, step: int) -> list[dict[str, Any]]:
+    """The `steps` that its schedule was laid over, each with the step `until` which that held."""
+    record, steps = run.record(), run.config().train.steps
+    latest = {"until": step, "steps": steps, "branch_point": record.get("branch_point")}
+    lengths: list[dict[str, Any]] = [*record.get("earlier_lengths", []), latest]
+    earlier = [each for each in lengths if each["until"] < step]
+    return [*earlier, lengths[len(earlier)] | {"until": step}]
+
+
 class Branch(Origin):
     """`branch_from`: a step of another run, with its optimizer state."""
 
@@ -267,9 +276,13 @@ class Branch(Origin):
         """A config that contradicts what `run` did up to `step` is refused."""
         self.run, self.step = run, step
         self._old = old = run.config()
-        self._given_then = given_in(run.path)
-        config = continuing(run.config_as_edited(), self._given_then, config)
-        self.config = config = with_room_to_learn(config, old)
+        self._given_then = run.given()
+        self._lengths = _lengths_up_to(run, step)
+        config = continuing(old, self._given_then, config)
+        if old.schedule.warmup_steps == "auto":  # Any other is the warm-up that it has had.
+            first_length = self._lengths[0]["steps"] if self.keeps_folder else config.train.steps
+            config = with_room_to_learn(config, first_length)
+        self.config = config
         if changes := rewrites(old, config, step, branching=not self.keeps_folder):
             raise rewritten_history(run, step, changes)
         if config.train.steps < (step if self.keeps_folder else step + 1):
@@ -279,15 +292,6 @@ class Branch(Origin):
             )
         if not self.keeps_folder:
             refuse_ineffective(config, old)
-        record = run.record()
-        now = {
-            "until": step,
-            "steps": old.train.steps,
-            "branch_point": record.get("branch_point"),
-        }
-        lengths: list[dict[str, Any]] = [*record.get("earlier_lengths", []), now]
-        then = next(each for each in lengths if each["until"] >= step) | {"until": step}
-        self._lengths = [*(each for each in lengths if each["until"] < step), then]
         self.branch_point = self._join_schedules(config)
 
     @functools.cached_property
@@ -320,7 +324,8 @@ class Branch(Origin):
             log.warning(
                 "the branch keeps the batch size of %d that a stage gave its parent. For "
                 "train.batch_size to count again, give it to a stage at step %d.",
-                *(size, self.step + 1),
+                size,
+                self.step + 1,
             )
 
     def _join_schedules(self, config: Config) -> BranchPoint | None:
@@ -353,7 +358,8 @@ class Branch(Origin):
             log.info(
                 "The learning rate decays from %.3g, where step %d left it. For a branch that "
                 "warms up again, set schedule.warmup_steps to a later step.",
-                *(rate, step),
+                rate,
+                step,
             )
         return point
 
@@ -362,9 +368,8 @@ class Branch(Origin):
         if plugins.is_registered("optimizer", name := train_step.optimizer.config.name):
             saved = checkpoints.fields(self.step, "optimizer")
             if saved is not None and saved != like.optimizer.keys():  # That is no damage.
-                was, now = (
-                    ", ".join(sorted(each)) or "nothing" for each in (saved, like.optimizer)
-                )
+                was = ", ".join(sorted(saved)) or "nothing"
+                now = ", ".join(sorted(like.optimizer)) or "nothing"
                 fault = f"keeps {now}, but step {self.step} has {was}. Undo the change to it."
                 raise plugins.mistake("optimizer", name, fault)
 
@@ -402,7 +407,8 @@ class Resume(Branch):
             return point
         log.info(
             "train.steps was %d and is now %d. The schedule is laid over the new length.",
-            *(steps, config.train.steps),
+            steps,
+            config.train.steps,
         )
         return self._from_its_rate(config, raised=config.train.steps > steps)
 

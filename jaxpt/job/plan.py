@@ -57,6 +57,8 @@ class Plan:
     """Of the next step."""
     fits: dict[int, Fit]
     """By batch size, for every stage."""
+    plugins: dict[str, dict[str, str]]
+    """As run.json is to have them."""
     summary: Summary
     problems: list[UserError]
     """What would stop the run, but did not stop it from being sized."""
@@ -135,7 +137,8 @@ def plan(
         wiring.kernel_error(work.network, fit.layout.compute)
         if work.teacher and fit.layout.teacher:
             wiring.kernel_error(work.teacher, fit.layout.teacher)
-    plugins.try_out(config, origin.run, inputs.batches if inputs else None, fit.step)
+    used = plugins.in_use(config, work.network, origin.run)
+    plugins.try_out(config, inputs.batches if inputs else None, fit.step)
     summary = summarise(config, work, machine, fit, inputs, timeline)
     # Launchers hand these on, and the hosts may know better: they see the run's folder.
     summary["config"], summary["given"] = as_loaded.model_dump(mode="json"), as_loaded.given
@@ -145,15 +148,27 @@ def plan(
     if here and fit.fits and origin.step < config.train.steps:
         with hosts.together():
             once = 0 if origin.keeps_folder else summary["frozen_bytes"]
-            _check_room(config, origin.step, summary["checkpoint_bytes"], once)
+            _check_room(config, run, origin.step, summary["checkpoint_bytes"], once)
     return Plan(
-        config, machine, run, origin, shapes, inputs, evaluations, fit, fits, summary, problems
+        config,
+        machine,
+        run,
+        origin,
+        shapes,
+        inputs,
+        evaluations,
+        fit,
+        fits,
+        used,
+        summary,
+        problems,
     )
 
 
 def _vocab_size(config: Config, origin: Origin, inputs: Inputs | None) -> int:
     if tokenizer := inputs.tokenizer if inputs else given_tokenizer(config, origin.run):
-        return tokenizer.vocab_size + (0 if inputs or origin.run else config.tokenizer.extend or 0)
+        is_complete = inputs or origin.run
+        return tokenizer.vocab_size + (0 if is_complete else config.tokenizer.extend or 0)
     return (config.tokenizer.vocab_size or 0) + len(config.tokenizer.add_tokens)
 
 
@@ -182,6 +197,12 @@ def _check_inputs(config: Config, origin: Origin, inputs: Inputs) -> None:
     origin.require_compatible(inputs)
     if origin.teacher:
         origin.teacher.verify()
+    is_scored = config.eval.sets or any(each.held_out for each in inputs.batches.sources.values())
+    if config.train.patience and not is_scored:
+        raise UserError(
+            "train.patience needs a held-out loss, and no source has unseen text to hold out. "
+            "Give eval.sets, or set train.patience=null."
+        )
     for warning in warnings_about_data(config, inputs.batches):
         log.warning("%s", warning)
 
@@ -231,9 +252,11 @@ def _check_copies(run: RunDir, steps: range) -> None:
         log.warning("%s, so it is left alone.", problem)
 
 
-def _check_room(config: Config, done: int, checkpoint_bytes: int, frozen_bytes: int) -> None:
+def _check_room(
+    config: Config, run: RunDir, done: int, checkpoint_bytes: int, frozen_bytes: int
+) -> None:
     """A run that would fill its disk is refused now, since it would lose steps then."""
-    run, keep, steps = RunDir(locate(config.run_dir)), config.checkpoint, config.train.steps
+    keep, steps = config.checkpoint, config.train.steps
     if not (nearest := _nearest_existing(run)):
         return
     milestones = steps // keep.keep_every - done // keep.keep_every if keep.keep_every else 0

@@ -38,10 +38,15 @@ Trial = Callable[[list[Array], Array], Array]
 """A plug-in's output for some inputs, each [B, T, ...], and their segments."""
 
 
-def in_use(config: Config) -> dict[str, dict[str, str]]:
-    """As run.json has them, by `KIND NAME`."""
-    used = {f"{kind} {name}": plugins.fingerprint(kind, name) for kind, name in _named_in(config)}
-    weights = _network_of(config).plugin_weights if used else {}
+def in_use(config: Config, network: Network, earlier: RunDir | None) -> dict[str, dict[str, str]]:
+    """As run.json has them, by `KIND NAME`. They are compared with those that `earlier` used."""
+    named = _named_in(config)
+    if named and earlier:
+        recorded = earlier.record().get("plugins", {})
+        network.require_as_recorded(recorded)
+        plugins.warn_of_changes(recorded, named)
+    used = {f"{kind} {name}": plugins.fingerprint(kind, name) for kind, name in named}
+    weights = network.plugin_weights
     for title in used.keys() & weights.keys():
         used[title]["weights"] = weights[title]
     return used
@@ -58,18 +63,9 @@ def _named_in(config: Config) -> list[tuple[str, str]]:
     return [(kind, name) for kind, name in named if plugins.is_registered(kind, name)]
 
 
-def _network_of(config: Config) -> Network:
-    return Network(config.whole_model, vocab_size=1, loss=config.train.loss)
-
-
-def try_out(
-    config: Config, earlier: RunDir | None, batches: Batches | None, step: TrainStep | None
-) -> None:
-    if not (used := _named_in(config)):
+def try_out(config: Config, batches: Batches | None = None, step: TrainStep | None = None) -> None:
+    if not _named_in(config):
         return
-    recorded = earlier.record().get("plugins", {}) if earlier else {}
-    _network_of(config).require_as_recorded(recorded)
-    plugins.warn_of_changes(recorded, used)
     if batches:
         batches.sequences([(name, 0) for name in batches.sources])
     if step:

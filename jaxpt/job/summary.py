@@ -197,7 +197,8 @@ def describe(found: Summary) -> str:
     length = f"{steps:,} steps of {'up to ' if total != steps * tokens else ''}{tokens:,} tokens"
     seconds, capacity = found["seconds"], found["capacity_per_device"]
     time = f", {duration(seconds)} at {found['assumed_mfu']:.0%} MFU" if seconds else ""
-    time += " while the devices work" * bool(time and found["bubble"] + found["network_seconds"])
+    if time and (found["bubble"] or found["network_seconds"]):
+        time += " while the devices work"
     room = size(capacity) if capacity else "an unknown amount"
     once = f", and up to {size(frozen)} once" if (frozen := found["frozen_bytes"]) else ""
     lines = [
@@ -215,8 +216,9 @@ def describe(found: Summary) -> str:
 def describe_model(found: Summary) -> str:
     total, config = found["parameters"], found["config"]
     active, trained = found["active_parameters"], found["trained_parameters"]
-    parts = [f"{active:,} active"] * (active < total)
-    parts += [f"{trained:,} trained"] * bool(trained < total or config["lora"])
+    parts = [f"{active:,} active"] if active < total else []
+    if trained < total or config["lora"]:
+        parts.append(f"{trained:,} trained")
     of_them = f" ({', '.join(parts)})" if parts else ""
     line = (
         f"model     {config['model']['family']}, {total:,} parameters{of_them}, "
@@ -295,10 +297,10 @@ def _inputs_and_steps(config: Config, step: int | None = None) -> tuple[Inputs, 
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
     _, timeline = timeline_of(config, stored)
-    saved = run.config() if run.started else None
-    is_same = bool(saved and saved.data.sources == config.data.sources)
-    is_same &= bool(saved and saved.tokenizer == config.tokenizer)
-    earlier, done = run if saved else None, stored.step if stored else 0
+    earlier, done, is_same = None, stored.step if stored else 0, False
+    if run.started:
+        earlier, saved = run, run.config()
+        is_same = saved.data.sources == config.data.sources and saved.tokenizer == config.tokenizer
     inputs = open_inputs(
         config, earlier, step or done + 1, compare=is_same, timeline=timeline, trained_to=done
     )

@@ -25,7 +25,7 @@ from jaxpt.data.sequences import derive
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import Diverged, RunError, Stop, TransientError, UserError
-from jaxpt.job import plugins, wiring
+from jaxpt.job import wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan, check_folder, plan, run_folder
 from jaxpt.job.plugins import IN_A_CALLBACK, Callback, as_observer
@@ -74,11 +74,12 @@ _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "nump
 
 
 def train(config: Config, callbacks: Sequence[Callback] = ()) -> Line:
-    """Train to the last step. Returns the latest value of each metric."""
+    """Train to the last step. Returns each metric's latest value, and `run_dir` if that moved."""
     machine, run = _open_machine(config), run_folder(config)
     with _supervised(run, config.watchdog) as run_log, _claimed(run) as folder:
         run_log.run = folder.now
-        return start(plan(config, machine), folder, run_log, callbacks)
+        latest = start(plan(config, machine), folder, run_log, callbacks)
+        return latest if (now := folder.now()) == run else latest | {"run_dir": str(now.path)}
 
 
 @settled()
@@ -158,10 +159,11 @@ def start(
         with ExitStack() as stack, _logged_at_once(run_log), _memory_explained(plan):
             return _train(plan, folder, run_log, callbacks, stack)
     except Diverged as diverged:
+        run = folder.now()
         if hosts.is_first():
             with optional("Recording the divergence"):
-                (run := folder.now()).write_record(run.record() | {"diverged": True})
-        diverged.args = (f"{diverged} {_way_back(plan, diverged.last_good_step)}",)
+                run.write_record(run.record() | {"diverged": True})
+        diverged.args = (f"{diverged} {_way_back(plan, run, diverged.last_good_step)}",)
         raise
 
 
@@ -252,7 +254,8 @@ def _write_folder(plan: Plan, run: RunDir, inputs: Inputs, done: int, *, is_over
     record = {**inputs.record(), **plan.origin.record(), "starts": starts}
     if plan.inherited_shapes:
         record["shapes"] = [shape._asdict() for shape in plan.inherited_shapes]
-    if used := plugins.in_use(plan.config):
+    # With no step left to take, the weights stay those of the plug-ins as they were.
+    if used := run.record().get("plugins") if is_over else plan.plugins:
         record["plugins"] = used
     plan.origin.protect()
     run.write(plan.origin.recorded().model_dump(mode="json"), record)
@@ -353,36 +356,34 @@ def _compared_with_best(plan: Plan, latest: Line, best: HeldOutLoss | None) -> L
     log.warning(
         "step %d did better than the last, with %s. It is kept: give --step best to sample, eval "
         "and export.",
-        *(best.step, figures),
+        best.step,
+        figures,
     )
     return latest
 
 
-def _way_back(plan: Plan, last_good_step: int) -> str:
+def _way_back(plan: Plan, run: RunDir, last_good_step: int) -> str:
     """The command that takes a diverged run up again, with a lower rate."""
-    config, kept = plan.config, Checkpoints(plan.run.checkpoints).steps()
+    config, kept = plan.config, Checkpoints(run.checkpoints).steps()
     good = [step for step in kept if step < last_good_step]
     # If no step since the resume was good, the oldest checkpoint is the best hope.
     good = good or [step for step in kept[:1] if step <= plan.origin.step]
-    scores = filter(None, map(held_out_loss, plan.run.metrics()))
+    scores = filter(None, map(held_out_loss, run.metrics()))
     so_far = [score.loss for score in scores if good and score.step <= good[-1]]
-    best = best_checkpoint(plan.run)
+    best = best_checkpoint(run)
     if best and so_far and best.step in good and so_far[-1] > 1.1 * best.loss:
         good = [best.step]  # It had begun to fail before that checkpoint.
     if config.optimizer.name == GIVEN_OPTIMIZER:
         start = f"branch from step {good[-1]}" if good else "start again"
         return f"Its checkpoints are kept. Lower the given optimizer's rate, and {start}."
     lr = float(f"{min(config.optimizer.lr / 10, OptimizerConfig().lr):.3g}")
-    settings: dict[str, object] = {
-        "run_dir": f"{config.run_dir.rstrip('/')}-lower",
-        "optimizer.lr": lr,
-    }
+    settings: dict[str, object] = {"run_dir": f"{run.path}-lower", "optimizer.lr": lr}
     if floor := config.schedule.min_lr:
         settings["schedule.min_lr"] = float(f"{floor * lr / config.optimizer.lr:.3g}")
     if good:
-        settings["branch_from"] = str(plan.run.checkpoints / str(good[-1]))
+        settings["branch_from"] = str(run.checkpoints / str(good[-1]))
     aim = f"go on from step {good[-1]}" if good else "start again"
-    command = f"jaxpt train {shlex.quote(config.run_dir)} {typed(settings)}"
+    command = f"jaxpt train {shlex.quote(str(run.path))} {typed(settings)}"
     spikes = " If the skipped steps were sound, resume with spikes.threshold=null."
     kept_note = f"Its checkpoints are kept.{spikes if config.spikes.threshold else ''}"
     if plan.summary["dtype"] == "float16":

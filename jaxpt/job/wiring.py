@@ -30,10 +30,8 @@ from jaxpt.job.inputs import Inputs, remote_only, token_cache
 from jaxpt.kernels.self_test import attention_error, grouped_error
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network
-from jaxpt.runs.folder import RunDir
 from jaxpt.runs.metrics import Line, basis_of
 from jaxpt.system.console import log
-from jaxpt.system.files import locate
 from jaxpt.training.loop import Observer, StepFunction
 from jaxpt.training.metrics import Every, MetricsLogger, Sink
 from jaxpt.training.optimizer import BranchPoint, learning_rate
@@ -52,8 +50,17 @@ def workload(
 
 
 def _workload_of(config: Config, network: Network, teacher: Network | None) -> Workload:
-    sections = (config.data, config.train, config.optimizer, config.mesh, config.compute)
-    return Workload(network, *sections, config.log, distill=config.distill, teacher=teacher)
+    return Workload(
+        network,
+        config.data,
+        config.train,
+        config.optimizer,
+        config.mesh,
+        config.compute,
+        config.log,
+        distill=config.distill,
+        teacher=teacher,
+    )
 
 
 def step_function(
@@ -218,7 +225,6 @@ _MOST_COPIED = 0.25  # Of a set. A dataset's splits often have a few percent in 
 
 
 def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStore]) -> None:
-    run = RunDir(locate(config.run_dir))
     stages = config.data.weights_by_stage().values()
     for source, sequences in inputs.batches.sources.items():
         for name, store in sets.items() if any(weights.get(source) for weights in stages) else ():
@@ -229,13 +235,11 @@ def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStor
                     "narrow the source's path with a glob."
                 )
             if (share := copied_share(store, sequences.store)) > _MOST_COPIED:
-                fault = (
+                raise UserError(
                     f"eval.sets.{name}: {share:.0%} of its text would be trained on, since "
-                    f"data.sources.{source} has it too."
+                    f"data.sources.{source} has it too. Take that text out of the set, or the "
+                    "set out of eval.sets."
                 )
-                if not (run.started and name in run.config().eval.sets):
-                    raise UserError(f"{fault} Take that text out of one of them.")
-                log.warning("%s The run began so, and goes on, but that score is flattered.", fault)
 
 
 @contextmanager
@@ -251,10 +255,9 @@ def model_at(
 ) -> Model:
     """On the run's own mesh. The next step uses its weights up."""
     compute = replace(step.compute, interleave=1)  # The weights are given in the layers' order.
-    parts = (step.network, inputs.tokenizer, step.weights_in(state), step.mesh, compute)
-    return Model(
-        *parts, opening_token(inputs.tokenizer, inputs.predicts_first_token), between_launches
-    )
+    tokenizer, weights = inputs.tokenizer, step.weights_in(state)
+    opening = opening_token(tokenizer, inputs.predicts_first_token)
+    return Model(step.network, tokenizer, weights, step.mesh, compute, opening, between_launches)
 
 
 def observers(

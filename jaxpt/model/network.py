@@ -144,7 +144,7 @@ class Network:
             title: ", ".join(
                 f"{name.removeprefix(prefix)} {list(weight.shape[len(weight.stack) :])}"
                 for name, weight in self.weights.items()
-                if name.startswith(prefix)
+                if name.startswith(prefix) and not weight.adapts
             )
             for title, prefix in owners.items()
             if title.startswith(("mixer", "feed_forward", "loss"))

@@ -180,7 +180,8 @@ class Checkpoints:
             raise
         except Exception as error:  # Orbax raises a bare Exception for a cut file.
             failure = (is_transient(error), is_unreachable(error), gist(error))
-        for passing, unreachable, problem in sorted(filter(None, hosts.gather(failure)))[-1:]:
+        if failures := list(filter(None, hosts.gather(failure))):
+            passing, unreachable, problem = max(failures)  # One host's outage is no damage.
             if unreachable:
                 raise (TransientError if passing else RunError)(
                     f"{name} could not be read: {problem}. It is left as it is: run the same "

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -127,14 +128,16 @@ class RunDir:
         return {int(path.name) for path in paths if path.name.isdecimal()}
 
     def config(self) -> Config:
-        """That of the latest start. No code that it names is run."""
+        """That of the latest start, whatever was edited since. No code that it names is run."""
         recorded = self.record().get("config", {}) | {"run_dir": str(self.path)}
-        return valid_config(recorded) or self.config_as_edited()
-
-    def config_as_edited(self) -> Config:
-        """config.yaml, with any edits since. They say nothing of what the run has done."""
-        with plugins.unchecked():
+        if config := valid_config(recorded):
+            return config
+        with plugins.unchecked():  # An older run has it only in this file.
             return load(str(self.config_file))
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were chosen for it, of all those that its config.yaml spells out."""
+        return self.record().get("given") or infer_given(self.config().model_dump(mode="json"))
 
     def base_model(self) -> str | None:
         """The Hub model that its weights came from, perhaps by way of other runs."""
@@ -220,10 +223,35 @@ class RunDir:
         return folder
 
 
+class Snapshot(RunDir):
+    """A run whose record and config are read once, for work that asks for them often.
+
+    It does not see a later write, so nothing writes the record through it.
+    """
+
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def config(self) -> Config:
+        return self._config
+
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        return super().record()
+
+    @cached_property
+    def _config(self) -> Config:
+        return super().config()
+
+
 def given_in(folder: UPath) -> dict[str, Any]:
-    """The keys that were chosen for a run, of all those that its config.yaml spells out."""
-    run = RunDir(folder)
-    return run.record().get("given") or infer_given(run.config().model_dump(mode="json"))
+    return Snapshot(folder).given()
+
+
+def run_named(name: str) -> Snapshot | None:
+    """The run that a model's name is, or is a checkpoint of."""
+    run = Snapshot(locate(split_step(name)[0]))
+    return run if run.started else None
 
 
 def split_step(name: str) -> tuple[str, int | None]:

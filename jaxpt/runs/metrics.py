@@ -50,7 +50,7 @@ class MetricsFile:
         self._run, self._path = run, run().metrics_file
         content, last = bytearray(), 0
         for written, line in history.metrics_as_written():
-            if not line or 0 < step >= line["step"]:
+            if not line or _is_within(line, step):
                 content += written
                 last = line["step"] if line else last
         held = held_line(history)
@@ -114,6 +114,11 @@ def replace_line(run: RunDir, line: Line) -> None:
         for written, old in run.metrics_as_written()
     )
     write_whole(run.metrics_file, b"".join(lines))
+
+
+def _is_within(line: Line, steps: int) -> bool:
+    """Whether a start after so many steps keeps it. A start from none evaluates step 0 anew."""
+    return steps > 0 and line["step"] <= steps
 
 
 def _encode(line: Line) -> bytes:
@@ -234,7 +239,7 @@ def own_evaluations(run: RunDir, lines: Iterable[Line]) -> list[Line]:
     """Those of the run's `lines` that it evaluated itself, rather than took from its parent."""
     starts = run.record().get("starts")
     inherited = starts[0]["step"] if starts else 0
-    own = [line for line in lines if is_evaluation(line) and not 0 < inherited >= line["step"]]
+    own = [line for line in lines if is_evaluation(line) and not _is_within(line, inherited)]
     if all("scored_on" in line for line in own):
         return own
     config, trained_on = run.config(), training_basis(run)

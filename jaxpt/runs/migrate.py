@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from pydantic import ValidationError
 from upath import UPath
 
-from jaxpt.config import plugins
-from jaxpt.config.model import ModelConfig
+from jaxpt.config.run import valid_config
 from jaxpt.system.files import require_format
 
 FORMAT_VERSION = 3
@@ -50,10 +48,10 @@ def infer_given(config: dict[str, Any]) -> dict[str, Any]:
     the experts' `balance`, whose default has changed since, and all that `init_from` supplied.
     """
     model = {} if config["init_from"] else dict(config["model"])
-    whole = _valid_model(model)
+    whole = valid_config(config)
     for key in list(model):
         rest = {name: value for name, value in model.items() if name != key}
-        if _valid_model(rest) == whole:
+        if valid_config(config | {"model": rest}) == whole:
             model = rest
     if experts := model.get("experts"):
         model["experts"] = {key: value for key, value in experts.items() if key != "balance"}
@@ -61,11 +59,3 @@ def infer_given(config: dict[str, Any]) -> dict[str, Any]:
     if data["mask_rate"] in (None, 0.15):
         del data["mask_rate"]
     return config | {"model": model, "data": data}
-
-
-def _valid_model(keys: dict[str, Any]) -> ModelConfig | None:
-    try:
-        with plugins.unchecked():
-            return ModelConfig.model_validate(keys)
-    except ValidationError:
-        return None

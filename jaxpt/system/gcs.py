@@ -80,7 +80,9 @@ class CloudStorage(GCSFileSystem):
 
         async def add(prefix: str, page_token: str | None = None) -> None:
             page = await self._call(
-                *("GET", "b/{}/o", bucket),
+                "GET",
+                "b/{}/o",
+                bucket,
                 prefix=key + prefix,
                 fields="items(name,size),nextPageToken",
                 pageToken=page_token,

@@ -38,6 +38,10 @@ def test_a_shortened_recipe_leaves_its_warm_up_unless_it_has_begun_with_the_long
     keys = ["gpt2-124m", "train.steps=200"]
     begun = start(*keys)
     assert begun.schedule.warmup(200) == 20 and resolved(*keys).config == begun
+    for _ in range(2):  # The second start finds the longer run.
+        assert start(*keys, "train.steps=1000").schedule.warmup(1000) == 100
+    start("gpt2-124m", "run_dir=auto", "train.steps=1000", "schedule.warmup_steps=auto")
+    assert "was auto, is now 700" in refusal("gpt2-124m", "run_dir=auto", "train.steps=200")
 
     keys.append("run_dir=older")
     start(*keys, change=lambda keys: keys["schedule"].update(warmup_steps=700))

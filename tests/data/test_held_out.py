@@ -316,6 +316,21 @@ def test_a_set_whose_documents_a_source_has_in_another_file_is_refused():
     open_evaluations(*opened("eval.sets=few.jsonl"))
     with pytest.raises(UserError, match="50% of its text would be trained on"):
         open_evaluations(*opened("eval.sets=half.jsonl"))
+    recorded("eval.sets=few.jsonl")
+    with pytest.raises(UserError, match="50% of its text would be trained on"):
+        open_evaluations(*opened("eval.sets=half.jsonl", earlier="run", step=2))
+
+
+def test_a_run_scores_none_of_a_source_that_its_parent_has_trained_on_all_of():
+    rng = np.random.default_rng(0)
+    write_texts("text", [text(rng, 20_000)])
+    write_texts("unread", [text(rng, 20_000)])
+    sources = "data.sources={main: text, unread: {path: unread, weight: 0}}"
+    parent = recorded(sources, "eval.holdout=0").batches.sources["main"]
+    follower = opened(sources, "run_dir=follower", "init_from=run/checkpoints/3")[1]
+
+    assert not scored(follower, "main") and scored(follower, "unread")
+    assert follower.batches.sources["main"].spans(0) == parent.spans(3 * 8)
 
 
 def test_one_dataset_serves_as_a_source_and_as_a_set_by_its_splits():

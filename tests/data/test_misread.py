@@ -183,13 +183,21 @@ def test_a_run_of_one_epoch_is_not_shortened_by_the_text_that_it_loses():
     assert with_steps(config, timeline, lambda: opened(4)).train.steps == 8  # Half of `train` is 5.
 
 
-def test_a_run_that_follows_one_is_told_if_their_source_has_changed(monkeypatch, messages):
-    stored(2, {"text/a.jsonl": jsonl(A)})
-    write("text/b.jsonl", jsonl(B))
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("0", texts("b")), ("b", B), ("b", texts("b")), ("a", A[:10] + A[40:])],
+    ids=["a file in front", "a short one behind", "a long one behind", "documents removed"],
+)
+def test_a_run_that_follows_one_holds_out_nothing_that_it_read_of_a_changed_source(
+    file, content, monkeypatch
+):
+    read, end = stored(2, {"text/a.jsonl": jsonl(A)})
+    write(f"text/{file}.jsonl", jsonl(content))
     monkeypatch.setattr("jaxpt.job.inputs._require_same_model", lambda *_: None)
-    open_inputs(jaxpt.load_config("c.yaml", ["run_dir=other", "init_from=run"]))
+    follower = open_inputs(jaxpt.load_config("c.yaml", ["run_dir=other", "init_from=run"]))
 
-    assert "may have trained on what this one holds out" in messages.text
+    held_out = words_in(follower, "held_out")
+    assert len(held_out) > 20 and not held_out & (read - end)
 
 
 @pytest.mark.parametrize("path", ["text", "text/[ab].*"])

@@ -186,3 +186,26 @@ def test_groups_in_another_order_are_a_change(config):
     )
     [change] = rewrites(old, new, 4, branching=False)
     assert change.startswith("optimizer.groups: was {'*'")
+
+
+def test_a_new_source_is_refused_as_a_change_also_when_the_budget_is_in_epochs(config, finished):
+    other = toy.write_corpus(config.with_name("other.jsonl"), toy.documents(seed=1))
+    message = refusal(finished, f"data.sources.other={other}", "train.epochs=9")
+    assert "data.sources (weights): was {'main': 1.0}" in message
+
+
+def test_patience_is_refused_if_no_source_has_text_to_hold_out(config):
+    train(config, "eval.holdout=0", "train.steps=1")
+    keys = [f"init_from={config.with_name('run')}", f"run_dir={config.with_name('next')}"]
+    assert "no source has unseen text" in refusal(config, *keys, "train.patience=1")
+
+
+def test_a_run_that_is_moved_names_its_new_folder_at_the_end(config, tmp_path, monkeypatch):
+    def move(step, *_):
+        if step == 1:
+            (tmp_path / "run").rename(tmp_path / "moved")
+
+    monkeypatch.setattr("jaxpt.api.train", lambda config: jaxpt.train(config, [move]))
+    with toy.on_devices(1):
+        said = commands.invoke("train", config, "train.steps=2", "eval.holdout=0")
+    assert said.endswith(f" sample {tmp_path}/moved\n")

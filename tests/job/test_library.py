@@ -46,7 +46,7 @@ def example(monkeypatch, capsys):
 
 def test_the_gated_convolution_passes_the_trial_and_is_not_exported(config):
     loaded = jaxpt.load_config(config, [f"plugins=[{EXAMPLES}/gated_conv.py]", HYBRID])
-    try_out(loaded, None, None, None)
+    try_out(loaded)
     assert "its mixer, gated_conv" in why_unexportable(loaded.whole_model, None)["hf"]
 
 
@@ -239,7 +239,7 @@ def test_flaxs_attention_and_weights_in_plain_python_pass_the_trial(config):
             return (self.gain * self.attention(x, mask=jnp.tril(same)[:, None])).clip(*self.bounds)
 
     loaded = jaxpt.load_config(config, ["model.mixer=flax"])
-    try_out(loaded, None, None, None)
+    try_out(loaded)
     weights = Network(loaded.whole_model, VOCAB).weights
     assert weights["blocks.flax.gain"].shape == weights["blocks.flax.bounds.1"].shape == (2,)
     assert weights["blocks.flax.attention.out.kernel"].matrix_shape == (32, 32)
@@ -308,7 +308,7 @@ def test_a_faulty_module_is_stopped_with_its_file_and_line(config, tmp_path, old
     (tmp_path / "lab.py").write_text(MIXER.replace(old, new, 1))
     loaded = jaxpt.load_config(config, [f"plugins=[{tmp_path}/lab.py]", "model.mixer=mine"])
     with pytest.raises(UserError, match=rf"lab\.py:{message}"):
-        try_out(loaded, None, None, None)
+        try_out(loaded)
 
 
 def test_a_masked_models_mixer_may_see_later_tokens_but_not_the_next_document(config, tmp_path):
@@ -316,8 +316,8 @@ def test_a_masked_models_mixer_may_see_later_tokens_but_not_the_next_document(co
     (tmp_path / "lab.py").write_text(ahead)
     keys = [f"plugins=[{tmp_path}/lab.py]", "model.mixer=mine", "model.family=bert"]
     with pytest.raises(UserError, match="see other documents"):
-        try_out(jaxpt.load_config(config, keys), None, None, None)
-    try_out(jaxpt.load_config(config, [*keys, "data.mask_documents=false"]), None, None, None)
+        try_out(jaxpt.load_config(config, keys))
+    try_out(jaxpt.load_config(config, [*keys, "data.mask_documents=false"]))
 
 
 def test_two_parts_that_log_one_name_give_the_mean_over_both():
@@ -344,7 +344,7 @@ def test_a_mixer_with_a_cache_samples_through_it_what_it_gives_over_the_whole_te
     (tmp_path / "lab.py").write_text(MIXER)
     keys = [f"plugins=[{tmp_path}/lab.py]", "model.pattern=[{mixer: mine}, {}]"]
     loaded = jaxpt.load_config(config, keys)
-    try_out(loaded, None, None, None)
+    try_out(loaded)
     net = Network(loaded.whole_model, VOCAB)
     params, ids = large_weights(net), np.arange(5, 11)
     logits = jax.jit(lambda *text: logits_from(net.bind(params, Compute()), *text))

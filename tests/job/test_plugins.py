@@ -112,6 +112,18 @@ def test_an_optimizers_own_state_resumes_bit_for_bit_and_not_without_it(lab_run,
     assert toy.arrays(lab_run, 12)["optimizer/1_count/embed.weight"] == 12
 
 
+def test_a_finished_run_keeps_the_record_of_its_plugins_and_says_how_to_sample_it(
+    lab_run, messages
+):
+    recorded = json.loads((lab_run / "run.json").read_text())["plugins"]
+    (lab_run / "other.py").write_text(LAB.replace("x / (1 +", "x / (2 +"))
+    with toy.on_devices(1):
+        said = commands.invoke("train", lab_run, f"plugins=[{lab_run}/other.py]")
+
+    assert "the activation own_silu" in messages.text and f"--plugin {lab_run}/other.py" in said
+    assert json.loads((lab_run / "run.json").read_text())["plugins"] == recorded
+
+
 def test_opening_a_model_runs_no_code_that_its_folder_names(lab_run, _lab_run, config, tmp_path):
     out = ["--format", "hf", "--out", tmp_path / "hf"]
     commands.invoke("status", lab_run)
@@ -322,4 +334,4 @@ def test_a_causal_models_plugin_may_see_no_later_token_and_no_other_document(
     jaxpt.register(kind, "mine")(function)
     loaded = jaxpt.load_config(config, [f"model.{kind}=mine", *keys])
     with pytest.raises(UserError, match=f"lets a token see {seen}") if seen else nullcontext():
-        try_out(loaded, None, None, None)
+        try_out(loaded)
