@@ -28,6 +28,7 @@ from jaxpt.config.layers import MergedKeys
 from jaxpt.config.yaml_file import flatten, to_yaml
 from jaxpt.errors import UserError
 from jaxpt.runs.folder import RunDir
+from jaxpt.runs.metrics import Line
 from jaxpt.runs.status import LIVE, Entry, caution, in_a_word, pace, ranking, status_of
 from jaxpt.system.console import for_sharing, printable
 
@@ -125,8 +126,9 @@ def read_histories(runs: Sequence[RunDir]) -> list[History]:
 def read_history(run: RunDir, name: str, config: dict[str, Any]) -> History:
     """Everything up to the last complete line, so the run may still be going."""
     history = History(name, config)
-    _read_metrics(run, history)
-    history.status = status_of(run)
+    reader = _Reader(run, history)
+    history.status = status_of(run, reader.see)
+    reader.finish()
     for key in ("eval_loss", "eval_bits_per_byte"):  # Not a parent's, nor an earlier evaluation's.
         if history.status[key] is None:
             history.latest.pop(key, None)
@@ -142,39 +144,50 @@ def read_history(run: RunDir, name: str, config: dict[str, Any]) -> History:
     return history
 
 
-def _read_metrics(run: RunDir, history: History) -> None:
-    # Arrays of doubles hold a million lines in a fraction of the memory that lists would take.
-    points: dict[tuple[str, str | None], array[float]] = defaultdict(lambda: array("d"))
-    step, progress = 0, array("d", [0] * len(AXES))
-    try:
-        for line in run.metrics():
-            step = history.latest["step"] = int(line["step"])
-            for metric in _TITLES:
-                if (value := line.get(metric)) is not None:
-                    points[metric, None].extend((step, value))
-            for total in ("tokens", "mfu"):
-                if (value := line.get(total)) is not None:
-                    history.latest[total] = float(value)
-            if "tokens" in line:
-                rate = line.get("tokens_per_second") or math.nan
-                seconds = progress[-1] + (line["tokens"] - progress[-3]) / rate
-                progress.extend((step, line["tokens"], line.get("flops", math.nan), seconds))
-            for key, (metric, part) in _BY_NAME.items():
-                for name, scores in (line.get(key) or {}).items():
-                    if scores.get(part) is not None:
-                        points[metric, name].extend((step, scores[part]))
-            for sample in line.get("samples") or ():
-                history.samples.setdefault(sample["prompt"], []).append((step, sample["text"]))
-            if reason := line.get("skipped"):
-                history.events.append(Event(step, "skipped", str(reason)))
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-        raise UserError(
-            f"{run.path / 'metrics.jsonl'}: the line at or after step {step} is not one that "
-            "jaxpt wrote. Remove it."
-        ) from None
-    history.progress = np.frombuffer(progress).reshape(-1, len(AXES))
-    history.curves = {key: np.frombuffer(values).reshape(-1, 2) for key, values in points.items()}
-    history.latest |= {key: values[-1] for (key, source), values in points.items() if not source}
+class _Reader:
+    """Gathers a history from the lines of the metrics."""
+
+    def __init__(self, run: RunDir, history: History):
+        self._file, self._history = run.metrics_file, history
+        # Arrays of doubles hold a million lines in a fraction of the memory that lists would take.
+        self._points: dict[tuple[str, str | None], array[float]] = defaultdict(lambda: array("d"))
+        self._progress = array("d", [0] * len(AXES))
+
+    def see(self, line: Line) -> None:
+        try:
+            self._add(line["step"], line)
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+            raise UserError(
+                f"{self._file}: the line of step {line['step']} is not one that jaxpt "
+                "wrote. Remove it."
+            ) from None
+
+    def _add(self, step: int, line: Line) -> None:
+        history = self._history
+        history.latest["step"] = step
+        for metric in _TITLES:
+            if (value := line.get(metric)) is not None:
+                self._points[metric, None].extend((step, value))
+        for metric in (*_TITLES, "tokens", "mfu"):
+            if (value := line.get(metric)) is not None:
+                history.latest[metric] = float(value)
+        if "tokens" in line:
+            _, tokens, _, seconds = self._progress[-len(AXES) :]
+            seconds += (line["tokens"] - tokens) / (line.get("tokens_per_second") or math.nan)
+            self._progress.extend((step, line["tokens"], line.get("flops", math.nan), seconds))
+        for key, (metric, part) in _BY_NAME.items():
+            for name, scores in (line.get(key) or {}).items():
+                if scores.get(part) is not None:
+                    self._points[metric, name].extend((step, scores[part]))
+        for sample in line.get("samples") or ():
+            history.samples.setdefault(sample["prompt"], []).append((step, sample["text"]))
+        if reason := line.get("skipped"):
+            history.events.append(Event(step, "skipped", str(reason)))
+
+    def finish(self) -> None:
+        history = self._history
+        history.progress = np.frombuffer(self._progress).reshape(-1, len(AXES))
+        history.curves = {key: np.frombuffer(v).reshape(-1, 2) for key, v in self._points.items()}
 
 
 def render(
@@ -200,10 +213,6 @@ def render(
         if len(names := _names(runs, metric)) > (metric == "eval_loss")
     }
     differences = _differences(runs)
-    entries = [
-        Entry({key: row[n] for key, row in differences.items()}, run.status)
-        for n, run in enumerate(runs)
-    ]
     page = templates.get_template("report.html").render(
         runs=coloured,
         live=[(run, colour) for run, colour in coloured if run.status["state"] in LIVE],
@@ -217,10 +226,21 @@ def render(
         law_charts={plot.title: _law_chart(plot) for plot in laws.plots} if laws else {},
         law_colours=list(zip(laws.plots[0].series, cycle(COLOURS))) if laws else [],
         differences=differences,
-        ranking=ranking(entries) if len(runs) > 1 else None,
+        ranking=ranking(_entries(runs, differences)) if len(runs) > 1 else None,
         caution=caution([run.status for run in runs]),
     )
     return printable(page)
+
+
+def _entries(runs: Sequence[History], differences: dict[str, list[str]]) -> list[Entry]:
+    """Runs with one config and one seed are no sample of the seeds' noise, so they go by name.
+
+    They may differ in what no config has, such as a plug-in's code or a given optimizer.
+    """
+    settings = [{key: row[n] for key, row in differences.items()} for n in range(len(runs))]
+    if any(settings.count(each) > 1 for each in settings):
+        settings = [{"Run": run.name} | own for run, own in zip(runs, settings, strict=True)]
+    return [Entry(own, run.status) for run, own in zip(runs, settings, strict=True)]
 
 
 def _names(runs: Sequence[History], metric: str) -> list[str]:

@@ -10,13 +10,13 @@ import shlex
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from jaxpt.errors import UserError
-from jaxpt.runs.folder import RunDir, heartbeat_of, is_in_use
+from jaxpt.runs.folder import RunDir, Snapshot, heartbeat_of, is_in_use
 from jaxpt.runs.metrics import (
     KILLED,
     Line,
@@ -68,7 +68,10 @@ def find_runs(names: Sequence[str]) -> list[RunDir]:
             runs += inner
         elif path.parent not in folders:
             raise UserError(f"{name}: not a run folder, nor a folder of runs.")
-    return runs
+    once: dict[str, RunDir] = {}
+    for run in runs:  # One that is named twice, or by a link too, would count as another seed.
+        once.setdefault(str(run.path.resolve()), run)
+    return list(once.values())
 
 
 def _runs_in(folder: RunDir, depth: int = 1) -> list[RunDir]:
@@ -92,7 +95,9 @@ def is_starting(run: RunDir) -> bool:
     return not run.config_file.exists() and is_in_use(run)
 
 
-def status_of(run: RunDir) -> dict[str, Any]:
+def status_of(run: RunDir, see: Callable[[Line], None] = lambda _: None) -> dict[str, Any]:
+    """`see` gets each line of the metrics, so that a caller need not read them again."""
+    run = Snapshot(run.path)
     if is_starting(run):
         known = {"run_dir": str(run.path), "step": 0, "failed_starts": 0}
         return known | dict.fromkeys(_UNKNOWN_AT_FIRST) | _signs_of_life(run)
@@ -101,6 +106,7 @@ def status_of(run: RunDir) -> dict[str, Any]:
     latest: Line = {}
     evaluations, rates = [], deque[float](maxlen=_LINES_FOR_A_RATE)
     for line in run.metrics():
+        see(line)
         latest |= line
         if rate := line.get("tokens_per_second"):
             rates.append(rate)

@@ -173,7 +173,7 @@ def test_a_users_own_lines_are_passed_over_and_one_that_looks_like_ours_is_named
     assert history_of(make_run(tmp_path / "a", lines), "a").latest == {"step": 5, "loss": 3.0}
 
     run = make_run(tmp_path / "b", [*lines, {"step": 6, "loss": "low"}])
-    with pytest.raises(UserError, match=r"metrics\.jsonl: the line at or after step 6"):
+    with pytest.raises(UserError, match=r"metrics\.jsonl: the line of step 6"):
         history_of(run, "b")
 
 
@@ -259,3 +259,13 @@ def test_no_two_ticks_of_a_narrow_axis_have_one_label():
     points = np.array([[1, 5.70001], [2, 5.70009]])
     labels = re.findall(r">(5\.7\d*)</text>", chart([Curve("red", points, [])], 2, may_be_log=True))
     assert len(set(labels)) == len(labels) > 2
+
+
+def test_a_run_counts_once_and_runs_with_one_config_are_not_taken_for_seeds(tmp_path):
+    for name in ("first", "second"):
+        make_run(tmp_path / "runs" / name)
+    (tmp_path / "runs/zlatest").symlink_to(tmp_path / "runs/second")
+    invoke("report", tmp_path / "runs", tmp_path / "runs/first", "--out", tmp_path / "page.html")
+
+    table = Page((tmp_path / "page.html").read_text()).after("Ranking", 7)[1:]
+    assert table == ["Run", "Runs", "first", "1 stopped", "second", "1 stopped"]
