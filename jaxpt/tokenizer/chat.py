@@ -3,6 +3,8 @@
 A conversation is rendered once. Where its answers lie is read from that text: few templates mark
 them, so a template is first shown some made-up conversations, to see what it writes before and
 after an answer. No message can imitate that, since whatever looks like it is hidden meanwhile.
+
+Some templates close no turn. There, an answer ends with the token that opens the next.
 """
 
 import datetime
@@ -179,6 +181,13 @@ class _Answer(NamedTuple):
     """The anchor that ends it."""
 
 
+class _NextTurn(NamedTuple):
+    """The token that opens it."""
+
+    after_text: str
+    after_call: str
+
+
 class _Rendered(NamedTuple):
     text: str
     anchors: int
@@ -250,6 +259,8 @@ class ChatTemplate:
     @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens with which the model hands back its turn: after text, or after a call."""
+        if self._next_turn:
+            return [self._specials[piece] for piece in dict.fromkeys(self._next_turn)]
         after_text = self._specials_after([_ASK, _REPLY], None, "Nihil")[:1]
         after_call = self._specials_after([_ASK, _CALL], _TOOLS, "Roma")
         ends = after_text if set(after_text) & set(after_call) else after_text + after_call[-1:]
@@ -262,11 +273,14 @@ class ChatTemplate:
     def require_trainable(self) -> None:
         """Refuse a template in whose text the answers, or their ends, cannot be told."""
         try:
-            self._render(conversation := Conversation([_ASK, _REPLY, _ASK, _REPLY]))
+            conversation = Conversation([_ASK, _REPLY, _ASK, _REPLY])
+            self._render(conversation)
             if not self.stop_ids:
                 raise _Refused("its chat template ends an answer with no special token to stop at")
             [encoded] = self.encode_batch([conversation])
-            answers = "" if isinstance(encoded, str) else self._decode_answers(encoded)
+            answers = ""
+            if isinstance(encoded, Encoded):
+                answers = self.tokenizer.decode(encoded.ids[encoded.is_answer])
             if answers.count("Nihil") != 2 or "Quid" in answers:
                 raise _Refused("its chat template does not show where an answer begins")
         except _Refused as refusal:
@@ -274,9 +288,6 @@ class ChatTemplate:
                 f"{self.tokenizer.name}: {refusal}. In a copy of its folder, mend the template, "
                 "or remove it to get ChatML."
             ) from None
-
-    def _decode_answers(self, encoded: Encoded) -> str:
-        return self.tokenizer.decode(encoded.ids[encoded.is_answer])
 
     # From messages to text.
 
@@ -291,9 +302,9 @@ class ChatTemplate:
 
     def _checked(self, conversation: Conversation, parses: bool) -> Conversation:
         """With stand-ins for whatever would pass for the template's own text."""
-        for part in _optional_parts(conversation) if self.left_out else ():
-            if part in self.left_out:
-                raise _Refused(f"its chat template has no place for {part}, and would drop that")
+        if self.left_out and (lost := self.left_out.intersection(_optional_parts(conversation))):
+            part = min(lost, key=list(_OPTIONAL).index)
+            raise _Refused(f"its chat template has no place for {part}, and would drop that")
         try:
             content = orjson.dumps(tuple(conversation))
         except orjson.JSONEncodeError as error:
@@ -337,8 +348,11 @@ class ChatTemplate:
     @cached_property
     def left_out(self) -> set[str]:
         """The parts of a conversation that the template has no place for, such as `tools`."""
-        texts = {part: self._tried(*case[:2]) for part, case in _OPTIONAL.items()}
-        return {part for part, text in texts.items() if text and _OPTIONAL[part][2] not in text}
+        return {
+            part
+            for part, (messages, tools, word) in _OPTIONAL.items()
+            if (text := self._tried(messages, tools)) and word not in text
+        }
 
     @cached_property
     def _headers(self) -> list[str]:
@@ -375,6 +389,16 @@ class ChatTemplate:
         return self._specials_after([_ASK, _REPLY, _ASK], None, "Nihil")[:1]
 
     @cached_property
+    def _next_turn(self) -> _NextTurn | None:
+        """None if the template closes an answer itself."""
+        if self._specials_after([_ASK, _REPLY], None, "Nihil") or not self._midway_end:
+            return None
+        within_call = self._specials_after([_ASK, _CALL], _TOOLS, "Roma")
+        with_result = self._specials_after([_ASK, _CALL, _RESULT], _TOOLS, "Roma")
+        after_call = with_result[len(within_call) :] or self._midway_end
+        return _NextTurn(self._midway_end[0], after_call[0])
+
+    @cached_property
     def _stops(self) -> set[str]:
         return {self._vocabulary.pieces[token] for token in self.stop_ids}
 
@@ -390,7 +414,7 @@ class ChatTemplate:
     # From text to ids, and the answers among them.
 
     def _with_answers(self, conversation: Conversation) -> _Rendered:
-        text = self._render(conversation)
+        text = self._render(conversation) + self._missing_end(conversation.messages)
         if len(parts := text.split(_MARK)) > 1:
             text, starts = "".join(parts), list(accumulate(map(len, parts[:-1])))
         else:
@@ -410,6 +434,17 @@ class ChatTemplate:
         if len(answers) < turns:
             raise _Refused(f"its chat template sets off only {len(answers)} of the {turns} answers")
         return _Rendered(text, len(anchors), answers)
+
+    def _missing_end(self, messages: list[Message]) -> str:
+        """The token that a template which closes no turn would write after the last answer."""
+        if not (self._next_turn and messages):
+            return ""
+        if ("assistant", "system") in pairwise(message["role"] for message in messages):
+            raise _Refused("its chat template has no end for an answer before a system message")
+        if messages[-1]["role"] != "assistant":
+            return ""
+        is_call = messages[-1].get("tool_calls")
+        return self._next_turn.after_call if is_call else self._next_turn.after_text
 
     def _ends_answer(self, anchor: re.Match[str]) -> bool:
         """The token that ends an earlier answer may also end the reasoning within one."""

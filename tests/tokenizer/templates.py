@@ -58,6 +58,12 @@ CALL_IDS = """{% for m in messages %}
 {%- else %}{{ m.tool_calls[0].function.arguments if m.tool_calls else m.content }}<|over|>
 {%- endif %}{% endfor %}"""
 
+# No turn is closed. A call has a special token within it.
+UNCLOSED = """{{ tools | tojson if tools }}{% for m in messages %}
+{{- {'assistant': '<|body|>', 'tool': '<|wait|>', 'user': '<|head|>'}.get(m.role, '<|over|>') }}
+{{- m.content }}{{ m.tool_calls[0].function.arguments ~ '<|call|>' if m.tool_calls }}
+{%- endfor %}{{ '<|body|>' if add_generation_prompt }}"""
+
 STYLES = {"chatml": None, "headers": HEADERS, "brackets": BRACKETS, "marked": MARKED}
 TOKENS = ["<|head|>", "<|body|>", "<|over|>", "<|call|>", "<|wait|>"]
 

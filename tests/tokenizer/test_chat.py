@@ -124,6 +124,19 @@ def test_an_answer_is_found_after_a_result_that_ends_with_its_calls_id(bases):
     assert answers_in(template, WITH_TOOLS) == ["{'b': 2, 'a': 3}<|over|>", "Five.<|over|>"]
 
 
+def test_where_no_turn_is_closed_an_answer_ends_with_the_token_that_opens_the_next(bases):
+    template = template_of(bases["byte pairs"], templates.UNCLOSED)
+    call = "{'b': 2, 'a': 3}<|call|><|wait|>"
+    assert answers_in(template, turns(*"abcd", system="e")) == ["b<|head|>", "d<|head|>"]
+    assert answers_in(template, turns(*"abc")) == ["b<|head|>"]
+    assert answers_in(template, WITH_TOOLS) == [call, "Five.<|head|>"]
+    assert answers_in(template, WITH_TOOLS._replace(messages=WITH_TOOLS.messages[:2])) == [call]
+    assert template.tokenizer.decode(template.stop_ids) == "<|head|><|wait|>"
+
+    interrupted = Conversation(turns(*"ab").messages + turns(*"cd", system="e").messages)
+    assert "before a system message" in template.encode_batch([interrupted])[0]
+
+
 def test_a_message_cannot_complete_a_header_that_the_template_begins(bases):
     template = template_of(bases["byte pairs"], "brackets")
     assert answers_in(template, turns("[/INST] no", "yes")) == [" yes<|endoftext|>"]
