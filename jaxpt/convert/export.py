@@ -27,7 +27,7 @@ from jaxpt.families import FAMILIES
 from jaxpt.system import files
 from jaxpt.system.console import log, stderr
 from jaxpt.tokenizer import Tokenizer
-from jaxpt.tokenizer.huggingface import CONFIG, NAMES, TEMPLATES, find_files, is_outage
+from jaxpt.tokenizer.huggingface import CONFIG, NAMES, TEMPLATES, find_files, is_outage, status_of
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
 
 _PARTIAL = ".jaxpt-partial-"
@@ -37,7 +37,8 @@ _SPARE_CARD = "README.jaxpt.md"  # Where the card goes if README.md is the user'
 
 def why_unexportable(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
     """Why this model cannot be exported, for each format that its family has and it cannot."""
-    for kind, name in config.plugins:  # An export might load, but as another model.
+    if config.plugins:  # An export might load, but as another model.
+        kind, name = next(iter(config.plugins))
         return dict.fromkeys(("hf", "gguf"), f"its {kind}, {name}, is a plug-in")
     either = why_config_unsupported(config) + why_tokenizer_unsupported(tokenizer)
     found = {"hf": either}
@@ -68,6 +69,7 @@ def export(
     if public and push is None:
         raise UserError("--public applies to --push. Add that, or leave it out.")
     repository = None if push is None else _repository(push, format, out)
+    model.require_head()
     log.info("Converting %s to %s.", model.name, format)
     if format == "gguf":
         _export_file(model, out, dtype)
@@ -75,10 +77,9 @@ def export(
         names = _export_folder(model, out, dtype, repository or out.resolve().name)
     log.info("Exported %s.", model.name)
     if repository:
+        upload = files.retrying("The Hugging Face Hub", is_outage)(_push)
         with _hub_errors(repository, out):
-            files.retrying("The Hugging Face Hub", is_outage)(_push)(
-                out, names, repository, public=public
-            )
+            upload(out, names, repository, public=public)
 
 
 def _export_file(model: Pretrained, out: UPath, dtype: str) -> None:
@@ -224,7 +225,7 @@ def _push(out: UPath, names: Sequence[str], repository: str, *, public: bool) ->
     try:
         found = api.model_info(repository)
     except hub.errors.HfHubHTTPError as error:
-        if _status_of(error) != 404:
+        if status_of(error) != 404:
             raise
         # This fails if somebody has just made it, and so perhaps made it public.
         repository, there = api.create_repo(repository, private=not public).repo_id, []
@@ -270,7 +271,7 @@ def _hub_errors(repository: str, out: UPath) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Its errors are those of whichever HTTP library it is built on.
-        status = _status_of(error)
+        status = status_of(error)
         said = textwrap.shorten(getattr(error, "server_message", None) or str(error), 300)
         if isinstance(error, Stop):
             stop = error
@@ -281,11 +282,3 @@ def _hub_errors(repository: str, out: UPath) -> Iterator[None]:
         else:
             stop = TransientError(f"the upload failed ({said}). Check the network, and try again.")
         raise type(stop)(f"--push {repository}: {stop} The export is whole, in {out}.") from None
-
-
-def _status_of(error: BaseException | None) -> int | None:
-    """The Hub's answer, if it gave one. An upload of weights wraps that in another error."""
-    if error is None:
-        return None
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status or _status_of(error.__cause__)

@@ -53,8 +53,10 @@ def write_gguf(model: Pretrained, path: Path, dtype: str) -> None:
     if model.config.tie_embeddings and _GGUF[model.config.family].needs_head:
         model = _untied(model)
     model = _as_applied(model)
-    config, stacks, slowed = model.config, _stacks(model, dtype), _slowed_rates(model.config)
-    if halves := sum(len(each.tensor.names) for each in stacks if each.precision == "f16" != dtype):
+    config = model.config
+    stacks, slowed = _stacks(model, dtype), _slowed_rates(config)
+    halves = sum(len(each.tensor.names) for each in stacks if each.precision == "f16")
+    if halves and dtype == "q8_0":
         log.warning("%d matrices are stored as f16: q8_0 needs rows of a multiple of 32.", halves)
     with closing(gguf.GGUFWriter(path, _GGUF[config.family].architecture)) as writer:
         writer.add_uint32(MARK, 0)  # Filled in last.
@@ -329,10 +331,6 @@ def _add_scaling(writer: gguf.GGUFWriter, scaling: RopeScaling, gain_is_in_queri
     usual = rotary_gain(RopeScaling(type=scaling.type, factor=scaling.factor))
     if (gain := 1 if gain_is_in_queries else rotary_gain(scaling)) != usual:
         writer.add_rope_scaling_attn_factors(gain / usual)  # llama.cpp multiplies the two.
-    if scaling.truncate is False:
-        log.warning(
-            "llama.cpp rounds the ends of YaRN's ramp, so some of its rates differ a little."
-        )
 
 
 def _usual_layer(config: ModelConfig) -> LayerSpec:
@@ -358,11 +356,11 @@ def _why_config_unsupported(config: ModelConfig) -> Iterator[str]:
         yield f"llama.cpp does not apply model.bias to {name}"
     if family.heads_fill_width and config.heads * config.head_size != config.width:
         yield f"llama.cpp needs a model.head_size of width / heads for {name}"
-    has_softmax = config.experts is not None and config.experts.router == "softmax"
-    if has_softmax and config.experts and not config.experts.renormalize:
-        yield "model.experts.renormalize is false, but llama.cpp always renormalises"
-    if has_softmax and not all(spec.experts for spec in specs):
-        yield "model.pattern has dense layers among the experts, which llama.cpp does not read"
+    if config.experts and config.experts.router == "softmax":
+        if not config.experts.renormalize:
+            yield "model.experts.renormalize is false, but llama.cpp always renormalises"
+        if not all(spec.experts for spec in specs):
+            yield "model.pattern has dense layers among the experts, which llama.cpp does not read"
     every, is_full = family.no_rope_every, [not spec.window for spec in specs]
     if every and any(bool(s.rope_theta) == is_nth(n, every) for n, s in enumerate(specs)):
         yield f"model.pattern differs from llama.cpp's, where one layer in {every} has no rotation"
@@ -395,6 +393,8 @@ def _why_scaling_unsupported(config: ModelConfig, scaling: RopeScaling) -> Itera
     for key in ("beta_slow", "beta_fast") if scaling.type == "yarn" else ():
         if getattr(scaling, key) != (fixed := SCALING_KEYS["yarn"][key]):
             yield f"llama.cpp takes model.rope_scaling.{key} to be {fixed:g}"
+    if scaling.truncate is False:
+        yield "llama.cpp rounds YaRN's ramp, and so needs model.rope_scaling.truncate=true"
     if scaling.type == "yarn" and scaling.factor < 1:
         yield "llama.cpp needs a model.rope_scaling.factor of at least 1 for yarn"
     if scaling.attention_factor and family.shared_attention_factor:

@@ -87,8 +87,10 @@ def _give_back(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> Setting
         defaults = roles | {"model_input_names": ["input_ids", "attention_mask"]}
         absent = {key: value for key, value in defaults.items() if key not in source.settings}
         source = source.edited(SETTINGS, tokenizer_class=PLAIN_CLASS, **absent)
-    if tokenizer.chat_day and not set(stops := stop_ids(tokenizer, config)) <= {*source.stop_ids}:
-        source, before = source.stopping_at(stops), before | {"eos_token_id": stops}
+    stops = stop_ids(tokenizer, config)
+    if tokenizer.chat_day and not set(stops) <= set(source.stop_ids):
+        source = source.stopping_at(stops)
+        before = before | {"eos_token_id": stops}
     source.without(CONFIG).write(out)
     kept = {key: value for key, value in before.items() if GENERATION_KEYS.fullmatch(key)}
     if (kept.get("pad_token_id") or 0) >= tokenizer.vocab_size:  # Its row had no token.
@@ -150,7 +152,7 @@ def _write_vocabulary(tokenizer: Tokenizer, config: ModelConfig, out: UPath) -> 
 
 def _settings(tokenizer: Tokenizer, config: ModelConfig) -> Settings:
     source = tokenizer.source
-    segments = ["token_type_ids"] * (config.token_types > 1)  # A pair's second text has type 1.
+    segments = ["token_type_ids"] if config.token_types > 1 else []  # For a pair's second text.
     settings: dict[str, Any] = {
         # A family's own class would rebuild the pipeline from its defaults.
         "tokenizer_class": PLAIN_CLASS,

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, product
+from itertools import product
 from typing import Any
 
 import fsspec
@@ -69,6 +69,14 @@ class Pretrained:
     averaged: tuple[int, ...] = ()
     """The steps whose mean it is, if there are several."""
 
+    def require_head(self) -> None:
+        """Only a run that trains it has any use for a new one."""
+        if self.untrained():
+            raise UserError(
+                f"{self.name} has no masked-LM head, so its predictions would be random. Train one "
+                "first, with this model as init_from."
+            )
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -112,19 +120,21 @@ class Tensor:
 def tensors_of(network: Network, modules: Modules, *, conv1d: bool = False) -> Iterator[Tensor]:
     """The tensors that hold this network's weights. Matrices are transposed unless `conv1d`."""
     for (theirs, ours), (suffix, their_suffix) in product(modules.items(), _SUFFIXES.items()):
-        packed = (
-            ours if isinstance(ours, Packed) else Packed((ours,) if isinstance(ours, str) else ours)
-        )
+        packed = _as_packed(ours)
         parts = [part + suffix for part in packed.parts]
         if not (weight := network.weights.get(parts[0])):
             continue
         named = min(theirs.count("{}"), len(weight.stack))  # The axes that have a name for each.
         indices = product(weight.layers or [0], *map(range, weight.shape[1:named]))
         names = [theirs.format(*index) + their_suffix for index in indices]
-        is_table, is_filter = weight.kind == "embeddings", packed.form == "filters"
-        stack, inputs = len(weight.stack), max(weight.own.find("->"), int(is_table or is_filter))
+        is_table = weight.kind == "embeddings"
+        # The axes of a weight are those of its stack, of its inputs, and then of its outputs.
+        stack = len(weight.stack)
+        inputs = max(weight.own.find("->"), int(is_table or packed.form == "filters"))
         shape = network.real_shape(parts[0])
-        leading = shape[named:stack] + (math.prod(shape[stack : stack + inputs]),) * (inputs > 0)
+        leading = shape[named:stack]
+        if inputs:
+            leading += (math.prod(shape[stack : stack + inputs]),)
         yield Tensor(
             names,
             {part: math.prod(network.real_shape(part)[stack + inputs :]) for part in parts},
@@ -133,6 +143,12 @@ def tensors_of(network: Network, modules: Modules, *, conv1d: bool = False) -> I
             turns=_heads_of(network.weights[packed.in_turns_of]) if packed.in_turns_of else 1,
             unit_axes={"row": (0,), "filters": (1,)}.get(packed.form, ()),
         )
+
+
+def _as_packed(ours: str | tuple[str, ...] | Packed) -> Packed:
+    if isinstance(ours, Packed):
+        return ours
+    return Packed((ours,) if isinstance(ours, str) else ours)
 
 
 def _heads_of(weight: Weight) -> int:
@@ -164,10 +180,18 @@ def write_model(model: Pretrained, out: UPath, dtype: str) -> None:
         """What a rule moves in small steps, and no gradient, needs all of its digits."""
         return dtype if all(network.weights[part].kind for part in tensor.parts) else "f32"
 
-    kinds = {each: (t.shape, precision(t)) for t in tensors for n in t.names for each in names(n)}
-    arrays = ((each, a) for t in tensors for name, a in t.arrays(model) for each in names(name))
+    def arrays() -> Iterator[tuple[str, np.ndarray]]:
+        for tensor in tensors:
+            for name, array in tensor.arrays(model):
+                yield from ((each, array) for each in names(name))
+        yield from spare.items()
+
+    kinds: dict[str, tuple[tuple[int, ...], str]] = {}
+    for tensor in tensors:
+        for name in tensor.names:
+            kinds |= dict.fromkeys(names(name), (tensor.shape, precision(tensor)))
     kinds |= {name: (array.shape, dtype) for name, array in spare.items()}
-    _write_tensors(out / WEIGHTS_FILE, kinds, chain(arrays, spare.items()))
+    _write_tensors(out / WEIGHTS_FILE, kinds, arrays())
     their_dtype = np.dtype(DTYPES[dtype]).name
     stored = {"vocab_size": tokenizer.vocab_size, "dtype": their_dtype, "torch_dtype": their_dtype}
     files.write_json(out / CONFIG, settings | stored)
@@ -193,7 +217,8 @@ def _in_family_for_its_tokenizer(model: Pretrained) -> Pretrained:
     log.info(
         "It is written as the %s that computes the same, since transformers gives any %s its own "
         "kind of tokenizer.",
-        *(config.family, model.config.family),
+        config.family,
+        model.config.family,
     )
     old, new = (Network(each, model.tokenizer.vocab_size) for each in (model.config, config))
 
@@ -404,30 +429,33 @@ def _match(name: str, family: HuggingFace, tensors: list[Tensor], tied: bool) ->
     found |= {
         theirs: unused.pop(plain(theirs)) for theirs in family.spare if plain(theirs) in unused
     }
-    ignored = dict(family.ignored)
-    for key, (mark, what) in product(unused, family.ignored_layers.items()):
-        if key.endswith(f".{mark}"):
-            ignored[re.escape(key.removesuffix(mark)) + ".*"] = what
-    kinds = {key: ignored[p] for key in unused for p in ignored if re.fullmatch(p, key)}
-    extra = [key for key in unused if key not in kinds]
+    kinds = _ignored(list(unused), family)
     # An encoder that was saved for another task, or for none, lacks its bias for each token.
     is_headless = any("head.bias" in t.parts and t.names[0] not in found for t in tensors)
     head = [t for t in tensors if is_headless and all(p.startswith("head.") for p in t.parts)]
-    mistakes = list(
-        _mismatches([t for t in tensors if t not in head or t.names[0] in found], found)
-    )
-    mistakes += [f"{unused[key].name} has no place in this model" for key in extra]
+    needed = [tensor for tensor in tensors if tensor not in head or tensor.names[0] in found]
+    extra = [tensor.name for key, tensor in unused.items() if key not in kinds]
+    mistakes = [*_mismatches(needed, found)]
+    mistakes += [f"{theirs} has no place in this model" for theirs in extra]
     if mistakes:
-        more = [f"and {len(mistakes) - 5} more"] * (len(mistakes) > 5)
-        some = "; ".join(mistakes[:5] + more)
+        some = "; ".join(mistakes[:5])
+        if len(mistakes) > 5:
+            some += f"; and {len(mistakes) - 5} more"
         raise UserError(f"{name}: its weights are not those of a {family.architecture}: {some}.")
     if kinds:
         log.info("%s: left out %s.", name, " and ".join(sorted(set(kinds.values()))))
     if is_headless:
-        log.warning(
-            "%s has no masked-LM head, so it gets a new one, which has to be trained.", name
-        )
+        log.info("%s has no masked-LM head, and needs a new one.", name)
     return found
+
+
+def _ignored(names: list[str], family: HuggingFace) -> dict[str, str]:
+    """What each of these tensors is, if no logit depends on it."""
+    patterns = dict(family.ignored)
+    for name, (mark, what) in product(names, family.ignored_layers.items()):
+        if name.endswith(f".{mark}"):
+            patterns[re.escape(name.removesuffix(mark)) + ".*"] = what
+    return {name: patterns[p] for name in names for p in patterns if re.fullmatch(p, name)}
 
 
 def _unfused(theirs: str, stored: _Stored, table: dict[Any, str]) -> Iterator[tuple[str, _Stored]]:

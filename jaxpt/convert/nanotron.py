@@ -257,8 +257,8 @@ def _options(keys: _Keys, layers: int) -> dict[str, Any]:
     interval = keys.take(_MODEL + "no_rope_layer", Count, None)
 
     def own(n: int) -> dict[str, None]:
-        is_dense = sparse != [-1] and n not in sparse
-        return dict.fromkeys(["rope_theta"] * is_nth(n, interval) + ["experts"] * is_dense)
+        lacks = {"rope_theta": is_nth(n, interval), "experts": sparse != [-1] and n not in sparse}
+        return {key: None for key in lacks if lacks[key]}
 
     pattern = [own(n) for n in range(layers)]
     options = {
@@ -404,7 +404,8 @@ def _weight_names(model: dict[str, Any]) -> dict[str, list[str]]:
     table = "model.token_position_embeddings.pp_block.token_embedding.weight"
     head = [] if model["tie_embeddings"] else ["model.lm_head.pp_block.weight"]
     vectors = ["input_layernorm.weight", "post_attention_layernorm.weight"]
-    vectors += ["attn.qkv_proj.bias"] * ("bias" in model)
+    if "bias" in model:
+        vectors.append("attn.qkv_proj.bias")
     return {
         "matrices": in_blocks(*matrices),
         "embeddings": [table, *head],

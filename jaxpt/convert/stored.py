@@ -89,8 +89,10 @@ def _open_average(run: RunDir, config: ModelConfig, step: int | None, count: int
 
     if count == 1:
         return _open_run(run, config, step)
-    kept = Checkpoints(run.checkpoints).steps()
-    steps = ([each for each in kept if each < step] + [step] if step else kept)[-count:]
+    steps = Checkpoints(run.checkpoints).steps()
+    if step is not None:
+        steps = [*(each for each in steps if each < step), step]
+    steps = steps[-count:]
     if len(steps) < count:
         raise UserError(
             f"--average {count}: {run.path} has only the steps {', '.join(map(str, steps))}. "
@@ -117,7 +119,8 @@ def _open_run(run: RunDir, config: ModelConfig, step: int | None) -> "Pretrained
     from jaxpt.runs.weights import read_weight
 
     tokenizer, record = run.load_tokenizer(), run.record()
-    network = adapted = Network(config, size := tokenizer.vocab_size)
+    size = tokenizer.vocab_size
+    network = adapted = Network(config, size)
     network.require_as_recorded(record.get("plugins", {}))
     if lora := run.config().lora:
         rows = TrainedRows(**record.get("trained_rows", {"first_new": size}))

@@ -1,9 +1,9 @@
 """GPT-2."""
 
 from jaxpt.families.family import REQUIRED, Family, Gguf, HuggingFace
+from jaxpt.families.llama import QKV
 
 CLASSIC = {"norm": "layer", "positions": "learned", "gated": False, "bias": True, "init_std": 0.02}
-_QKV = ("blocks.attention.query", "blocks.attention.key", "blocks.attention.value")
 
 FAMILY = Family(
     preset=CLASSIC | {"activation": "gelu_tanh"},
@@ -14,7 +14,7 @@ FAMILY = Family(
             "transformer.wte": "embed",
             "transformer.wpe": "position",
             "transformer.h.{}.ln_1": "blocks.attention_norm",
-            "transformer.h.{}.attn.c_attn": _QKV,
+            "transformer.h.{}.attn.c_attn": QKV,
             "transformer.h.{}.attn.c_proj": "blocks.attention.output",
             "transformer.h.{}.ln_2": "blocks.mlp_norm",
             "transformer.h.{}.mlp.c_fc": "blocks.mlp.up",

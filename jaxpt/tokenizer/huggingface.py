@@ -173,7 +173,8 @@ def fetch(name: str | UPath, patterns: list[str]) -> UPath:
     """The path `name` if it exists; or else a folder with that Hub model's matching files."""
     if (path := files.locate(name)).exists():
         return path
-    if not (found := _HUB_NAME.fullmatch(name := str(name))) or _is_meant_as_path(found["repo"]):
+    name = str(name)
+    if not (found := _HUB_NAME.fullmatch(name)) or _is_meant_as_path(found["repo"]):
         raise UserError(f"{name}: no such file or folder.")
     folder = _download(name, found["repo"], _commits.get(name, found["revision"]), patterns)
     _commits[name] = folder.name
@@ -209,7 +210,8 @@ def _download(name: str, repo: str, revision: str | None, patterns: list[str]) -
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     is_long = False
     with suppress(Exception):  # The download then takes the cached files, or names the cause.
-        if is_long := (missing := _bytes_to_download(repo, revision, patterns)) >= _NO_WAIT_BYTES:
+        missing = _bytes_to_download(repo, revision, patterns)
+        if is_long := missing >= _NO_WAIT_BYTES:
             log.info("Downloading %s of %s.", size(missing), name)
     retried = files.retrying("The Hugging Face Hub", is_outage)
     download = retried(huggingface_hub.snapshot_download)
@@ -260,11 +262,19 @@ def _bytes_to_download(repo: str, revision: str | None, patterns: list[str]) -> 
     )
 
 
+def status_of(error: BaseException | None) -> int | None:
+    """The Hub's answer, if it gave one. Its library may wrap that in another error."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or status_of(error.__cause__)
+
+
 def is_outage(error: BaseException | None) -> bool:
     """On a laptop, no answer at all more likely means no network and a misspelt folder."""
     if error is None:
         return False
-    if status := getattr(getattr(error, "response", None), "status_code", None):
+    if status := status_of(error):
         return status in (408, 429) or status >= 500
     unanswered = re.search(r"Connect(ion)?Error|Timeout|ReadError", type(error).__name__)
     return bool(unanswered and is_restarted_on_failure()) or is_outage(error.__cause__)

@@ -109,6 +109,7 @@ WITHIN_WINDOW = ["mistral", "mixtral fused", "qwen2 with a window", "olmo3 all s
 NO_GGUF = {
     "qwen3_moe fused": "llama.cpp always renormalises",
     "qwen3_moe partly dense": "dense layers among the experts",
+    "gpt_oss as published": "rounds YaRN's ramp",
     "smollm3 every other": "one layer in 4 has no rotation",
     "llama with attention biases": "relu2.*beta_slow",
     "qwen3_5 with wide values": "model.bias.*value_size to equal key_size",
@@ -228,10 +229,6 @@ def test_an_export_has_the_tensors_that_transformers_saved(root, name):
 def test_llama_cpp_gives_the_same_logits(root, name):
     model, path = opened(root / name), root / name / "model.gguf"
     stored = read_model(str(root / name / "model"))
-    if name == "gpt_oss as published":  # llama.cpp rounds the ramp's ends, as the export warns.
-        rounded = stored.config.rope_scaling.model_copy(update={"truncate": True})
-        config = stored.config.model_copy(update={"rope_scaling": rounded})
-        model = Model.of(dataclasses.replace(stored, config=config))
     export(stored, "gguf", locate(path), "f32")
     fields = gguf.GGUFReader(path).fields
     context = next(f for key, f in fields.items() if key.endswith(".context_length")).contents()

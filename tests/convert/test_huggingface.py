@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import jaxpt
 from jaxpt.convert.export import export
 from jaxpt.convert.hf_config import why_config_unsupported
 from jaxpt.convert.hf_weights import read_model, write_model
@@ -227,8 +228,12 @@ def test_an_encoder_saved_for_another_task_gets_a_new_head_and_says_so(tmp_path,
     np.testing.assert_array_equal(weight("position.weight"), model.weight("position.weight"))
     assert weight("head.transform.weight").std() == pytest.approx(0.02, rel=0.1)
     assert (weight("head.norm.scale") == 1).all() and not weight("head.bias").any()
-    assert "has no masked-LM head, so it gets a new one" in messages.text
+    assert "has no masked-LM head, and needs a new one" in messages.text
     assert "left out its head for another task" in messages.text
+    with pytest.raises(UserError, match="predictions would be random"):
+        jaxpt.load(tmp_path)
+    with pytest.raises(UserError, match="predictions would be random"):
+        export(read_model(str(tmp_path)), "hf", locate(tmp_path / "out"), "f32")
 
 
 @pytest.mark.parametrize(
