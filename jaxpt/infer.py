@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -82,12 +82,19 @@ class Model:
     @classmethod
     def of(cls, pretrained: Pretrained, predicts_first_token: bool = True) -> Self:
         """In float32, on one device."""
+        pretrained.require_head()
         network = Network(pretrained.config, pretrained.tokenizer.vocab_size)
         mesh = make_mesh(MeshShape(), jax.local_devices()[:1])
-        params = network.place(pretrained.weight, mesh)
-        opening = opening_token(pretrained.tokenizer, predicts_first_token)
-        parts = (network, pretrained.tokenizer, params, mesh, Compute(), opening)
-        return cls(*parts, step=pretrained.step, by_layer=jax.default_backend() == "cpu")
+        return cls(
+            network=network,
+            tokenizer=pretrained.tokenizer,
+            params=network.place(pretrained.weight, mesh),
+            mesh=mesh,
+            compute=Compute(),
+            opening=opening_token(pretrained.tokenizer, predicts_first_token),
+            step=pretrained.step,
+            by_layer=jax.default_backend() == "cpu",
+        )
 
     @functools.cached_property
     def module(self) -> Transformer:
@@ -135,23 +142,22 @@ class Model:
     def stream(self, prompt: str, sampling: Sampling) -> Iterator[str]:
         """The text of `generate`, in parts as it is written."""
         tokenizer = self.tokenizer
-        ids = prompt_ids(prompt, tokenizer, self._causal, sampling.parses)
+        text = _unframed_ids(prompt, tokenizer, self._causal, sampling.parses)
+        ids = _framed(text, tokenizer, self._causal)
+        if not self._causal:
+            require_masks(prompt, tokenizer)
+            choose = sampling.chooser(never=tokenizer.special_ids)
+            logits_TV = self.logits(ids)[-1 - len(text) : -1]
+            pairs = zip(text, logits_TV, strict=True)
+            filled = [choose(logits) if id_ == tokenizer.mask else id_ for id_, logits in pairs]
+            yield tokenizer.decode(filled)
+            return
         if not prompt and self.opening is None:
             log.warning("this run never learned how a document starts. Give it a prompt.")
-        allowed = tokenizer.special_ids if sampling.parses else {tokenizer.end}
-        choose = sampling.chooser(tokenizer.special_ids - (allowed if self._causal else set()))
-        # The tokens that frame the text go. Any that the prompt spells within it stay.
-        is_empty = ids == [tokenizer.end] and prompt != tokenizer.decode(ids)
-        first = int(is_empty or tokenizer.begin is not None)
-        if self._causal:
-            yield tokenizer.decode(ids[first:])
-            continuation = self._continue(ids, sampling.tokens, choose)
-            yield from tokenizer.decode_stream(continuation, after=ids[first:])
-        else:
-            require_masks(prompt, tokenizer)
-            pairs = zip(ids, self.logits(ids), strict=True)
-            ids = [choose(logits) if id_ == tokenizer.mask else id_ for id_, logits in pairs]
-            yield tokenizer.decode(ids[first:-1])
+        never = () if sampling.parses else tokenizer.special_ids - {tokenizer.end}
+        yield tokenizer.decode(text)
+        continuation = self._continue(ids, sampling.tokens, sampling.chooser(never))
+        yield from tokenizer.decode_stream(continuation, after=text)
 
     def chat(
         self,
@@ -228,7 +234,8 @@ class Chat:
                 self.written += 1
                 yield token
 
-        self.messages.append(message := {"role": "assistant", "content": ""})
+        message = {"role": "assistant", "content": ""}
+        self.messages.append(message)
         for part in tokenizer.decode_stream(ids()):
             message["content"] += part
             yield part
@@ -242,7 +249,8 @@ class Chat:
         if not self.messages:
             raise UserError("There is no message to answer.")
         parses, context = self._sampling.parses, self._model.network.max_positions
-        if len(prompt := ids()) + min(self._sampling.tokens, context // 4) <= context:
+        prompt = ids()
+        if len(prompt) + min(self._sampling.tokens, context // 4) <= context:
             return prompt
         count = len(self.messages)
         while len(prompt) > context // 2:
@@ -274,8 +282,8 @@ class _Reader:
         self._last: _Read | None = None
         self._bookmark: _Read | None = None
         self._params: dict[str, Any] = dict(model._current_params)
-        for name, weight in model.network.weights.items() if model.by_layer else ():
-            if weight.layers:
+        for name, weight in model.network.weights.items():
+            if model.by_layer and weight.layers:
                 self._params[name] = _views(self._params[name], model.mesh)
 
     def write(self, prompt: list[int], choose: Choose, stops: set[int]) -> Iterator[int]:
@@ -288,7 +296,8 @@ class _Reader:
         text = latest(prompt, context, tokenizer)
         while (chosen := choose(self._logits_after(text))) not in stops:
             yield chosen
-            if len(text := [*text, chosen]) > context:  # Start again from its later half.
+            text = [*text, chosen]
+            if len(text) > context:  # Start again from its later half.
                 text = latest(text, context // 2, tokenizer)
 
     def set_bookmark(self, text: list[int]) -> None:
@@ -298,7 +307,8 @@ class _Reader:
             self._bookmark = self._last and _Read(text, jax.tree.map(np.array, self._last.caches))
 
     def _logits_after(self, text: list[int]) -> np.ndarray:
-        model, last, self._last = self._model, self._last, None  # Its caches are used up below.
+        model, last = self._model, self._last
+        self._last = None  # Its caches are used up below.
         if len(text) > self._room:
             self._room = min(self._context, _padded(len(text) + self._room // 2, self._room))
             last = self._bookmark = None
@@ -374,20 +384,29 @@ def _padded(length: int, least: int) -> int:
     return max(least, 2 ** (length - 1).bit_length())
 
 
-def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool, parses: bool = False) -> list[int]:
-    """A prompt as the model saw text in training. A masked model's may spell out masks.
+def prompt_ids(prompt: str, tokenizer: Tokenizer, causal: bool) -> list[int]:
+    """A prompt as the model saw text in training. A masked model's may spell out masks."""
+    return _framed(_unframed_ids(prompt, tokenizer, causal, parses=False), tokenizer, causal)
 
-    With no begin token, only an empty prompt follows the end token, as in transformers.
-    """
-    begin = [] if tokenizer.begin is None else [tokenizer.begin]
-    if causal and parses:
-        [ids] = tokenizer.parse_batch([prompt])
-        return (ids if ids[: len(begin)] == begin else begin + ids) or [tokenizer.end]
-    if causal or tokenizer.mask is None:
-        return begin + tokenizer.encode(prompt) or [tokenizer.end]
-    first, *rest = re.split(_mask_pattern(tokenizer), prompt)
-    after_masks = [id_ for part in rest for id_ in (tokenizer.mask, *tokenizer.encode(part))]
-    return [*begin, *tokenizer.encode(first), *after_masks, tokenizer.end]
+
+def _unframed_ids(prompt: str, tokenizer: Tokenizer, causal: bool, parses: bool) -> list[int]:
+    """If it `parses`, a prompt may spell its own frame, which is dropped."""
+    mask = None if causal else tokenizer.mask
+    first, *rest = [prompt] if mask is None else re.split(_mask_pattern(tokenizer), prompt)
+    ids = tokenizer.encode(first, parses=parses)
+    for part in rest:
+        ids += [cast(int, mask), *tokenizer.encode(part, parses=parses)]
+    if parses and ids[:1] == [tokenizer.begin]:
+        del ids[0]
+    if parses and not causal and ids[-1:] == [tokenizer.end]:
+        del ids[-1]
+    return ids
+
+
+def _framed(text: list[int], tokenizer: Tokenizer, causal: bool) -> list[int]:
+    """With no begin token, only an empty text follows the end token, as in transformers."""
+    ids = text if tokenizer.begin is None else [tokenizer.begin, *text]
+    return ids if causal and ids else [*ids, tokenizer.end]
 
 
 def latest(ids: list[int], count: int, tokenizer: Tokenizer) -> list[int]:

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from itertools import islice, tee
+from itertools import groupby, islice, tee
 from typing import Any, NamedTuple, Self, cast
 
 import jax
@@ -32,6 +32,7 @@ from jaxpt.model.layers import Compute
 from jaxpt.model.loss import log_probabilities
 from jaxpt.model.network import Network
 from jaxpt.system.console import log
+from jaxpt.tokenizer import Tokenizer
 
 MASKED_CAVEAT = " (masked: not comparable with a causal model's)"
 _MASK_INTERVAL = 7  # A masked model sees each text this often, with every seventh token masked.
@@ -147,6 +148,7 @@ def score_sequences(
     predictions = _predict(model, ((each, np.arange(shape[1])) for each in ahead), shape)
     pairs = zip(sequences, predictions, strict=True)
     own = [sequence and astuple(score(sequence, prediction)) for sequence, prediction in pairs]
+    # Each sequence's score comes from the first host that has it.
     known = [next(filter(None, by_host)) for by_host in zip(*hosts.gather(own), strict=True)]
     # A NaN comes back from the hosts as None, which NumPy makes a NaN again.
     loss, tokens, text_loss, text_bytes = np.array(known, float).reshape(-1, 4).sum(0).tolist()
@@ -162,19 +164,20 @@ def score_files(
     token.
     """
     seq_len = seq_len or min(model.network.max_positions, 2048)
-    tokenizer, causal, unknown, lost = model.tokenizer, model.network.config.causal, 0, 0
-    encode = tokenizer.parse_batch if parses else tokenizer.encode_batch
+    tokenizer, causal = model.tokenizer, model.network.config.causal
+    pieces_of = _next_token_pieces if causal else _masked_pieces
+    unknown = lost = 0
     owners: deque[str] = deque()
 
     def pieces() -> Iterator[Piece]:
         nonlocal unknown, lost
         for file, text in texts:
             lost += tokenizer.count_lost(text)
-            ids = np.asarray(encode([text])[0], np.int32)
-            unknown += int(np.count_nonzero(ids == tokenizer.vocabulary.unknown))
-            for piece in (_next_token_pieces if causal else _masked_pieces)(ids, model, seq_len):
-                owners.append(file)
-                yield piece
+            for ids in _documents_in(text, tokenizer, parses):
+                unknown += int(np.count_nonzero(ids == tokenizer.vocabulary.unknown))
+                for piece in pieces_of(ids, model, seq_len):
+                    owners.append(file)
+                    yield piece
 
     shape = (max(1, _TOKENS_AT_ONCE // seq_len), seq_len)
     scores: dict[str, Score] = defaultdict(Score)
@@ -186,6 +189,17 @@ def score_files(
     tokenizer.report_lost(lost)
     report_unknown("the text", unknown / sum(each.tokens for each in scores.values()), tokenizer)
     return dict(scores)
+
+
+def _documents_in(text: str, tokenizer: Tokenizer, parses: bool) -> Iterator[np.ndarray]:
+    """As in training, a parsed end token ends one, and the frame that a text spells is dropped."""
+    if not parses:
+        yield np.asarray(tokenizer.encode_batch([text])[0], np.int32)
+        return
+    for is_end, run in groupby(tokenizer.encode(text, parses=True), tokenizer.end.__eq__):
+        if not is_end:
+            ids = np.fromiter(run, np.int32)
+            yield ids[1:] if ids[0] == tokenizer.begin else ids
 
 
 def _next_token_pieces(ids: np.ndarray, model: Model, seq_len: int) -> Iterator[Piece]:

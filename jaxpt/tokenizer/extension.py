@@ -68,7 +68,10 @@ def extended(tokenizer: Tokenizer, extension: Extension) -> Tokenizer:
     before, after = extension["tokens"]
     log.info(
         "With %s new tokens, a sample of the sources takes %s tokens in place of %s: %.0f%% fewer.",
-        *(f"{len(extension['merges']):,}", f"{after:,}", f"{before:,}", 100 - 100 * after / before),
+        f"{len(extension['merges']):,}",
+        f"{after:,}",
+        f"{before:,}",
+        100 - 100 * after / before,
     )
     return _with_merges(tokenizer, extension["merges"])
 
@@ -220,7 +223,8 @@ def _with_merges(tokenizer: Tokenizer, merges: Sequence[Sequence[str]]) -> Token
     old, pieces = tokenizer.vocabulary, ["".join(merge) for merge in merges]
     vocabulary: Vocabulary
     if isinstance(old, SentencePieceVocabulary):
-        model, lowest = ModelProto.FromString(old.content), np.float32(min(old.scores))
+        model = ModelProto.FromString(old.content)
+        lowest = np.float32(min(old.scores))
         step = max(1.0, 2 * float(np.spacing(-lowest)))  # A score is a float32, and may be -1e9.
         for rank, piece in enumerate(pieces, start=1):
             score = float(lowest) - rank * step

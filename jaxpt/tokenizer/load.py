@@ -68,8 +68,10 @@ def load_tokenizer(name: str | UPath, end_token: str | None = None) -> Tokenizer
         raise UserError(f"{path}: is damaged, or not a tokenizer ({error!r:.100}).") from None
     begin, end, mask = roles
     if end_token is not None:
-        own, end = end, _id_of(end_token, vocabulary, f"{name}: the end token")
-        source = source.ending_with(end_token, end) if source.contents and end != own else source
+        chosen = _id_of(end_token, vocabulary, f"{name}: the end token")
+        if source.contents and chosen != end:
+            source = source.ending_with(end_token, chosen)
+        end = chosen
     if end is None:
         specials = sorted(vocabulary.pieces[token] for token in vocabulary.special_ids)
         raise UserError(
@@ -175,8 +177,9 @@ def _roles(
     named, (begin, end) = source.special_tokens(), frame
 
     def role(keys: list[str], own: int | None, usual: tuple[str, ...] = ()) -> int | None:
-        for key in filter(named.get, keys):
-            return _id_of(named[key], vocabulary, f"{name}: the {key}")
+        for key in keys:
+            if key in named:
+                return _id_of(named[key], vocabulary, f"{name}: the {key}")
         return own if own is not None else next((specials[p] for p in usual if p in specials), None)
 
     if (adds := source.settings.get("add_bos_token")) is not None:
@@ -251,8 +254,11 @@ def _casing(spec: Spec, settings: Spec) -> Spec:
     own = spec.get("normalizer") or {}
     if own.get("type") != "BertNormalizer":
         return {}
-    keys = {"lowercase": "do_lower_case", "strip_accents": "strip_accents"}
-    keys["handle_chinese_chars"] = "tokenize_chinese_chars"
+    keys = {
+        "lowercase": "do_lower_case",
+        "strip_accents": "strip_accents",
+        "handle_chinese_chars": "tokenize_chinese_chars",
+    }
     changes = {key: settings[name] for key, name in keys.items() if name in settings}
     return {"normalizer": own | changes} if own | changes != own else {}
 

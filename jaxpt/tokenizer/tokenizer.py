@@ -152,16 +152,19 @@ class Tokenizer:
         if count:
             log.warning(
                 "%d bytes of the text are dropped, because %s has no token for the bytes %s.",
-                *(count, self.name, self._lost_bytes.hex(" ")),
+                count,
+                self.name,
+                self._lost_bytes.hex(" "),
             )
 
-    def encode(self, text: str) -> list[int]:
-        """The ids, with no begin or end token. Text that spells a special token stays text."""
+    def encode(self, text: str, *, parses: bool = False) -> list[int]:
+        """The ids, unframed. Text that spells a special token stays text, unless it `parses`."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"The text is not UTF-8, at character {error.start + 1}.") from None
-        return np.asarray(self.encode_batch([text])[0], np.int64).tolist()
+        [ids] = self.parse_batch([text]) if parses else self.encode_batch([text])
+        return np.asarray(ids, np.int64).tolist()
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int] | np.ndarray]:
         """The ids that `encode` gives, in whichever form is quickest to make."""

@@ -71,6 +71,8 @@ def test_the_seed_decides_the_sample(model):
 def test_a_prompt_comes_back_whole_and_a_cut_one_is_said_to_be(model, messages):
     spelt = f"arma{model.tokenizer.decode([model.tokenizer.end])}cano"
     assert model.generate(spelt, tokens=0, special_tokens="parse").replace(" ", "") == spelt
+    with pytest.raises(jaxpt.UserError, match="not UTF-8, at character 2"):
+        model.generate("a\udcff", special_tokens="parse")
     assert model.generate("arma " * 40, tokens=1).startswith("arma " * 40)
     assert "sees only the last 32 of" in messages.text
 
@@ -134,6 +136,12 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
     assert found == figures | {"step": 12, "files": {str(corpus): figures}}
 
 
+def test_a_parsed_text_is_divided_and_framed_as_in_training(model):
+    parsed = score_files(model, [("file", "<s>arma que</s><s>cano</s>oris</s>")], parses=True)
+    apart = score_texts(model, ["arma que", "cano", "oris"])
+    assert dataclasses.astuple(parsed["file"]) == pytest.approx(dataclasses.astuple(apart))
+
+
 def test_eval_parses_special_tokens_only_if_asked(model, _finished, tmp_path):
     tokenizer = model.tokenizer
     (text := tmp_path / "text.txt").write_text("arma" + tokenizer.decode([tokenizer.mask]))
@@ -174,6 +182,8 @@ def test_a_masked_model_learns_and_fills_in_masks(bert):
     ids = [tokenizer.begin, *tokenizer.encode("arma"), tokenizer.mask, tokenizer.end]
     likeliest = tokenizer.decode([model.logits(ids)[-2].argmax()])
     assert model.generate("arma [MASK]", temperature=0) == "arma" + likeliest
+    framed = model.generate("<s>arma [MASK]</s>", temperature=0, special_tokens="parse")
+    assert framed == "arma" + likeliest
     with pytest.raises(jaxpt.UserError, match=r"Put \[MASK\] in the prompt"):
         model.generate("arma")
 
