@@ -52,6 +52,7 @@ def plan(
         str | None,
         Option(metavar="LADDER", help="Size by your own runs: their folder, or `fit --json`."),
     ] = None,
+    subset: Annotated[str | None, Option(help="Of a data set on the Hub.")] = None,
     format: Format = "auto",
     text_key: TextKey = "text",
     where: Where = None,
@@ -71,7 +72,7 @@ def plan(
         raise UserError(f"--hours {hours:g}: give a number above 0 and up to {_MOST_HOURS:,}.")
     length = None if tokens is None else _count("--tokens", tokens)
     options = read_options(format, text_key, split, max_bad, where=where)
-    sources = _sources(paths, corpus_tokens or [], options)
+    sources = _sources(paths, corpus_tokens or [], options, subset)
     if (path := locate(out)).exists():
         raise UserError(f"{out} exists already. Remove it, or give another --out.")
     from jaxpt.devices.machine import Machine
@@ -107,10 +108,11 @@ def _count(flag: str, text: str) -> int:
 
 
 def _sources(
-    paths: list[str], sizes: list[str], options: "ReadOptions"
+    paths: list[str], sizes: list[str], options: "ReadOptions", subset: str | None
 ) -> "dict[str, SourceConfig]":
     """One for each path, named after it."""
     from jaxpt.config.data import SourceConfig
+    from jaxpt.corpus.hub import is_data_set
 
     if len(paths) > _MOST_SOURCES or len(set(paths)) < len(paths) or not all(paths):
         raise UserError(
@@ -119,13 +121,16 @@ def _sources(
         )
     if sizes and len(sizes) != len(paths):
         raise UserError(f"--corpus-tokens: give it once for each of the {len(paths)} PATHs.")
+    if subset and not any(map(is_data_set, paths)):
+        raise UserError("--subset is for a path such as hf://datasets/OWNER/NAME. Remove it.")
     sources: dict[str, SourceConfig] = {}
     for number, path in enumerate(paths):
         name = re.sub(r"\W+", "_", PurePath(path).name.split(".")[0]).strip("_") or "text"
         if name in (*sources, *SourceConfig.model_fields):
             name += f"_{number + 1}"
         size = _count("--corpus-tokens", sizes[number]) if sizes else None
-        sources[name] = SourceConfig(path=path, tokens=size, **dict(options))
+        part = (is_data_set(path) and subset) or None
+        sources[name] = SourceConfig(path=path, subset=part, tokens=size, **dict(options))
     return sources
 
 

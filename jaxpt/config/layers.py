@@ -1,6 +1,7 @@
 """The layers of a config, merged: a file or a recipe, what it extends, and KEY=VALUE overrides."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -145,6 +146,8 @@ def apply_file(
     if not (path := _find(name)):
         close = get_close_matches(name, recipes(), n=1)
         fix = f"Did you mean {close[0]}?" if close else f"The recipes: {', '.join(recipes())}."
+        if locate(name).is_dir():
+            fix = f"For a folder of text, write a config: jaxpt plan {shlex.quote(name)} --hours 1"
         here = locate(".").absolute()
         merged.missing = f"{place}{name} is not a recipe, nor a file in {here}. {fix}"
         return

@@ -36,6 +36,10 @@ from jaxpt.system.console import is_transient, log, without_secrets
 from jaxpt.system.files import is_local, locate, read_json, read_text
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
 
+# What people give for a data set on the Hub, in place of its path.
+_HUB_PAGE = re.compile(r"https://huggingface\.co/datasets/([\w.-]+/[\w.-]+)(/|/(tree|viewer).*)?")
+_HUB_NAME = re.compile(r"(?:hf://)?([\w-]+/[\w-]+)")
+
 # Where a name could also be a document's (license_to_kill.txt), only capitals count.
 _NOT_CORPUS = re.compile(
     r"""
@@ -188,6 +192,8 @@ class _Finder:
         return found
 
     def _matches(self, given: str) -> Iterator[Input]:
+        if page := _HUB_PAGE.fullmatch(given):
+            raise UserError(f"{given}: is a web page. Its data set is hf://datasets/{page[1]}.")
         root = locate(given)
         try:
             names = [root.path] if root.exists() else []
@@ -198,7 +204,9 @@ class _Finder:
                 raise
             raise UserError(f"{given}: {error}") from None
         if not names:
-            raise MissingSource(f"{given}: no such file or folder.")
+            repo = None if Path(dirname(given)).is_dir() else _HUB_NAME.fullmatch(given)
+            hint = f" A data set on the Hub is hf://datasets/{repo[1]}." if repo else ""
+            raise MissingSource(f"{given}: no such file or folder.{hint}")
         relative = is_local(root) and not root.is_absolute()
         for name in names:
             path = root.with_segments(name)

@@ -135,6 +135,13 @@ def test_a_file_that_is_no_config_is_refused_with_the_cause(tmp_path, text, expe
     assert expected in mistakes(tmp_path, text)[0]
 
 
+def test_a_folder_of_text_in_place_of_a_config_is_sent_to_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "My PDFs").mkdir()
+    with pytest.raises(UserError, match="jaxpt plan 'My PDFs' --hours 1"):
+        load_config("My PDFs")
+
+
 def test_aliases_that_multiply_are_refused_before_they_expand(tmp_path):
     lines = ["a0: &a0 [x, x]", *(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]" for n in range(1, 12))]
     assert "20,000 values" in mistakes(tmp_path, "\n".join(lines))[0]

@@ -222,3 +222,28 @@ def test_a_large_file_is_not_tokenized_to_its_end(tokens, cache):
     assert tokens(write("a.jsonl", jsonl(texts)), max_tokens=100) == byte_ids(texts)[:100].tolist()
     [manifest] = Path(cache).glob("tokens/*/manifest.json")
     assert json.loads(manifest.read_text())["documents"] < 400
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "lab/web-edu",
+        "https://huggingface.co/datasets/lab/web-edu",
+        "https://huggingface.co/datasets/lab/web-edu/viewer/sample-10BT",
+    ],
+)
+def test_a_bare_name_or_a_pasted_address_is_told_its_path(tokens, given):
+    with pytest.raises(UserError, match=f"is {NAME}\\.$"):
+        tokens(given)
+
+
+def test_a_plan_takes_a_subset_for_the_paths_on_the_hub():
+    sizes = ["--corpus-tokens", "10B", "--corpus-tokens", "1B"]
+    plan = ["plan", "--subset", "sample-10BT", "--tokens", "1B", "--target", "h100-8"]
+
+    invoke(*plan, NAME, "books", *sizes)
+
+    planned = jaxpt.load_config("run.yaml").data.sources
+    assert [each.subset for each in planned.values()] == ["sample-10BT", None]
+    with pytest.raises(UserError, match="--subset is for"):
+        invoke(*plan, "books", "--out", "other.yaml")
