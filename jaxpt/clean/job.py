@@ -31,15 +31,14 @@ from jaxpt.clean.passes import (
     Part,
     Piece,
     is_continued,
-    json_lines,
     read_table,
     write_table,
 )
 from jaxpt.clean.report import EXCERPT, Figures, Row, Totals, page
 from jaxpt.corpus.documents import nothing_to_read, too_many_bad
-from jaxpt.corpus.files import CLEANED, CLEANING, REJECTED, Listing
-from jaxpt.corpus.index import Corpus, Span, digest_of, grouped
-from jaxpt.corpus.prepare import locked
+from jaxpt.corpus.files import CLEANED, CLEANING, REJECTED, Listing, json_lines
+from jaxpt.corpus.index import Corpus, Span, digest_of, evenly_spread, grouped
+from jaxpt.corpus.prepare import holds_files, locked, mark_unfinished, report_rejected
 from jaxpt.corpus.readers import Bad
 from jaxpt.corpus.workers import Advance, in_order, processes, threads
 from jaxpt.errors import UserError
@@ -80,7 +79,7 @@ def check_out(out: UPath, listing: Listing) -> None:
     """Refuse a folder in which anything of the user's could be lost."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out}: is a file. Choose a new or empty folder.")
-    if not (out.exists() and any(not path.name.startswith(".") for path in out.iterdir())):
+    if not holds_files(out):
         return
     folders, own = {file.path.parent for file in listing.files}, out.resolve()
     if any(own in (real := folder.resolve(), *real.parents) for folder in folders):
@@ -107,7 +106,8 @@ def clean(
     if not (folder / CLEANED).exists() or (folder / CLEANING).exists():
         with locked(folder):
             if not (folder / CLEANED).exists():
-                _mark_unfinished(folder, {key, *(piece.key for piece in pieces)})
+                mark_unfinished(folder / CLEANING)
+                _keep_only(folder / CLEANING, {key, *(piece.key for piece in pieces)})
                 if phrases:
                     write_table(folder / CLEANING / phrases, pa.concat_tables(settings.phrases))
                 with threads(1) as aside, _pool(corpus, pieces, workers, cluster) as pool:
@@ -126,10 +126,8 @@ def clean(
     return folder, figures
 
 
-def _mark_unfinished(folder: UPath, keys: set[str]) -> None:
+def _keep_only(work: UPath, keys: set[str]) -> None:
     """Of an earlier attempt, only the files with these keys are of use."""
-    (work := folder / CLEANING).mkdir(exist_ok=True)
-    write_whole(work / "README", b"Run the same command again to finish this folder.\n")
     for path in list(work.iterdir()):
         if path.name != "README" and re.split("[-.]", path.name)[0] not in keys:
             (remove_folder if path.is_dir() else remove_file)(path)
@@ -143,25 +141,21 @@ def _digest_of_phrases(tables: Sequence[pa.Table]) -> str:
     return digest.hexdigest()
 
 
-def _shared_names(corpus: Corpus) -> list[str]:
-    return for_sharing([f.name.encode(errors="backslashreplace").decode() for f in corpus.files])
-
-
 def _pieces(corpus: Corpus, *settings: object) -> list[Piece]:
     """As for tokenizing, but that a book stays in one piece."""
-    names, options, units = _shared_names(corpus), corpus.options, list[list[Span]]()
+    names, options, units = corpus.shared_names, corpus.options, list[list[Span]]()
     for _, group in groupby(corpus.spans, lambda span: span.number):
         spans = list(group)
         is_book = is_continued(spans[-1], options) and spans[0].file.size <= 4 * LONGEST
         units += [spans] if is_book else [[span] for span in spans]
     runs = grouped(units, lambda unit: sum(span.text_size for span in unit), corpus.piece_bytes)
+    joined = [[span for unit in run for span in unit] for run in runs]
     pieces = []
-    for spans, later in pairwise([*([span for unit in run for span in unit] for run in runs), []]):
+    for spans, later in pairwise([*joined, []]):
         following = later[0] if later and is_continued(later[0], options) else None
         own = {span.number: names[span.number] for span in spans}
-        key = digest_of(
-            spans, options, list(own.values()), following and following.digest, settings
-        )
+        next_digest = following and following.digest
+        key = digest_of(spans, options, list(own.values()), next_digest, settings)
         pieces.append(Piece(key, spans, own, following))
     return pieces
 
@@ -182,7 +176,7 @@ class _Cleaning:
 
     def __init__(self, job: Job, corpus: Corpus, pieces: list[Piece], pool: Executor):
         self.job, self.corpus, self.pieces, self.pool = job, corpus, pieces, pool
-        self.names = _shared_names(corpus)
+        self.names = corpus.shared_names
         self.scratch = Path((job.out / CLEANING).path) if is_local(job.out) else None
         self.parts: list[Part] = []
         self.documents = self.size = 0
@@ -290,8 +284,7 @@ def _compared(part: Part, marks: pa.Table, rows: np.ndarray) -> pa.Table:
 
 
 def _advise(corpus: Corpus, folder: UPath, figures: Figures) -> None:
-    if figures["rejected"]:
-        log.warning("bad records set aside in %s: %d.", folder / REJECTED, figures["rejected"])
+    report_rejected(folder, figures["rejected"])
     if figures["divided"]:
         log.info("Documents of over %s characters were divided.", f"{LONGEST:,}")
     is_plain = corpus.options.split == "file" and any(s.format == "text" for s in corpus.spans)
@@ -318,13 +311,14 @@ def forecast(corpus: Corpus, text_bytes: float) -> Forecast:
     """From the starts of evenly spread pieces of a corpus, which has about `text_bytes`."""
     pieces, most = _pieces(corpus), None
     if text_bytes > _SAMPLE_BYTES:
-        count = min(len(pieces), _SAMPLE_PIECES)
-        pieces = [pieces[(2 * n + 1) * len(pieces) // (2 * count)] for n in range(count)]
-        most = _SAMPLE_BYTES // count
+        pieces = evenly_spread(pieces, _SAMPLE_PIECES)
+        most = _SAMPLE_BYTES // len(pieces)
     with tempfile.TemporaryDirectory() as name, threads(1) as pool:
-        ((folder := locate(name)) / CLEANING).mkdir()
+        folder = locate(name)
+        (folder / CLEANING).mkdir()
         job = Job(folder, "sample", corpus.options, most_characters=most)
-        totals = (cleaning := _Cleaning(job, corpus, pieces, pool)).run()
+        cleaning = _Cleaning(job, corpus, pieces, pool)
+        totals = cleaning.run()
         pairs = _distant_pairs(job, cleaning.parts)
     figures = totals.figures(Counter())
     size = max(1, figures["bytes"])

@@ -6,7 +6,7 @@ known of each document. The later passes go over the parts.
 
 import base64
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -25,7 +25,7 @@ from jaxpt.clean.rules import Cut
 from jaxpt.clean.words import SHINGLE, Words, sketch
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import read_records
-from jaxpt.corpus.files import CLEANED_FROM, CLEANING, CODE_SUFFIXES, TYPESET
+from jaxpt.corpus.files import CLEANED_FROM, CLEANING, CODE_SUFFIXES, json_lines
 from jaxpt.corpus.index import Span, grouped
 from jaxpt.corpus.readers import Bad, Document, Filtered, Record
 from jaxpt.corpus.workers import Advance
@@ -178,7 +178,7 @@ class Job:
 
     def _entries(self, piece: Piece, receipt: dict[str, Any], advance: Advance) -> Iterator[_Entry]:
         plain = {span.number for span in piece.spans if span.format == "text"}
-        typeset = {span.number for span in piece.spans if span.format in TYPESET.values()}
+        typeset = {span.number for span in piece.spans if span.is_typeset}
         for record in _whole(_own_records(piece, self.options, advance), plain):
             if isinstance(record, Bad):
                 receipt["rejected"].append(list(record))
@@ -356,9 +356,9 @@ class Job:
         columns = marks.select(["file", "line", "bytes", "removal", "cuts"]).to_pydict().values()
         rows = enumerate(zip(*columns, contents, strict=True), part.first_id)
         for number, (file, line, size, removal, cuts, (text, fields)) in rows:
-            why = (
-                _as_copy(copies[number]) if number in copies else removal and orjson.loads(removal)
-            )
+            why = removal and orjson.loads(removal)
+            if number in copies:
+                why = _as_copy(copies[number])
             lost = list(map(Cut._make, orjson.loads(cuts))) if cuts else []
             yield {"file": file, "line": line}, size, why, lost, text, fields
 
@@ -375,10 +375,6 @@ def _cut_row(place: Row, text: str, cut: Cut) -> Row:
     row = place | {"reason": cut.reason} | ({"against": cut.against} if cut.against else {})
     at_line = 1 + text.count("\n", 0, cut.start)
     return row | {"at_line": at_line, "bytes": len(lost.encode()), "removed": lost}
-
-
-def json_lines(rows: Iterable[Row]) -> bytes:
-    return b"".join(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows)
 
 
 def _json(value: Any) -> bytes:

@@ -17,7 +17,6 @@ from xxhash import xxh3_64_intdigest
 from jaxpt.clean.words import SHINGLE, Sketches, Words
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, read_documents
-from jaxpt.corpus.files import TYPESET
 from jaxpt.corpus.index import grouped, index_corpus
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, all_rows
@@ -83,9 +82,8 @@ def junk(texts: Sequence[str], words: Words, sketches: Sketches) -> dict[int, st
     for number in sketches.texts[sketches.variety() < shingles / 10].tolist():
         if not is_code(texts[number]):
             found[number] = "repeats the same few words"
-    for number in np.flatnonzero(
-        (words.letters > 16 * words.counts) & (words.letters >= 100)
-    ).tolist():
+    has_long_words = (words.letters > 16 * words.counts) & (words.letters >= 100)
+    for number in np.flatnonzero(has_long_words).tolist():
         if len(set(text := texts[number].strip())) <= 2:
             found[number] = "repeats one character"
         elif sum(map(len, _ENCODED.findall(text))) > 0.9 * len(text):
@@ -174,9 +172,10 @@ def items_in(path: str) -> Iterator[Item]:
     """The documents of a text, or the records of a benchmark, whatever their keys."""
     corpus = index_corpus(list_files([path], scored=True), ReadOptions())
     for _, group in groupby(corpus.spans, lambda span: span.number):
-        [(_, file, format, *_), *_] = spans = list(group)
+        spans = list(group)
+        file, format = spans[0].file, spans[0].format
         name = for_sharing(file.name)
-        if format not in ("text", *TYPESET.values()):
+        if format != "text" and not spans[0].is_typeset:
             for row in all_rows(file, format, []):
                 if isinstance(row, Bad):
                     raise UserError(f"{file.name}:{row.line}: {row.cause}. Fix the line.")
@@ -206,10 +205,12 @@ def _strings(value: Any) -> Iterator[str]:
 
 def phrases_of(name: str, items: Iterable[Item]) -> pa.Table:
     """The `hash` of each run of words that gives an item away, and that item's `place`."""
+
+    def weight(item: Item) -> int:
+        return 64 + sum(map(len, [*item.texts, *item.pairs]))
+
     tables, count, found = [], 0, 0
-    for batch in grouped(
-        items, lambda item: 64 + sum(map(len, [*item.texts, *item.pairs])), 1 << 18
-    ):
+    for batch in grouped(items, weight, 1 << 18):
         hashes, numbers = _phrases(batch)
         places = pa.array([item.place for item in batch])
         tables.append(pa.table({"hash": hashes, "place": places.take(numbers)}))

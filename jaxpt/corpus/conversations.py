@@ -8,6 +8,8 @@ from typing import Any
 
 import orjson
 
+from jaxpt.corpus.files import BadRecord, field_names
+
 Fields = dict[str, Any]
 Message = dict[str, Any]
 
@@ -26,10 +28,6 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-
-
-class NoConversation(Exception):
-    """Why a record cannot be trained on as one."""
 
 
 def keys_read(prompt_key: str | None, completion_key: str | None) -> list[str]:
@@ -55,7 +53,7 @@ def conversation_in(fields: Fields, prompt_key: str | None, completion_key: str 
     _refuse_media(fields)
     messages = [_message(turn) for turn in _turns(fields, prompt_key, completion_key)]
     if not any(each["role"] == "assistant" for each in messages):
-        raise NoConversation("this conversation has no assistant turn, so nothing to learn")
+        raise BadRecord("this conversation has no assistant turn, so nothing to learn")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _with_parts("system", fields["system"], {}))
     conversation: Fields = {"messages": messages}
@@ -89,9 +87,9 @@ def _turns(fields: Fields, prompt_key: str | None, completion_key: str | None) -
             return _objects(fields[key], key)
     if _is_pair(fields):
         return list(_pair(fields, ["prompt"], "completion"))
-    raise NoConversation(
+    raise BadRecord(
         'there is no "messages" or "conversations" (for a prompt and its completion, set '
-        f"prompt_key and completion_key among: {_names(fields)})"
+        f"prompt_key and completion_key among: {field_names(fields)})"
     )
 
 
@@ -99,14 +97,14 @@ def _pair(fields: Fields, prompt_keys: list[str], completion_key: str) -> Iterat
     """Either may be turns already. Of several prompt keys, only the first must be there."""
     for role, keys in (("user", prompt_keys), ("assistant", [completion_key])):
         if keys[0] not in fields:
-            raise NoConversation(
+            raise BadRecord(
                 f'there is no "{keys[0]}" (set prompt_key and completion_key among: '
-                f"{_names(fields)})"
+                f"{field_names(fields)})"
             )
         if isinstance(fields[keys[0]], list):
             turns = _objects(fields[keys[0]], keys[0])
             if role == "assistant" and turns and _message(turns[0])["role"] != role:
-                raise NoConversation(
+                raise BadRecord(
                     f'"{keys[0]}" does not begin with an answer, so it would repeat the prompt '
                     '(to train on it alone, rename it "messages")'
                 )
@@ -114,16 +112,16 @@ def _pair(fields: Fields, prompt_keys: list[str], completion_key: str) -> Iterat
             continue
         texts = [_string(fields[key], key) for key in keys if fields.get(key) not in (None, "")]
         if not texts:
-            raise NoConversation(f'"{keys[0]}" is empty')
+            raise BadRecord(f'"{keys[0]}" is empty')
         yield {"role": role, "content": "\n\n".join(texts)}
 
 
 def _message(turn: Fields) -> Message:
     if (given := turn.get("role") or turn.get("from")) is None:
-        raise NoConversation(f'a turn has no "role" or "from" (it has: {_names(turn)})')
+        raise BadRecord(f'a turn has no "role" or "from" (it has: {field_names(turn)})')
     speaker = str(given).strip().lower()
     if not (role := _ROLES.get(speaker)):
-        raise NoConversation(
+        raise BadRecord(
             f"{reprlib.repr(given)} is an unknown role (the roles are system, user, assistant "
             "and tool)"
         )
@@ -134,14 +132,14 @@ def _message(turn: Fields) -> Message:
     _refuse_media(turn)
     is_masked = turn.get("masked") or any(turn.get(key) is False for key in ("train", "training"))
     if role == "assistant" and (is_masked or turn.get("weight") not in (None, 1)):
-        raise NoConversation("an answer has a weight or a mask, but all are trained on alike")
+        raise BadRecord("an answer has a weight or a mask, but all are trained on alike")
     if speaker == "function_call":
         content = [{"type": "tool_call", "value": content}]
     message = _with_parts(role, content, turn)
     if role == "tool":
         message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
     elif role == "assistant" and not (message["content"].strip() or "tool_calls" in message):
-        raise NoConversation("an assistant turn is empty")
+        raise BadRecord("an assistant turn is empty")
     return message
 
 
@@ -149,8 +147,8 @@ def _with_parts(role: str, content: Any, turn: Fields) -> Message:
     texts, thoughts = [], [_string(turn[key], key) for key in _REASONING if turn.get(key)]
     calls = _objects(turn.get("tool_calls") or turn.get("function_call") or [], "tool_calls")
     if content is None and not calls:
-        raise NoConversation(
-            f'a turn has no "content" or "value" (it has: {_names(_without_nulls(turn))})'
+        raise BadRecord(
+            f'a turn has no "content" or "value" (it has: {field_names(_without_nulls(turn))})'
         )
     content = "" if content is None else content
     for part in content if isinstance(content, list) else [content]:
@@ -166,10 +164,10 @@ def _with_parts(role: str, content: Any, turn: Fields) -> Message:
         elif kind == "tool_call":
             calls = [*calls, *_objects(value, kind)]
         else:
-            raise NoConversation(f"a turn has a part of type {kind[:40]}, and only text is read")
+            raise BadRecord(f"a turn has a part of type {kind[:40]}, and only text is read")
     message: Message = {"role": role, "content": "".join(texts)}
     if (thoughts or calls) and role != "assistant":
-        raise NoConversation(f"a {role} turn has reasoning or a tool call, as only an answer may")
+        raise BadRecord(f"a {role} turn has reasoning or a tool call, as only an answer may")
     if thoughts:
         message["reasoning_content"] = "\n\n".join(dict.fromkeys(thoughts))
     if calls:
@@ -182,7 +180,7 @@ def _call(given: Fields) -> Fields:
     name = _string(function.get("name"), "a tool call's name")
     arguments = _objects(function.get("arguments") or function.get("parameters") or {}, "arguments")
     if len(arguments) != 1:
-        raise NoConversation(f"the arguments of a call to {name[:40]} are not one JSON object")
+        raise BadRecord(f"the arguments of a call to {name[:40]} are not one JSON object")
     call = {"type": "function", "function": {"name": name, "arguments": arguments[0]}}
     return call | ({"id": given["id"]} if given.get("id") else {})
 
@@ -201,10 +199,10 @@ def _objects(value: Any, key: str) -> list[Fields]:
     try:
         value = orjson.loads(value) if isinstance(value, str) else value
     except orjson.JSONDecodeError as error:
-        raise NoConversation(f'"{key}" is a string of invalid JSON: {error.msg}') from None
+        raise BadRecord(f'"{key}" is a string of invalid JSON: {error.msg}') from None
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
-        raise NoConversation(f'"{key}" is {reprlib.repr(value)}, not a list of objects')
+        raise BadRecord(f'"{key}" is {reprlib.repr(value)}, not a list of objects')
     return items
 
 
@@ -212,15 +210,11 @@ def _string(value: Any, key: str) -> str:
     if isinstance(value, int) and not isinstance(value, bool):  # As a sum's answer often is.
         return str(value)
     if not isinstance(value, str):
-        raise NoConversation(f'"{key}" is {reprlib.repr(value)}, not a string')
+        raise BadRecord(f'"{key}" is {reprlib.repr(value)}, not a string')
     return value
 
 
 def _refuse_media(fields: Fields) -> None:
     for key in _MEDIA:
         if fields.get(key):
-            raise NoConversation(f'this conversation has "{key}", and only text is read')
-
-
-def _names(fields: Fields) -> str:
-    return ", ".join(name[:60] for name in list(fields)[:30]) or "none"
+            raise BadRecord(f'this conversation has "{key}", and only text is read')

@@ -11,13 +11,20 @@ import xxhash
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus import readers
-from jaxpt.corpus.conversations import LABEL, NoConversation, conversation_in, is_to_avoid, text_of
+from jaxpt.corpus.conversations import LABEL, conversation_in, is_to_avoid, text_of
 from jaxpt.corpus.extract import extracted
-from jaxpt.corpus.files import CLEANED_FROM, TYPESET, Block, decompressed, open_stored, read_blocks
-from jaxpt.corpus.index import Corpus, Span, index_corpus, keys_read
+from jaxpt.corpus.files import (
+    CLEANED_FROM,
+    BadRecord,
+    Block,
+    decompressed,
+    open_stored,
+    read_blocks,
+)
+from jaxpt.corpus.index import Corpus, Span, evenly_spread, index_corpus, keys_read
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, Document, Filtered, Record, Row
-from jaxpt.corpus.where import Incomparable, Where
+from jaxpt.corpus.where import Where
 from jaxpt.corpus.workers import Advance, unwatched
 from jaxpt.errors import UserError
 from jaxpt.system.console import log
@@ -30,20 +37,19 @@ _MOST_READ_BYTES = 4 << 30
 
 def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
     """The name of its file and the whole text, of each document to score that is not empty."""
-    corpus, fragments = index_corpus(list_files(paths, scored=True), options), []
+    corpus = index_corpus(list_files(paths, scored=True), options)
     if corpus.is_chat:
         raise UserError(
             f"{corpus.name}: holds conversations, and text is needed here. A run scores their "
             "answers, if they are among its eval.sets."
         )
-    spans = corpus.spans
-    names = {span.number: span.file.name for span in spans}
-    for document in read_documents(spans, options):
-        fragments.append(document.text)
+    parts = []
+    for document in read_documents(corpus.spans, options):
+        parts.append(document.text)
         if document.last:
-            if text := "".join(fragments):
-                yield names[document.file], text
-            fragments = []
+            if text := "".join(parts):
+                yield corpus.files[document.file].name, text
+            parts = []
 
 
 def read_documents(spans: Iterable[Span], options: ReadOptions) -> Iterator[Document]:
@@ -89,11 +95,13 @@ def read_records(
         separators = []
     needs_text_only = not (options.where or span.is_chat or all_fields)
     with open_stored(file) as stored:
-        if span.format in TYPESET.values():
+        if span.is_typeset:
             yield extracted(file, number, stored, span.format)
             advance(span.size)
-        elif span.format in ("parquet", "arrow") and needs_text_only:
-            yield from _column(span, stored, options.text_key)
+        elif span.format in readers.COLUMNAR and needs_text_only:
+            yield from readers.column_records(
+                file, number, stored, span.format, options.text_key, span.row_groups, span.line
+            )
             advance(span.size)
         elif span.format != "text":
             yield from _RowReader(span, options, all_fields).records(stored, advance)
@@ -124,26 +132,20 @@ class _RowReader:
                 continue
             try:
                 yield self._record(row)
-            except (Incomparable, NoConversation, _NoText) as cause:
+            except BadRecord as cause:
                 yield readers.bad_record(self.span.number, row.line, str(cause), row.content)
 
     def _rows(self, stored: IO[bytes], advance: Advance) -> Iterator[Row | Bad]:
         span, keys = self.span, self.keys
-        blocks = _blocks(span, stored, "file" if span.format == "json" else "line", advance)
-        if span.format == "jsonl":
-            for block in blocks:
-                yield from readers.json_rows(span.file, span.number, block, keys)
-        elif span.format == "json":
-            yield from readers.array_rows(span.file, span.number, blocks, keys)
-        elif span.format in ("csv", "tsv"):
-            yield from readers.csv_rows(span.file, span.number, blocks, keys, span.format)
-        else:
-            wanted = {*keys, *(name.partition(".")[0] for name in keys)}
-            columns, groups = None if self.all_fields else wanted, slice(span.start, span.stop)
-            yield from readers.table_rows(
-                span.file, stored, span.format, columns, groups, span.line
-            )
-            advance(span.size)
+        if span.format not in readers.COLUMNAR:
+            blocks = partial(_blocks, span, stored, advance=advance)
+            yield from readers.text_rows(span.file, span.number, span.format, blocks, keys)
+            return
+        columns = () if self.all_fields else {*keys, *(name.partition(".")[0] for name in keys)}
+        yield from readers.table_rows(
+            span.file, stored, span.format, columns, span.row_groups, span.line
+        )
+        advance(span.size)
 
     def _record(self, row: Row) -> Document | Filtered:
         """A row that is left out need not be sound."""
@@ -162,7 +164,7 @@ class _RowReader:
             else:
                 text = _text_in(fields, options.text_key)
                 del fields[options.text_key]
-        except (NoConversation, _NoText):
+        except BadRecord:
             if is_wanted:
                 raise
         others = fields if self.all_fields else None
@@ -172,19 +174,16 @@ class _RowReader:
         return Filtered(document, "false_label" if passes else "filtered")
 
 
-class _NoText(Exception):
-    """A record has no text under its key."""
-
-
 def _text_in(fields: dict[str, Any], key: str) -> str:
     if isinstance(text := fields.get(key), str):
         return text
     if key not in fields:
-        raise _NoText(readers.no_such_key(key, list(fields)))
+        raise BadRecord(readers.no_such_key(key, list(fields)))
     if not isinstance(text, bytes):
-        raise _NoText(f'"{key}" is {"null" if text is None else reprlib.repr(text)}, not a string')
+        shown = "null" if text is None else reprlib.repr(text)
+        raise BadRecord(f'"{key}" is {shown}, not a string')
     if readers.encoding_fault(text):
-        raise _NoText(f'"{key}" is not UTF-8')
+        raise BadRecord(f'"{key}" is not UTF-8')
     return text.decode()
 
 
@@ -199,18 +198,6 @@ def _blocks(span: Span, stored: IO[bytes], split: str, advance: Advance) -> Iter
             position = stored.tell()
     if not file.compression and digest.hexdigest() != span.digest:
         raise UserError(f"{file.name}: changed while it was being read. Run the command again.")
-
-
-def _column(span: Span, stored: IO[bytes], key: str) -> Iterator[Record]:
-    records = partial(readers.column_records, span.file, span.number, span.line, key)
-    if span.format == "arrow":
-        with readers.open_arrow(span.file, stored, key) as (schema, values):
-            yield from records(schema, values)
-        return
-    with readers.open_parquet(span.file, stored) as parquet:
-        groups = range(span.start, span.stop or parquet.num_row_groups)
-        batches = parquet.iter_batches(64, groups, [key], use_threads=False)
-        yield from records(parquet.schema_arrow, readers.column_values(batches, key))
 
 
 def fragments(text: str, limit: int) -> Iterator[str]:
@@ -255,11 +242,9 @@ def draw(corpus: Corpus, characters: int) -> Sample:
 
 
 def _spans_to_read(corpus: Corpus) -> list[Span]:
-    pieces = corpus.pieces
     slowness = max(1, sum(s.work for s in corpus.spans) // max(1, corpus.text_size))
-    count = min(len(pieces), max(_MOST_READ_BYTES // slowness // corpus.piece_bytes, 32))
-    chosen = (pieces[(2 * n + 1) * len(pieces) // (2 * count)] for n in range(count))
-    return [span for piece in chosen for span in piece]
+    count = max(_MOST_READ_BYTES // slowness // corpus.piece_bytes, 32)
+    return [span for piece in evenly_spread(corpus.pieces, count) for span in piece]
 
 
 def _excerpts(spans: list[Span], options: ReadOptions) -> Iterator[str]:

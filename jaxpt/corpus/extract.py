@@ -14,7 +14,7 @@ from typing import IO
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from jaxpt.corpus.files import MAX_RECORD_BYTES, Input, decompressed
+from jaxpt.corpus.files import MAX_RECORD_BYTES, BadRecord, Input, decompressed
 from jaxpt.corpus.readers import Bad, Document, encoding_fault
 from jaxpt.errors import UserError
 
@@ -36,11 +36,8 @@ _PLAIN = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB0
 _PLAIN |= dict.fromkeys([*range(9), *range(11, 32), 0xAD, 0xFFFE], "")
 
 
-class _NoText(Exception):
-    """The file has no text to be had. Being one document, it can be set aside even if damaged."""
-
-
 def extracted(file: Input, number: int, stored: IO[bytes], format: str) -> Document | Bad:
+    """Being one document, a file can be set aside even if it is damaged."""
     with decompressed(file, stored) as stream:
         may_be_large = format != "html" and not file.compression  # Its pictures are not unpacked.
         content = stream.read() if may_be_large else stream.read(MAX_RECORD_BYTES + 1)
@@ -54,8 +51,8 @@ def extracted(file: Input, number: int, stored: IO[bytes], format: str) -> Docum
         else:
             text = _pdf_text(content) if format == "pdf" else _epub_text(file, content)
         if not text.strip():
-            raise _NoText("has no text, only markup or pictures")
-    except _NoText as cause:
+            raise BadRecord("has no text, only markup or pictures")
+    except BadRecord as cause:
         return Bad(number, 0, str(cause), "")
     return Document(number, 1, f"{text}\n")
 
@@ -68,8 +65,8 @@ def _require_within_limit(file: Input, size: int) -> None:
         )
 
 
-def _damaged(format: str, why: object) -> _NoText:
-    return _NoText(
+def _damaged(format: str, why: object) -> BadRecord:
+    return BadRecord(
         f"is damaged, or is no {format}: {str(why).rstrip('.')}. Copy or download it again"
     )
 
@@ -100,7 +97,7 @@ def _decoded(content: bytes) -> str:
     try:
         return content.decode(encoding or "utf-8")
     except UnicodeDecodeError:
-        raise _NoText(fault) from None
+        raise BadRecord(fault) from None
 
 
 # EPUB
@@ -112,7 +109,7 @@ def _epub_text(file: Input, content: bytes) -> str:
             chapters = _spine(file, archive)
             _require_within_limit(file, sum(archive.getinfo(name).file_size for name in chapters))
             if not _encrypted(file, archive).isdisjoint(chapters):
-                raise _NoText("is encrypted (DRM), so its text cannot be read")
+                raise BadRecord("is encrypted (DRM), so its text cannot be read")
             texts = [_html_text(archive.read(name)) for name in chapters]
     except KeyError as error:
         raise _damaged("EPUB", f"a part is missing: {error.args[0]}") from None
@@ -124,7 +121,7 @@ def _epub_text(file: Input, content: bytes) -> str:
 def _spine(file: Input, archive: zipfile.ZipFile) -> list[str]:
     """The chapters' names in the archive, in the order in which they are read."""
     if any(entry.flag_bits & 1 for entry in archive.infolist()):
-        raise _NoText("is encrypted, so its text cannot be read")
+        raise BadRecord("is encrypted, so its text cannot be read")
     if (root := _xml(file, archive, "META-INF/container.xml").find(".//{*}rootfile")) is None:
         raise KeyError("its list of chapters")
     package = _xml(file, archive, path := root.attrib["full-path"])
@@ -157,7 +154,7 @@ def _pdf_text(content: bytes) -> str:
     pages = [list(filter(str.strip, text.splitlines())) for text in _pages(content)]
     # A scanned book often has one page of text, about the scanning.
     if 4 * (with_text := sum(map(bool, pages))) < len(pages):
-        raise _NoText(
+        raise BadRecord(
             f"has no text on {len(pages) - with_text} of its {len(pages)} pages. If it is scanned, "
             "give it a text layer with an OCR program such as ocrmypdf"
         )
@@ -179,7 +176,7 @@ def _pages(content: bytes) -> list[str]:
                         texts.append(layer.get_text_range())
         except pypdfium2.PdfiumError as error:
             if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-                raise _NoText("is encrypted. Save a copy that needs no password") from None
+                raise BadRecord("is encrypted. Save a copy that needs no password") from None
             raise _damaged("PDF", error) from None
     return texts
 

@@ -11,10 +11,12 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from posixpath import splitext
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import orjson
 from upath import UPath
 
 from jaxpt.config.data import TextFormat
@@ -208,6 +210,30 @@ class Block(NamedTuple):
     """Whether it ends the bytes that were asked for."""
 
 
+class BadRecord(Exception):
+    """Why a record, or a file that is one document, has nothing to train on."""
+
+
+def field_names(names: Iterable[str]) -> str:
+    """For a message."""
+    return ", ".join(name[:60] for name in islice(names, 40)) or "none"
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> bytes:
+    return b"".join(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows)
+
+
+@contextmanager
+def refusing(*kinds: type[Exception], why: Callable[[Exception], str]) -> Iterator[None]:
+    """Lay such errors to the user's files, unless the disk or the network may yet recover."""
+    try:
+        yield
+    except kinds as error:
+        if is_transient(error):
+            raise
+        raise UserError(why(error)) from None
+
+
 @contextmanager
 def open_stored(file: Input) -> Iterator[IO[bytes]]:
     """The file's bytes as they are stored."""
@@ -225,17 +251,17 @@ def decompressed(file: Input, stored: IO[bytes]) -> Iterator[Any]:
     if not (extension := file.compression):
         yield stored
         return
-    try:
+
+    def why(error: Exception) -> str:
+        return (
+            f"{file.name}: cannot be decompressed ({error}). If it is damaged or cut short, copy "
+            f"it again. If it is no {extension} file, as when a browser has unpacked it, rename it."
+        )
+
+    with refusing(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, why=why):
         if not file.size:
             raise EOFError("it is empty")
         yield _DECOMPRESSORS[extension](stored)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        if is_transient(error):
-            raise
-        raise UserError(
-            f"{file.name}: cannot be decompressed ({error}). If it is damaged or cut short, copy "
-            f"it again. If it is no {extension} file, as when a browser has unpacked it, rename it."
-        ) from None
 
 
 def read_head(file: Input, size: int) -> bytes:

@@ -48,10 +48,7 @@ def open_foreign(listing: Listing, format: str, tokenizer: Tokenizer) -> TokenSt
         if made_by and made_by != tokenizer.name:
             _compare_tokenizers(name, made_by, tokenizer)
 
-    stride = max(_WINDOW_TOKENS, store.tokens // _WINDOWS)
-    windows = [
-        (at, min(at + _WINDOW_TOKENS, store.tokens)) for at in range(0, store.tokens, stride)
-    ]
+    windows = store.samples(_WINDOWS, _WINDOW_TOKENS)
     with ThreadPoolExecutor(16) as pool:
         samples = list(pool.map(lambda window: store.read(*window), windows))
         starts = list(pool.map(lambda window: store.starts(*window) - window[0], windows))

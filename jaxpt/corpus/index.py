@@ -37,11 +37,18 @@ from jaxpt.corpus.files import (
     read_head,
 )
 from jaxpt.corpus.listing import report, report_skipped
-from jaxpt.corpus.readers import ARROW_FILE, ARROW_STREAM, first_rows, has_column, open_parquet
+from jaxpt.corpus.readers import (
+    ARROW_FILE,
+    ARROW_STREAM,
+    COLUMNAR,
+    first_rows,
+    has_column,
+    open_parquet,
+)
 from jaxpt.corpus.where import Where
 from jaxpt.corpus.workers import Advance, in_order, threads
 from jaxpt.errors import UserError
-from jaxpt.system.console import log
+from jaxpt.system.console import for_sharing, log
 from jaxpt.system.files import is_local, write_whole
 
 T = TypeVar("T")
@@ -88,6 +95,14 @@ class Span(NamedTuple):
     """Whether its records are conversations."""
 
     @property
+    def is_typeset(self) -> bool:
+        return self.format in TYPESET.values()
+
+    @property
+    def row_groups(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
     def text_size(self) -> int:
         """A rough guess at the bytes of text."""
         return self.size * (3 if self.file.compression or self.format == "parquet" else 1)
@@ -123,6 +138,12 @@ class Corpus:
     @property
     def rules(self) -> Rules:
         return self.files[0].rules
+
+    @property
+    def shared_names(self) -> list[str]:
+        """Its files', as a folder that may be handed on has them."""
+        names = [file.name.encode(errors="backslashreplace").decode() for file in self.files]
+        return for_sharing(names)
 
     @property
     def file_digests(self) -> list[str | None]:
@@ -218,6 +239,11 @@ def grouped(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
             group, total = [], 0
     if group:
         yield group
+
+
+def evenly_spread(items: list[T], most: int) -> list[T]:
+    count = min(len(items), most)
+    return [items[(2 * n + 1) * len(items) // (2 * count)] for n in range(count)]
 
 
 # Which files hold text, and in what format
@@ -342,7 +368,7 @@ def _format_of(file: Input, options: ReadOptions) -> str:
         named = "parquet"
     elif head.startswith(ARROW_FILE) or (head.startswith(ARROW_STREAM) and b"\0" in head[:8]):
         named = "arrow"
-    if named in ("parquet", "arrow"):
+    if named in COLUMNAR:
         if file.compression:
             raise UserError(f"{file.name}: this format is read only as it is. Decompress the file.")
         return named
@@ -390,7 +416,7 @@ def _is_chat(file: Input, format: str, options: ReadOptions) -> bool:
     if format in ("json", "jsonl"):
         may_be = bool(conversations.SIGN.search(read_head(file, 1 << 16)))
     else:
-        may_be = format in ("parquet", "arrow") and not has_column(file, "text", format)
+        may_be = format in COLUMNAR and not has_column(file, "text", format)
     rows = first_rows(file, format, [], 16) if may_be else []
     return any(map(conversations.has_one, rows)) and not any("text" in row for row in rows)
 

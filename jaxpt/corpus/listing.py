@@ -30,9 +30,10 @@ from jaxpt.corpus.files import (
     Input,
     Listing,
     Rules,
+    refusing,
 )
 from jaxpt.errors import UserError
-from jaxpt.system.console import is_transient, log, without_secrets
+from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate, read_json, read_text
 from jaxpt.tokenizer.tokenizer import ROLES_FILE
 
@@ -195,14 +196,11 @@ class _Finder:
         if page := _HUB_PAGE.fullmatch(given):
             raise UserError(f"{given}: is a web page. Its data set is hf://datasets/{page[1]}.")
         root = locate(given)
-        try:
+        # Each file system has errors of its own.
+        with refusing(Exception, why=lambda error: f"{given}: {error}"):
             names = [root.path] if root.exists() else []
             if not names and has_magic(given):
                 names = self.glob(root)
-        except Exception as error:  # Each file system has errors of its own.
-            if is_transient(error):
-                raise
-            raise UserError(f"{given}: {error}") from None
         if not names:
             repo = None if Path(dirname(given)).is_dir() else _HUB_NAME.fullmatch(given)
             hint = f" A data set on the Hub is hf://datasets/{repo[1]}." if repo else ""

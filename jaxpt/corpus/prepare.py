@@ -21,7 +21,7 @@ from upath import UPath
 
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, nothing_to_read, read_records, too_many_bad
-from jaxpt.corpus.files import MANIFEST, REJECTED, UNFINISHED, Input, Rules
+from jaxpt.corpus.files import MANIFEST, REJECTED, UNFINISHED, Rules, json_lines
 from jaxpt.corpus.index import Corpus, Span, digest_of, grouped, index_corpus, part_read
 from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, Document, Filtered, Record, bad_record
@@ -87,11 +87,11 @@ def prepare(
     it keeps the whole names of a cleaned text's origins. The work may stop at `enough` tokens.
     """
     if not (out / MANIFEST).exists() or (out / UNFINISHED).exists():
-        if _holds_files(out) and not is_prepared(out):
+        if holds_files(out) and not is_prepared(out):
             raise UserError(f"{out}: holds other files. Choose a new or empty folder.")
         with locked(out):
             if not (out / MANIFEST).exists():
-                _mark_unfinished(out)
+                mark_unfinished(out / UNFINISHED)
                 remove_folder(out / "tokenizer")  # An earlier attempt's may be of another kind.
                 tokenizer.save(out / "tokenizer")
                 job = _Job.of(corpus, tokenizer, out, enough)
@@ -184,7 +184,7 @@ def reopen_if_damaged(out: UPath) -> None:
     """Read all of a folder that only jaxpt looks after, and mark it unfinished if it is damaged."""
 
     def damage() -> str | None:
-        finished = _holds_files(out) and not (out / UNFINISHED).exists()
+        finished = holds_files(out) and not (out / UNFINISHED).exists()
         return damage_in(out) if finished else None
 
     if damage():
@@ -192,7 +192,7 @@ def reopen_if_damaged(out: UPath) -> None:
             if found := damage():  # Another process may have mended it meanwhile.
                 log.warning("%s, so its text is tokenized again.", found)
                 remove_file(out / MANIFEST)
-                _mark_unfinished(out)
+                mark_unfinished(out / UNFINISHED)
 
 
 @contextmanager
@@ -221,13 +221,14 @@ def locked(folder: UPath) -> Iterator[None]:
             raise kind(f"{folder}: is not finished: {error}. Run again to continue.") from None
 
 
-def _holds_files(out: UPath) -> bool:
+def holds_files(out: UPath) -> bool:
     return out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir())
 
 
-def _mark_unfinished(out: UPath) -> None:
-    (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    write_whole(out / UNFINISHED / "README", b"Run the same command again to finish this folder.\n")
+def mark_unfinished(work: UPath) -> None:
+    """`work` is the folder for a job's own files, whose presence says that it has not ended."""
+    work.mkdir(parents=True, exist_ok=True)
+    write_whole(work / "README", b"Run the same command again to finish this folder.\n")
 
 
 def _receipts(
@@ -251,7 +252,7 @@ def _gathered(corpus: Corpus, receipts: Iterator[Receipt], enough: int | None) -
     for receipt in receipts:
         for bad in map(Bad._make, receipt["rejected"]):
             if (allowed := allowed - 1) < 0:
-                name = _printable_name(corpus.files[bad.file])
+                name = corpus.files[bad.file].name
                 raise too_many_bad(name, bad.line, bad.cause, corpus.options.max_bad)
         whole.append(receipt)
         if enough and (tokens := tokens + _tokens_in(receipt)) >= enough:
@@ -263,15 +264,11 @@ def _tokens_in(receipt: Receipt) -> int:
     return receipt["shard"]["tokens"] if receipt["shard"] else 0
 
 
-def _printable_name(file: Input) -> str:
-    return file.name.encode(errors="backslashreplace").decode()
-
-
 def _finish(
     corpus: Corpus, tokenizer: Tokenizer, out: UPath, whole: list[Receipt], *, in_cache: bool
 ) -> None:
     """Gather the receipts into a manifest, which is the last file to be written."""
-    shared_names = for_sharing([_printable_name(file) for file in corpus.files])
+    shared_names = corpus.shared_names
     bads = (Bad._make(each) for receipt in whole for each in receipt["rejected"])
     rejected = [{**bad._asdict(), "file": shared_names[bad.file]} for bad in bads]
     shards = [receipt["shard"] for receipt in whole if receipt["shard"]]
@@ -297,7 +294,7 @@ def _finish(
     for path in list(out.iterdir()):
         if _SHARD_FILE.fullmatch(path.name) and path.name not in listed:
             remove_file(path)  # Left by an attempt on other text.
-    write_whole(out / REJECTED, b"".join(orjson.dumps(bad) + b"\n" for bad in rejected))
+    write_whole(out / REJECTED, json_lines(rejected))
     manifest = {
         "format_version": FORMAT_VERSION,
         "documents": counts["documents"],
@@ -425,14 +422,11 @@ def _weight(record: Record) -> int:
 def _shortened(records: Iterable[Record]) -> Iterator[Record]:
     """Long documents in fragments, since an encoder needs many times a text's size in memory."""
     for record in records:
-        if (
-            not isinstance(record, Document)
-            or record.conversation
-            or len(record.text) <= _BATCH_CHARACTERS
-        ):
-            yield record
-        else:
-            yield from _as_fragments(record, list(fragments(record.text, _BATCH_CHARACTERS)))
+        match record:
+            case Document(text=text, conversation=None) if len(text) > _BATCH_CHARACTERS:
+                yield from _as_fragments(record, list(fragments(text, _BATCH_CHARACTERS)))
+            case _:
+                yield record
 
 
 def _as_fragments(document: Document, texts: list[str]) -> Iterator[Document]:

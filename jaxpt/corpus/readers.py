@@ -9,9 +9,10 @@ import io
 import json
 import re
 import struct
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import islice
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,11 +24,12 @@ from jaxpt.corpus.files import (
     Block,
     Input,
     decompressed,
+    field_names,
     open_stored,
     read_blocks,
+    refusing,
 )
 from jaxpt.errors import UserError
-from jaxpt.system.console import is_transient
 
 _KEPT_BYTES = 4096  # Of a bad record, in rejected.jsonl.
 _NOT_UTF8 = "is not UTF-8. If the file is Windows-1252, convert it with `iconv -f CP1252 -t UTF-8`"
@@ -40,6 +42,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # A lone column's text may hold any of the others without quotes.
 _PREAMBLE = re.compile(r'[\s,;|]*|"?sep=.?"?\s*')  # Empty rows, and Excel's hint.
 
+COLUMNAR = ("parquet", "arrow")
 ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _END_OF_STREAM = ARROW_STREAM + bytes(4)
 _ROWS_AT_ONCE = 64
@@ -101,17 +104,24 @@ def first_rows(file: Input, format: str, keys: list[str], count: int) -> list[di
 def all_rows(file: Input, format: str, keys: list[str]) -> Iterator[Row | Bad]:
     """A whole file's. `keys` are the fields that are to be read."""
     with open_stored(file) as stored, decompressed(file, stored) as stream:
-        blocks = read_blocks(file.name, stream, "line", 1, None)
-        rows: Iterable[Row | Bad]
-        if format == "jsonl":
-            rows = chain.from_iterable(json_rows(file, 0, block, keys) for block in blocks)
-        elif format == "json":
-            rows = array_rows(file, 0, read_blocks(file.name, stream, "file", 1, None), keys)
-        elif format in ("csv", "tsv"):
-            rows = csv_rows(file, 0, blocks, keys, format)
+        if format in COLUMNAR:
+            yield from table_rows(file, stored, format)
         else:
-            rows = table_rows(file, stored, format)
-        yield from rows
+            blocks = partial(read_blocks, file.name, stream, line=1, size=None)
+            yield from text_rows(file, 0, format, blocks, keys)
+
+
+def text_rows(
+    file: Input, number: int, format: str, blocks: Callable[[str], Iterator[Block]], keys: list[str]
+) -> Iterator[Row | Bad]:
+    """Of JSON or a CSV. `blocks` cuts the bytes for a given `split`."""
+    if format == "json":
+        yield from _array_rows(file, number, blocks("file"), keys)
+    elif format == "jsonl":
+        for block in blocks("line"):
+            yield from _json_rows(file, number, block, keys)
+    else:
+        yield from _csv_rows(file, number, blocks("line"), keys, format)
 
 
 def bad_record(file: int, line: int, cause: str, record: bytes) -> Bad:
@@ -127,7 +137,7 @@ def encoding_fault(record: bytes) -> str | None:
 
 
 def no_such_key(key: str, keys: list[str]) -> str:
-    names = ", ".join(name[:60] for name in keys[:30]) or "none"
+    names = field_names(keys)
     if key != "text":  # The user has named it, and knows by which option.
         return f'there is no "{key}" (choose among: {names})'
     pairs = "; or set prompt_key and completion_key" if len(keys) > 1 else ""
@@ -210,7 +220,7 @@ def _divided(records: Iterable[Record], block_line: int, separators: list[str]) 
 # JSON
 
 
-def json_rows(file: Input, number: int, block: Block, keys: list[str]) -> Iterator[Row | Bad]:
+def _json_rows(file: Input, number: int, block: Block, keys: list[str]) -> Iterator[Row | Bad]:
     """The object on each line of a block. What it has under `keys` is sound text."""
     content = _with_plain_newlines(block.content, first=block.line == 1)
     for line, record in enumerate(io.BytesIO(content), block.line):
@@ -244,7 +254,7 @@ def _as_python_reads(record: bytes, keys: list[str]) -> Any:
     return value
 
 
-def array_rows(
+def _array_rows(
     file: Input, number: int, blocks: Iterator[Block], keys: list[str]
 ) -> Iterator[Row | Bad]:
     """The objects of an array of any size. Each has the line on which it starts or, where they
@@ -265,10 +275,8 @@ def array_rows(
                 if block.last or len(text) - at > MAX_RECORD_BYTES:
                     raise _broken_array(file, line, text, at, error) from None
                 break
-            numbered, record = (
-                max(line, numbered + 1),
-                text[at:end].encode(errors="surrogateescape"),
-            )
+            numbered = max(line, numbered + 1)
+            record = text[at:end].encode(errors="surrogateescape")
             yield _json_row(file, number, numbered, record, keys)
             line, at = line + record.count(b"\n"), end
     if is_open:
@@ -293,7 +301,7 @@ def _broken_array(file: Input, line: int, text: str, at: int, error: Exception) 
 # CSV and TSV
 
 
-def csv_rows(
+def _csv_rows(
     file: Input, number: int, blocks: Iterable[Block], keys: list[str], format: str
 ) -> Iterator[Row | Bad]:
     """Each with the line on which it starts. The heading must have the first of any `keys`."""
@@ -416,11 +424,8 @@ def _reader(lines: Iterable[str], **dialect: Any) -> Any:
 
 
 def has_column(file: Input, key: str, format: str | None = None) -> bool:
-    if (format := format or file.named_format) == "parquet":
-        with open_stored(file) as stored, open_parquet(file, stored) as parquet:
-            return key in parquet.schema_arrow.names
-    if format == "arrow":
-        with open_stored(file) as stored, open_arrow(file, stored, key) as (schema, _):
+    if (format := format or str(file.named_format)) in COLUMNAR:
+        with open_stored(file) as stored, _open_table(file, stored, format) as (schema, _):
             return key in schema.names
     with _text_of(file) as lines:
         return _index_of(key, _columns(_heading(lines)[1], key)[1]) is not None
@@ -430,9 +435,26 @@ def has_column(file: Input, key: str, format: str | None = None) -> bool:
 
 
 def column_records(
-    file: Input, number: int, first_row: int, key: str, schema: Any, values: Iterable[Any]
+    file: Input, number: int, stored: IO[bytes], format: str, key: str, groups: slice, line: int
 ) -> Iterator[Record]:
-    """The documents among a column's values, which are read only if the schema has text there."""
+    """The documents in one column, whose first row has the number `line`."""
+    with _open_table(file, stored, format, [key], groups) as (schema, batches):
+        _require_text_column(file, schema, key)
+        streamed = _feather_strings(stored, schema, key) if format == "arrow" else None
+        for row, value in enumerate(streamed or _column_values(batches, key), line):
+            if value is None:
+                yield Bad(number, row, f'"{key}" is null', "")
+            elif len(value) > MAX_RECORD_BYTES:
+                limit = f"{MAX_RECORD_BYTES >> 20} MiB"
+                raise UserError(f"{file.name}:{row}: is over {limit}. Divide it.")
+            else:
+                try:
+                    yield Document(number, row, value.decode())
+                except UnicodeDecodeError:
+                    yield bad_record(number, row, f'"{key}" is not UTF-8', value)
+
+
+def _require_text_column(file: Input, schema: Any, key: str) -> None:
     if key not in schema.names:
         raise UserError(f"{file.name}: {no_such_key(key, schema.names)}.")
     if schema.names.count(key) > 1:
@@ -440,113 +462,95 @@ def column_records(
     kind = str(schema.field(key).type)
     if not re.match(r"(dictionary<values=)?(large_)?(string|binary)", kind):
         raise UserError(f'{file.name}: the column "{key}" holds {kind}, not text. Choose another.')
-    for row, value in enumerate(values, first_row):
-        if value is None:
-            yield Bad(number, row, f'"{key}" is null', "")
-        elif len(value) > MAX_RECORD_BYTES:
-            raise UserError(f"{file.name}:{row}: is over {MAX_RECORD_BYTES >> 20} MiB. Divide it.")
-        else:
-            try:
-                yield Document(number, row, value.decode())
-            except UnicodeDecodeError:
-                yield bad_record(number, row, f'"{key}" is not UTF-8', value)
+
+
+def _column_values(batches: Iterable[Any], key: str) -> Iterator[bytes | None]:
+    for batch in batches:
+        column = batch.column(key)
+        words = column.dictionary.cast("large_binary") if hasattr(column, "dictionary") else None
+        for some in _slices(column):
+            values = some.cast("large_binary") if words is None else words.take(some.indices)
+            yield from values.to_pylist()
 
 
 def table_rows(
     file: Input,
     stored: IO[bytes],
     format: str,
-    columns: Collection[str] | None = None,
+    columns: Collection[str] = (),
     groups: slice = slice(None),
-    first_row: int = 1,
+    line: int = 1,
 ) -> Iterator[Row]:
-    """With those of the `columns` that the table has, or with all. Parquet has row `groups`."""
-    with _open_batches(file, stored, format, columns, groups) as batches:
-        parts = (each.slice(at, _ROWS_AT_ONCE) for each in batches for at in _row_steps(each))
-        rows = chain.from_iterable(part.to_pylist() for part in parts)
-        yield from (Row(line, fields) for line, fields in enumerate(rows, first_row))
+    with _open_table(file, stored, format, columns, groups) as (_, batches):
+        rows = (row for batch in batches for some in _slices(batch) for row in some.to_pylist())
+        yield from (Row(number, fields) for number, fields in enumerate(rows, line))
 
 
-def _row_steps(batch: Any) -> range:
-    return range(0, len(batch), _ROWS_AT_ONCE)
+def _slices(batch: Any) -> Iterator[Any]:
+    """A batch may be large, so its rows become Python's objects a few at a time."""
+    return (batch.slice(at, _ROWS_AT_ONCE) for at in range(0, len(batch), _ROWS_AT_ONCE))
 
 
 @contextmanager
-def _open_batches(
-    file: Input, stored: IO[bytes], format: str, columns: Collection[str] | None, groups: slice
-) -> Iterator[Iterable[Any]]:
-    import pyarrow.ipc
+def _open_table(
+    file: Input,
+    stored: IO[bytes],
+    format: str,
+    columns: Collection[str] = (),
+    groups: slice = slice(None),
+) -> Iterator[tuple[Any, Iterable[Any]]]:
+    """Its schema, and batches with those of the `columns` that it has, or else with all.
 
-    def wanted(schema: Any) -> list[str]:
-        return [name for name in schema.names if columns is None or name in columns] or schema.names
+    Parquet has row `groups`. Arrow is a Feather file, or a stream as `datasets` saves.
+    """
+    from pyarrow import ipc
+
+    def wanted(schema: Any) -> list[int]:
+        named = [number for number, name in enumerate(schema.names) if name in columns]
+        return named or list(range(len(schema)))
 
     if format == "parquet":
         with open_parquet(file, stored) as parquet:
-            numbers, names = range(parquet.num_row_groups)[groups], wanted(parquet.schema_arrow)
-            yield parquet.iter_batches(_ROWS_AT_ONCE, numbers, names, use_threads=False)
+            schema, numbers = parquet.schema_arrow, range(parquet.num_row_groups)[groups]
+            names = [schema.names[number] for number in wanted(schema)]
+            yield schema, parquet.iter_batches(_ROWS_AT_ONCE, numbers, names, use_threads=False)
         return
-    with _explained(file, "Arrow"):
+    with _refusing_damage(file, "Arrow"):
         if _is_feather(stored):
-            reader = pyarrow.ipc.open_file(stored)
-            batches: Iterable[Any] = map(reader.get_batch, range(reader.num_record_batches))
+            schema = ipc.open_file(stored).schema
+            only = ipc.IpcReadOptions(included_fields=wanted(schema))
+            reader = ipc.open_file(stored, options=only)
+            yield schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = _joined_streams(file, stored, reader := pyarrow.ipc.open_stream(stored))
-        yield (batch.select(wanted(reader.schema)) for batch in batches)
+            reader = ipc.open_stream(stored)
+            is_first_only = file.rules.first_arrow_stream_only
+            batches = reader if is_first_only else _joined_streams(file, stored, reader)
+            yield reader.schema, (batch.select(wanted(reader.schema)) for batch in batches)
 
 
 def _is_feather(stored: IO[bytes]) -> bool:
-    head = stored.read(len(ARROW_FILE))
+    position = stored.tell()
     stored.seek(0)
+    head = stored.read(len(ARROW_FILE))
+    stored.seek(position)
     return head == ARROW_FILE
-
-
-def column_values(batches: Iterable[Any], key: str) -> Iterator[bytes | None]:
-    """They are converted a few at a time, since a batch may be large."""
-    for batch in batches:
-        column = batch.column(key)
-        words = column.dictionary.cast("large_binary") if hasattr(column, "dictionary") else None
-        for at in _row_steps(column):
-            some = column.slice(at, _ROWS_AT_ONCE)
-            some = some.cast("large_binary") if words is None else words.take(some.indices)
-            yield from some.to_pylist()
 
 
 @contextmanager
 def open_parquet(file: Input, stored: IO[bytes]) -> Iterator[Any]:
     import pyarrow.parquet
 
-    with _explained(file, "Parquet"):
+    with _refusing_damage(file, "Parquet"):
         yield pyarrow.parquet.ParquetFile(
             stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
 
 
-@contextmanager
-def open_arrow(file: Input, stored: IO[bytes], key: str) -> Iterator[tuple[Any, Iterable[Any]]]:
-    """The schema and the values at `key`, of a Feather file or a stream as `datasets` saves."""
-    import pyarrow.ipc
-
-    with _explained(file, "Arrow"):
-        if _is_feather(stored):
-            schema = pyarrow.ipc.open_file(stored).schema
-            yield schema, _feather_values(stored, schema, key)
-        else:
-            reader = pyarrow.ipc.open_stream(stored)
-            is_first_only = file.rules.first_arrow_stream_only
-            batches = reader if is_first_only else _joined_streams(file, stored, reader)
-            yield reader.schema, column_values(batches, key)
-
-
-@contextmanager
-def _explained(file: Input, format: str) -> Iterator[None]:
+def _refusing_damage(file: Input, format: str) -> AbstractContextManager[None]:
     import pyarrow
 
-    try:
-        yield
-    except (OSError, ValueError, IndexError, struct.error, pyarrow.ArrowException) as error:
-        if is_transient(error):
-            raise
-        raise UserError(f"{file.name}: is damaged, or is not {format}: {error}") from None
+    kinds = (OSError, ValueError, IndexError, struct.error, pyarrow.ArrowException)
+    return refusing(*kinds, why=lambda e: f"{file.name}: is damaged, or is not {format}: {e}")
 
 
 def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any]:
@@ -565,23 +569,28 @@ def _joined_streams(file: Input, stored: IO[bytes], reader: Any) -> Iterator[Any
             raise UserError(f"{file.name}: joins tables with other columns. Give each its file.")
 
 
-def _feather_values(stored: IO[bytes], schema: Any, key: str) -> Iterator[bytes | None]:
-    """pyarrow reads only whole batches, of 65,536 rows by default, so strings are streamed here.
+# The strings of a Feather file. pyarrow reads only whole batches, and writes 65,536 rows in each,
+# so books would fill the memory. Fields have their numbers in Arrow's File.fbs and Message.fbs.
 
-    The numbers of the fields are those of File.fbs and Message.fbs, in Arrow's specification.
-    """
-    import pyarrow.ipc
 
-    column, source = schema.get_field_index(key), pyarrow.PythonFile(stored, "r")
+def _feather_strings(stored: IO[bytes], schema: Any, key: str) -> Iterator[bytes | None] | None:
+    """None for any other file or kind of column."""
+    import pyarrow
+
+    if str(schema.field(key).type) not in _OFFSETS or not _is_feather(stored):
+        return None
+    source = pyarrow.PythonFile(stored, "r")
     footer_end = source.size() - 10  # Then come its size and "ARROW1".
     [size] = struct.unpack("<i", source.read_at(4, footer_end))
     footer = _FlatTable.root(source.read_at(size, footer_end - size))
-    version, offset_type = footer.number(0, "h"), _OFFSETS.get(str(schema.field(key).type))
-    if not offset_type or version != pyarrow.MetadataVersion.V5:
-        only = pyarrow.ipc.IpcReadOptions(included_fields=[column])
-        reader = pyarrow.ipc.open_file(source, options=only)
-        yield from column_values(map(reader.get_batch, range(reader.num_record_batches)), key)
-        return
+    is_current = footer.number(0, "h") == pyarrow.MetadataVersion.V5
+    return _streamed(source, footer, schema, key) if is_current else None
+
+
+def _streamed(source: Any, footer: "_FlatTable", schema: Any, key: str) -> Iterator[bytes | None]:
+    import pyarrow
+
+    column, offset_type = schema.get_field_index(key), _OFFSETS[str(schema.field(key).type)]
     # An empty batch of the earlier columns shows how many buffers theirs are.
     arrays = [pyarrow.nulls(0, kind) for kind in schema.types[:column]]
     empty = pyarrow.record_batch(arrays, schema.names[:column])

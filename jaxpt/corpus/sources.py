@@ -127,12 +127,10 @@ def _find(
     if source.where:
         Where(source.where)  # A mistake in it is found before any file is fetched or read.
     if is_data_set(source.path) and not rules.plain_formats_only:
-        is_same = recorded and (recorded["path"], recorded["subset"]) == (
-            source.path,
-            source.subset,
-        )
-        pinned = DataSet(**recorded) if recorded and is_same else None
-        if data_set := pinned or find_data_set(source.path, source.subset, scored):
+        data_set = DataSet(**recorded) if recorded else None
+        if not data_set or (data_set.path, data_set.subset) != (source.path, source.subset):
+            data_set = find_data_set(source.path, source.subset, scored)
+        if data_set:
             return _Text(Listing(source.path, data_set.files, []), data_set)
     if source.subset:
         raise UserError(
@@ -158,9 +156,8 @@ def _tokenized(
         allowed = source.max_bad - sum(part.manifest["rejected"] for part in parts)
         options = source.model_copy(update={"max_bad": allowed})
         # Where the files surely have more than is wanted, they are not tokenized to their end.
-        enough = (
-            most - tokens if most and sum(f.size for f in some) > 16 * (most - tokens) else None
-        )
+        has_plenty = most and sum(file.size for file in some) > 16 * (most - tokens)
+        enough = most - tokens if most and has_plenty else None
         path = _prepare_part(options, text, some, tokenizer, cache, rules, enough)
         manifest = read_manifest(path)
         manifest["files"] = [file.name for file in some]
@@ -296,8 +293,7 @@ def check_unknown(
     """Refuse a text if much of an even sample of its tokens is the unknown token."""
     if (unknown := _unknown_of(tokenizer)) is None:
         return
-    starts = range(0, store.tokens, max(4096, store.tokens // 16))
-    spans = [(at, min(at + 4096, store.tokens)) for at in starts]
+    spans = store.samples(16, 4096)
     with prefetched(each for span in spans for each in store.ranges(*span)):
         ids = np.concatenate([store.read(*span) for span in spans])
     if (share := float(np.mean(ids == unknown))) > _MOST_UNKNOWN and not rules.any_tokenizer:

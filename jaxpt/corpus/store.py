@@ -198,24 +198,22 @@ class Stretches:
 
     def __init__(self, manifests: Sequence[tuple[Folder, dict[str, Any]]], tokens: int):
         """The folders lie end to end, and only their first `tokens` count."""
-        self._tokens, self._lists, seams, offset, listed = tokens, list[_StretchList](), [], 0, 0
+        self._tokens = tokens
+        self._lists: list[_StretchList] = []
+        seams, offset, listed = [], 0, 0
         for folder, manifest in manifests:
             seams += [(h, offset + a, offset + b, size) for h, a, b, size in manifest["seams"]]
             for shard in manifest["shards"]:
-                name, count, lowest = (
-                    f"{shard['name']}.hsh",
-                    shard["stretches"],
-                    shard["lowest_hash"],
-                )
+                name = f"{shard['name']}.hsh"
+                count, lowest = shard["stretches"], shard["lowest_hash"]
                 self._lists.append(_StretchList(folder, name, offset, count, lowest))
                 offset += shard["tokens"]
                 listed += shard["listed_bytes"]
         self._seams = np.array(seams, STRETCH)
         count = len(self._seams) + sum(each.length for each in self._lists)
+        text_bytes = listed + int(self._seams["bytes"].sum())
         self.count = max(1, count * tokens // max(offset, 1))
-        self.text_bytes = max(
-            1, (listed + int(self._seams["bytes"].sum())) * tokens // max(offset, 1)
-        )
+        self.text_bytes = max(1, text_bytes * tokens // max(offset, 1))
 
     def below(self, limit: int) -> np.ndarray:
         """Those whose hash is lower, by hash and then by position."""
@@ -302,6 +300,11 @@ class TokenStore:
         """From now on it ends there, and has another fingerprint."""
         self.tokens, self.fingerprint = tokens, fingerprint
         self.corpus = self.corpus and f"{self.corpus}:{tokens}"
+
+    def samples(self, count: int, size: int) -> list[tuple[int, int]]:
+        """About `count` evenly spread spans of `size` tokens. Stored runs rely on which."""
+        starts = range(0, self.tokens, max(size, self.tokens // count))
+        return [(at, min(at + size, self.tokens)) for at in starts]
 
     def ranges(self, start: int, stop: int) -> list[Range]:
         """What is worth fetching ahead, with `prefetched`, for [start, stop)."""

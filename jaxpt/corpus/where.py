@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from numbers import Number
 from typing import Any
 
+from jaxpt.corpus.files import BadRecord, field_names
 from jaxpt.errors import UserError
 
 Fields = dict[str, Any]
@@ -33,10 +34,6 @@ _GRAMMAR = (
 )
 
 
-class Incomparable(Exception):
-    """A record's value is of another kind than what it is compared with."""
-
-
 class Where:
     def __init__(self, text: str):
         self.text = text
@@ -46,10 +43,8 @@ class Where:
         try:
             if len(text) > _LONGEST:
                 raise ValueError("too long")
-            source = _QUOTED.sub(self._as_name, text)
-            self._test = self._condition(
-                ast.parse(" ".join(source.strip().splitlines()), mode="eval").body
-            )
+            source = " ".join(_QUOTED.sub(self._as_name, text).strip().splitlines())
+            self._test = self._condition(ast.parse(source, mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise UserError(f"where: {text[:200]!r} is not a comparison. {_GRAMMAR}") from None
         if not self.fields:
@@ -65,7 +60,7 @@ class Where:
         if known and (unknown := [name for name in self.fields if name not in known]):
             raise UserError(
                 f'{file}: where names "{unknown[0]}", which is no field here. Put a string in '
-                f"quotes, or choose among: {', '.join(name[:60] for name in list(known)[:40])}."
+                f"quotes, or choose among: {field_names(known)}."
             )
 
     def _as_name(self, found: re.Match[str]) -> str:
@@ -77,10 +72,8 @@ class Where:
     def _condition(self, node: ast.expr) -> Callable[[Fields], bool]:
         match node:
             case ast.BoolOp(op=op, values=values):
-                join, parts = (
-                    all if isinstance(op, ast.And) else any,
-                    [*map(self._condition, values)],
-                )
+                join = all if isinstance(op, ast.And) else any
+                parts = [self._condition(value) for value in values]
                 return lambda fields: join(part(fields) for part in parts)
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 inner = self._condition(operand)
@@ -148,7 +141,7 @@ def _holds(op: ast.cmpop, left: Any, right: Any) -> bool:
     try:
         return left is not None and right is not None and _ORDERS[type(op)](left, right)
     except TypeError:
-        raise Incomparable(
+        raise BadRecord(
             f"where cannot compare {reprlib.repr(left)} with {reprlib.repr(right)}"
         ) from None
 
@@ -160,7 +153,7 @@ def _contains(whole: Any, part: Any) -> bool:
         return False
     if isinstance(whole, str | dict) and isinstance(part, str):
         return part in whole
-    raise Incomparable(f"where cannot look for {reprlib.repr(part)} in {reprlib.repr(whole)}")
+    raise BadRecord(f"where cannot look for {reprlib.repr(part)} in {reprlib.repr(whole)}")
 
 
 def _like(value: Any, other: Any) -> Any:

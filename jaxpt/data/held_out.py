@@ -237,20 +237,22 @@ class HeldOutSequences:
         self, store: TokenStore, objective: Objective, max_tokens: int, text: Text | None = None
     ):
         """Without a `text`, the whole store is scored."""
-        is_set, text, cut = text is None, text or Text([(0, store.tokens)]), objective.cut
-        packing = Packing(store, text, cut.window) if store.is_chat else None
-        if packing and packing.too_long and is_set:
-            log.warning("eval.sets: %s", packing.left_out())
-        starts = range(0, text.tokens - (cut.window - cut.stride), cut.stride)
-        whole = packing.sequences if packing else len(starts)
-        count = min(whole, ceil_div(max_tokens, cut.stride))
-        chosen = [n * whole // count for n in range(count)]
-        if packing:
-            spans = [packing.spans(n) for n in chosen]
+        is_set, text = text is None, text or Text([(0, store.tokens)])
+        window, stride = objective.cut.window, objective.cut.stride
+
+        def chosen(whole: int) -> list[int]:
+            count = min(whole, ceil_div(max_tokens, stride))
+            return [n * whole // count for n in range(count)]
+
+        if store.is_chat:
+            packing = Packing(store, text, window)
+            if packing.too_long and is_set:
+                log.warning("eval.sets: %s", packing.left_out())
+            spans = [packing.spans(n) for n in chosen(packing.sequences)]
         else:
-            spans = [
-                text.spans(starts[n], min(starts[n] + cut.window, text.tokens)) for n in chosen
-            ]
+            every = range(0, text.tokens - (window - stride), stride)
+            starts = [every[n] for n in chosen(len(every))]
+            spans = [text.spans(start, min(start + window, text.tokens)) for start in starts]
         self._addresses = [SequenceAddress(store, s, derive("held out", s[0][0])) for s in spans]
         self._objective = objective
         self._read: dict[int, TokenSequence] = {}

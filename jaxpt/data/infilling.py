@@ -23,8 +23,7 @@ def spare_tokens(store: TokenStore, rate: float, seq_len: int) -> int:
     """The room to leave in a sequence, so that nearly every document that is drawn has some."""
     if not rate:
         return 0
-    starts = range(0, store.tokens, max(_SAMPLE_TOKENS, store.tokens // _SAMPLES))
-    spans = [(at, min(at + _SAMPLE_TOKENS, store.tokens)) for at in starts]
+    spans = store.samples(_SAMPLES, _SAMPLE_TOKENS)
     with prefetched(each for span in spans for each in store.ranges(*span)):
         documents = sum(len(store.starts(*span)) for span in spans)
     drawn = rate * (1 + seq_len * documents / sum(stop - start for start, stop in spans))

@@ -76,11 +76,8 @@ class NextToken:
         self.mask_documents, self.ids = mask_documents, ids
 
     def __call__(self, sequence: TokenSequence) -> Batch[np.ndarray]:
-        inputs, targets, starts = (
-            sequence.tokens[:-1].copy(),
-            sequence.tokens[1:].copy(),
-            sequence.starts,
-        )
+        inputs, targets = sequence.tokens[:-1].copy(), sequence.tokens[1:].copy()
+        starts = sequence.starts
         weights = np.ones(len(inputs), np.float32)
         weights[starts - 1] = 0  # A document's last token does not predict the next one's first.
         if sequence.answers is not None:
@@ -161,18 +158,15 @@ class PluginObjective(NamedTuple):
 
     def __call__(self, sequence: Batch[np.ndarray], seed: int) -> Batch[np.ndarray]:
         changed = plugins.find("objective", self.name)(sequence, np.random.default_rng(seed))
-        if not isinstance(changed, Batch) or any(
-            np.shape(a) != sequence.inputs.shape for a in changed
-        ):
+        if not isinstance(changed, Batch) or set(map(np.shape, changed)) != {sequence.inputs.shape}:
             fault = "must return a sequence whose arrays keep their length, as `_replace` does."
         elif not all(np.min(ids) >= 0 and np.max(ids) < self.vocab_size for ids in changed[:2]):
             fault = f"gives ids outside 0 to {self.vocab_size - 1}."
         elif changed.segments[0] or not np.isin(np.diff(changed.segments), (0, 1)).all():
             fault = "must give segments that count up from 0."
         else:
-            return Batch(
-                *(np.asarray(new, old.dtype) for new, old in zip(changed, sequence, strict=True))
-            )
+            pairs = zip(changed, sequence, strict=True)
+            return Batch(*(np.asarray(new, old.dtype) for new, old in pairs))
         raise plugins.mistake("objective", self.name, fault)
 
 
