@@ -1,9 +1,11 @@
 """The commands that clean text, and make tokenizers and tokens."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -36,6 +38,7 @@ app = typer.Typer()
 
 Workers = Annotated[int | None, Option(min=1, help="Cores to use. Default: all.")]
 Scheduler = Annotated[str | None, Option(help="A Dask scheduler's address.")]
+Subset = Annotated[str | None, Option(help="Of a data set on the Hub.")]
 Rule = StrEnum("Rule", ["duplicate", "near_duplicate", "quality", "boilerplate"])
 
 
@@ -56,7 +59,7 @@ def clean(
     keep: Annotated[
         list[Rule] | None, Option(case_sensitive=False, help="Turn a rule off. Repeat it.")
     ] = None,
-    subset: Annotated[str | None, Option(help="Of a data set on the Hub.")] = None,
+    subset: Subset = None,
     format: Format = "auto",
     text_key: TextKey = "text",
     prompt_key: PromptKey = None,
@@ -91,19 +94,21 @@ def clean(
     log.info("Examples of what goes are in %s. %s.", page, then)
 
 
-def _listing(paths: list[str], subset: str | None) -> "Listing":
-    """A data set on the Hub stands for its training split, which is downloaded."""
+def _listing(paths: list[str], subset: str | None, *, in_place: bool = False) -> "Listing":
+    """A data set on the Hub stands for its training split, which is downloaded. A folder or a glob
+    after its name may be left `in_place`, as any other URL is."""
     from jaxpt.corpus.files import Listing
-    from jaxpt.corpus.hub import find_data_set, is_data_set
+    from jaxpt.corpus.hub import find_data_set, is_data_set, names_files
     from jaxpt.corpus.listing import list_files
 
-    if not any(map(is_data_set, paths)):
+    named = {path for path in paths if is_data_set(path) and not (in_place and names_files(path))}
+    if not named:
         if subset:
             raise UserError("--subset is for a path such as hf://datasets/OWNER/NAME. Remove it.")
         return list_files(paths)
     files, skipped = [], []
     for path in paths:
-        if found := is_data_set(path) and find_data_set(path, subset, False):
+        if found := path in named and find_data_set(path, subset, False):
             files += found.fetched(found.files)
         else:
             files += (own := list_files([path])).files
@@ -113,9 +118,6 @@ def _listing(paths: list[str], subset: str | None) -> "Listing":
 
 def _items(name: str) -> "Iterator[Item]":
     """Of a text or a benchmark's file, or of a task that lm-eval has."""
-    import re
-    from itertools import groupby
-
     from jaxpt.clean.rules import Item, items_in
     from jaxpt.system.console import for_sharing
     from jaxpt.system.files import locate
@@ -149,6 +151,7 @@ def tokenizer(
     paths: Paths,
     vocab_size: Annotated[int, Option(min=1, max=2**31 - 1, help="How many tokens it has.")],
     out: Annotated[str, Option(help="A new or empty folder for the tokenizer.")],
+    subset: Subset = None,
     format: Format = "auto",
     text_key: TextKey = "text",
     where: Where = None,
@@ -160,7 +163,6 @@ def tokenizer(
     """Train a tokenizer. It is a lossless sentencepiece BPE, from an even sample of the text."""
     from jaxpt.corpus.documents import sample
     from jaxpt.corpus.index import index_corpus
-    from jaxpt.corpus.listing import list_files
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
 
@@ -169,7 +171,7 @@ def tokenizer(
         raise UserError(f"{out}: exists already. Choose a new or empty folder.")
     keys = {"where": where, "prompt_key": prompt_key, "completion_key": completion_key}
     options = read_options(format, text_key, split, max_bad, "text", **keys)
-    texts = sample([index_corpus(list_files(paths), options)], vocab_size)
+    texts = sample([index_corpus(_listing(paths, subset, in_place=True), options)], vocab_size)
     log.info("Training on %s characters.", f"{sum(map(len, texts)):,}")
     trained = train_tokenizer(texts, vocab_size)
     try:
@@ -184,6 +186,7 @@ def prepare(
     paths: Paths,
     tokenizer: Annotated[str, Option(help="A tokenizer's file, folder or Hub name.")],
     out: Annotated[str, Option(help="The folder for the tokens.")],
+    subset: Subset = None,
     format: Format = "auto",
     text_key: TextKey = "text",
     where: Where = None,
@@ -200,7 +203,6 @@ def prepare(
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
     from jaxpt.corpus.index import index_corpus
-    from jaxpt.corpus.listing import list_files
     from jaxpt.corpus.prepare import prepare, report_left_out
     from jaxpt.corpus.shards import counts_in, open_prepared
     from jaxpt.corpus.sources import check_unknown
@@ -214,8 +216,8 @@ def prepare(
         limit_encoder(workers)
     keys = {"where": where, "prompt_key": prompt_key, "completion_key": completion_key}
     options = read_options(format, text_key, split, max_bad, special_tokens, **keys)
-    listing = list_files(paths)
     loaded = with_tokens(load_tokenizer(tokenizer, end_token), add_token or ())
+    listing = _listing(paths, subset, in_place=True)
     folder = locate(out)
     with _cluster(workers, scheduler) as cluster:
         corpus = index_corpus(listing, options, cluster)

@@ -197,7 +197,10 @@ def _blocks(span: Span, stored: IO[bytes], split: str, advance: Advance) -> Iter
             advance(stored.tell() - position)
             position = stored.tell()
     if not file.compression and digest.hexdigest() != span.digest:
-        raise UserError(f"{file.name}: changed while it was being read. Run the command again.")
+        raise UserError(
+            f"{file.name}: changed while it was being read. Run the command again. If its own "
+            "output goes to this file, end the name in .log, or put it elsewhere."
+        )
 
 
 def fragments(text: str, limit: int) -> Iterator[str]:

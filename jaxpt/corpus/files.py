@@ -124,8 +124,9 @@ class Rules(NamedTuple):
     any_tokenizer: bool = False
     """Also one that does not suit the text or the ids."""
     plain_formats_only: bool = False
-    """A folder's pages, PDFs and e-books are skipped, a page that a path names is read as markup,
-    no record is a conversation, and a data set on the Hub is a folder like any other."""
+    """A folder's pages, PDFs, e-books and tables under a title are skipped, and its `log.txt` is
+    not. A page that a path names is read as markup, no record is a conversation, and a data set on
+    the Hub is a folder like any other."""
 
     def lasting(self) -> "Rules":
         """Those that were no mistake, and so hold for as long as a run goes on."""

@@ -74,6 +74,11 @@ def is_data_set(path: str) -> bool:
     return bool(_NAME.fullmatch(path))
 
 
+def names_files(path: str) -> bool:
+    """Whether a folder, a file or a glob follows a data set's name."""
+    return bool(_parts(path)["inside"])
+
+
 @lru_cache  # Its tokenizer and its tokens belong together, even if its branch moves meanwhile.
 def find_data_set(path: str, subset: str | None, scored: bool) -> DataSet | None:
     """Its training split, or the others if it is to be `scored`. None if it holds tokens."""

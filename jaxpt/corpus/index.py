@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from posixpath import basename
 from typing import IO, NamedTuple, TypeVar, get_args
 
 import orjson
@@ -66,6 +67,10 @@ _TYPESET_HEADS = {
     "html": re.compile(rb"\s*<(!doctype )?html\b", re.IGNORECASE),
 }
 _OWN_PAGE = re.compile("<title>[^<]* · jaxpt</title>".encode())
+# As `tee` and `>` are given them. A captains_log.txt is a book.
+_LOG = re.compile(
+    r"(?i)(((jaxpt|run|train|training)[-_.]?)?logs?|.*\.log|stdout|stderr)\.txt|log|stdout|stderr"
+)
 _PAGE_ASSETS = (".js", ".mjs", ".css")
 _SAVED_WITH_PAGE = re.compile(r"(.*?)_files/")
 _RECORDS_LOOKED_AT = 1000  # Of each file, for the fields that `where` names.
@@ -307,6 +312,8 @@ def _kinds(files: list[Input]) -> str:
 
 def _may_be_text(file: Input) -> bool:
     """A title such as `Mrs. Dalloway` has no extension, though it seems to."""
+    if not (file.chosen or file.rules.plain_formats_only) and _LOG.fullmatch(basename(file.name)):
+        return False
     if file.chosen or file.named_format or not file.suffix:
         return True
     if file.suffix in OTHER_SUFFIXES or file.rules.lists_by_name:

@@ -41,6 +41,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # A lone column's text may hold any of the others without quotes.
 _PREAMBLE = re.compile(r'[\s,;|]*|"?sep=.?"?\s*')  # Empty rows, and Excel's hint.
+_MOST_TITLES = 10
 
 COLUMNAR = ("parquet", "arrow")
 ARROW_FILE, ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
@@ -307,10 +308,10 @@ def _csv_rows(
     """Each with the line on which it starts. The heading must have the first of any `keys`."""
     texts = (block.content.decode(errors="surrogateescape") for block in blocks)
     lines = (line.removeprefix("\ufeff") for t in texts for line in io.StringIO(t, newline=None))
-    above, heading = _heading(lines)
+    above, heading = _heading(file, key := keys[0] if keys else "text")
     if not heading:
         return
-    delimiter, names = _columns(heading, key := keys[0] if keys else "text")
+    delimiter, names = _columns(heading, key)
     if keys and _index_of(key, names) is None:
         raise UserError(
             f"{file.name}:{above + 1}: {no_such_key(key, names)}. If this line does not name the "
@@ -318,11 +319,11 @@ def _csv_rows(
         )
     dialect: dict[str, Any] = {"delimiter": delimiter}
     is_tsv = delimiter == "\t" or (format == "tsv" and len(names) == 1)
-    if is_tsv and _is_unquoted(file, len(names)):
+    if is_tsv and _is_unquoted(file, above, len(names)):
         dialect["quoting"] = csv.QUOTE_NONE
     if names[1:] and all(name.startswith(" ") for name in names[1:]):  # Typed as `id, text`.
         dialect["skipinitialspace"], names = True, [name.lstrip(" ") for name in names]
-    reader, line = _reader(lines, **dialect), above + 2
+    reader, line = _reader(islice(lines, above + 1, None), **dialect), above + 2
     read = {key: column for key in keys if (column := _index_of(key, names)) is not None}
     headings = {column: key for key, column in read.items()}
     columns = {headings.get(n, name.strip(' "')): n for n, name in enumerate(names)} | read
@@ -354,10 +355,33 @@ def _csv_fault(row: list[str], columns: int, texts: Iterable[int]) -> str | None
     return next(filter(None, faults), None)
 
 
-def _heading(lines: Iterator[str]) -> tuple[int, str]:
-    """The line that names the columns, and how many come before it."""
-    numbered = enumerate(lines)
-    return next(((n, line) for n, line in numbered if not _PREAMBLE.fullmatch(line)), (0, ""))
+def _heading(file: Input, key: str) -> tuple[int, str]:
+    """How many lines come before the one that names the columns, and that one.
+
+    It is the first, unless a later one has `key` and more filled cells than any title above it.
+    """
+    with _text_of(file) as lines:
+        numbered = enumerate(line.removeprefix("\ufeff") for line in lines)
+        filled = ((n, line) for n, line in numbered if not _PREAMBLE.fullmatch(line))
+        above: list[tuple[int, str]] = []
+        for number, line in islice(
+            filled, 1 if file.rules.plain_formats_only else _MOST_TITLES + 1
+        ):
+            delimiter, names = _columns(line, key)
+            if _index_of(key, names) is not None:
+                widths = (_filled(_cells(title, delimiter)) for _, title in above)
+                if max(widths, default=0) < _filled(names):
+                    return number, line
+            above.append((number, line))
+    return above[0] if above else (0, "")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[: 1 << 16]], delimiter=delimiter), [])
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _columns(heading: str, key: str) -> tuple[str, list[str]]:
@@ -365,10 +389,7 @@ def _columns(heading: str, key: str) -> tuple[str, list[str]]:
 
     `csv.Sniffer` would go by the text, and take its apostrophes for quotes.
     """
-    choices = [
-        (delimiter, next(csv.reader([heading[: 1 << 16]], delimiter=delimiter), []))
-        for delimiter in _NO_DELIMITER + _DELIMITERS
-    ]
+    choices = [(each, _cells(heading, each)) for each in _NO_DELIMITER + _DELIMITERS]
     return max(choices, key=lambda each: (_index_of(key, each[1]) is not None, len(each[1])))
 
 
@@ -381,21 +402,22 @@ def _index_of(key: str, names: list[str]) -> int | None:
     return None
 
 
-def _is_unquoted(file: Input, columns: int) -> bool:
+def _is_unquoted(file: Input, above: int, columns: int) -> bool:
     """Whether quotes are plain text in a TSV: spreadsheets escape them, but most scripts do not."""
     joined = 0  # The first line that ends a row of several lines.
     with _text_of(file) as lines:
-        reader, line = _reader(lines, delimiter="\t"), 0
+        reader, line = _reader(islice(lines, above, None), delimiter="\t"), 0
         try:
             for row in reader:
                 if reader.line_num > line + 1 and not file.rules.tsv_quotes_join_rows:
-                    joined = joined or reader.line_num
+                    joined = joined or above + reader.line_num
                     if columns > 1 and _is_whole_rows("\t".join(row), columns):
                         return True
                 line = reader.line_num
         except csv.Error:
             with _text_of(file) as again:
-                return len({line.count("\t") for line in again if line.strip()}) == 1
+                rows = filter(str.strip, islice(again, above, None))
+                return len({row.count("\t") for row in rows}) == 1
     if joined and columns == 1:
         raise UserError(
             f"{file.name}:{joined}: closes a quote that an earlier line opened. If those lines are "
@@ -427,8 +449,7 @@ def has_column(file: Input, key: str, format: str | None = None) -> bool:
     if (format := format or str(file.named_format)) in COLUMNAR:
         with open_stored(file) as stored, _open_table(file, stored, format) as (schema, _):
             return key in schema.names
-    with _text_of(file) as lines:
-        return _index_of(key, _columns(_heading(lines)[1], key)[1]) is not None
+    return _index_of(key, _columns(_heading(file, key)[1], key)[1]) is not None
 
 
 # Parquet and Arrow

@@ -110,6 +110,16 @@ def test_only_the_shards_that_the_budget_needs_are_downloaded_and_only_once(hub,
     assert hub.downloads == ["README.md", *SAMPLE]
 
 
+def test_prepare_and_clean_read_one_subset_as_a_source_does(hub, tokens, bytewise):
+    invoke("prepare", NAME, "--tokenizer", bytewise.name, "--out", "default")
+    invoke("prepare", NAME, "--subset", "sample-10BT", "--tokenizer", bytewise.name, "--out", "ten")
+    invoke("clean", f"{NAME}/sample/100BT", write("a.txt", b"h"), "--out", "cleaned")
+
+    assert tokens("default") == byte_ids("abcd").tolist()
+    assert tokens("ten") == byte_ids(TEXTS).tolist()
+    assert tokens("cleaned") == byte_ids("efh").tolist()
+
+
 def test_the_card_or_else_the_names_say_which_files_are_meant(hub, tokens):
     bare = {
         "train/a.jsonl": jsonl("a"),

@@ -104,6 +104,16 @@ def test_what_travels_with_a_corpus_is_skipped():
     assert listed("d") == ["a.txt"]
 
 
+def test_a_folders_logs_are_skipped_unless_named_or_read_by_a_stored_run(bytewise, cache):
+    make("captains_log.txt", "log.txt", "Train-Log.txt", "a.log.txt", "stdout")
+    write("d/titled.csv", b"Title\nid,text\n1,a\n")
+    stored = open_source(SourceConfig(path="d"), bytewise, cache, rules_of(2).lasting())
+
+    assert read("d") == ["captains_log.txt", "a"]
+    assert read("d/log.txt") == ["log.txt"]
+    assert len(stored.files()) == 5 and "d/titled.csv" not in stored.files()
+
+
 @pytest.mark.parametrize(
     "pattern", ["**/*.py", "*/*.py", "*.py", ".*/*.py", "**/[ab].py", "s?c/*/b*"]
 )

@@ -39,6 +39,8 @@ SAVED = {
     "one column.csv": sheet(["text"]),
     "one column, semicolons.csv": sheet(["text"], delimiter=";"),
     "empty rows.csv": b",\r\n\r\n" + sheet() + b",\r\n\r\n",
+    "titled.csv": b'Export,\r\n"Made on 1 May, by me",\r\n,\r\n' + sheet(),
+    "titled.tsv": b'The "Gallic" war\n\n' + sheet(delimiter="\t"),
     "capital.csv": sheet(["id", "Text "]),
     "joined.csv": sheet(texts=TEXTS[:2]) + b"\xef\xbb\xbf" + sheet(texts=TEXTS[2:]),
     "tabs.tsv": sheet(delimiter="\t"),
@@ -58,6 +60,11 @@ def test_a_table_gives_its_text_column_however_it_was_saved(name):
     assert read("corpus") == [*TEXTS, "last"]
 
 
+def test_a_value_that_spells_the_key_does_not_make_the_rows_above_it_titles():
+    with pytest.raises(UserError, match=r"a.csv:1: .*among: kind, body"):
+        read(write("a.csv", b"kind,body\nverse,a\ntext,b\nverse,c\n"))
+
+
 def test_an_empty_table_holds_no_document():
     assert read(write("a.csv", b""), write("b.csv", sheet())) == TEXTS
 
@@ -74,9 +81,9 @@ def test_a_space_after_each_comma_is_not_text_if_the_heading_has_it_too():
 
 def test_quotes_are_text_in_a_tsv_that_does_not_escape_them():
     texts = ['"Veni," he said.', '"vidi', 'vici"']
-    write("a.tsv", "\n".join(["id\ttext", *(f"1\t{text}" for text in texts)]).encode())
+    rows = "\n".join(["id\ttext", *(f"1\t{text}" for text in texts)]).encode()
 
-    assert read("a.tsv") == texts
+    assert read(write("a.tsv", rows)) == read(write("b.tsv", b"A title\n" + rows)) == texts
 
 
 @pytest.mark.parametrize(
