@@ -29,8 +29,11 @@ def paths_in(config: dict) -> dict[str, str]:
     for name, source in data["sources"].items():
         if not source["path"].startswith("builtin:"):
             paths[f"data.sources.{name}"] = source["path"]
-    # These two may be Hub names, which look like relative paths.
-    names = {"init_from": config["init_from"], "tokenizer.path": config["tokenizer"]["path"]}
+    names = {  # These may be Hub names, which look like relative paths.
+        "init_from": config["init_from"],
+        "tokenizer.path": config["tokenizer"]["path"],
+        "distill.teacher": (config["distill"] or {}).get("teacher"),
+    }
     paths |= {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
     files = {"plugins": config["plugins"], "eval.tasks": config["eval"]["tasks"]}
     for key, listed in files.items():  # Each is a file, or the name of a module or of a task.

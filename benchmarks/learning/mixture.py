@@ -12,11 +12,11 @@ from statistics import fmean, stdev
 from sweeps import kept
 
 SETTINGS = [
-    "tokenizer.vocab_size=512",
+    "tokenizer.vocab_size=2048",
     "data.seq_len=64",
-    "model={layers: 2, width: 32, heads: 1}",
-    "train.tokens=400k",
-    "eval={every: 100000, max_tokens: 16384, holdout: 0}",
+    "model={layers: 2, width: 48, heads: 1}",
+    "train={tokens: 500k, batch_size: 16}",
+    "eval={every: 100000, max_tokens: 32768, holdout: 0}",
     "checkpoint={every: 100000, keep: 1}",
     "log.every=500",
     "compute.remat=none",
@@ -29,7 +29,7 @@ if __name__ == "__main__":
         keys = [*SETTINGS, *texts, f"run_dir={folder / name}"]
         return kept(folder / f"{name}.json", "sweep", "speedrun", *keys, *flags)["runs"]
 
-    sweep("tried", "--mixtures=10")
+    sweep("tried", "--mixtures=12")
     found = kept(folder / "fit.json", "fit", folder / "tried")
     for name in ("proposed", "best tried", "equal"):
         own = found["trade_off"][name]

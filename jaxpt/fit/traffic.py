@@ -11,12 +11,15 @@ from jaxpt.fit.memory import values_on_a_device
 from jaxpt.training.step import frozen_weights
 
 ASSUMED_MFU = 0.4
+_FLOPS_OF_AN_UNKNOWN_CHIP = 100e12
 _WORK_WITH_REMAT = {"none": 1, "selective": 1.25, "full": 4 / 3}
 _WORK_OF_A_LAP = 0.005  # Every tick adds to the gradients of all of a stage's layers.
 
 
 def bytes_between_nodes(work: Workload, machine: Machine, layout: Layout) -> int:
     """In one step, summed over all the devices."""
+    if machine.count <= machine.node_size:
+        return 0
     mesh, compute, model = layout.mesh, layout.compute, work.network.config
     nodes = cache(lambda *axes: mesh.nodes_along(axes, machine.node_size))
     narrow = 4 if compute.dtype == "float32" else 2
@@ -54,5 +57,10 @@ def step_seconds(work: Workload, machine: Machine, layout: Layout) -> float:
     """Good enough to rank layouts by."""
     flops = work.flops_per_token * work.train.batch_size * work.data.seq_len
     flops *= _WORK_WITH_REMAT[layout.compute.remat] + _WORK_OF_A_LAP * layout.compute.interleave
-    speed = ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count
-    return flops / speed / (1 - layout.bubble) + seconds_on_links(work, machine, layout)
+    computing = flops / guessed_flops(machine) / (1 - layout.bubble)
+    return computing + seconds_on_links(work, machine, layout)
+
+
+def guessed_flops(machine: Machine) -> float:
+    """A second, for all the devices."""
+    return ASSUMED_MFU * (machine.chip.flops or _FLOPS_OF_AN_UNKNOWN_CHIP) * machine.count

@@ -17,7 +17,7 @@ from jaxpt.config.yaml_file import to_yaml
 from jaxpt.devices.machine import Machine, usable_cores
 from jaxpt.errors import UserError
 from jaxpt.fit.search import does_not_fit, find_fit
-from jaxpt.fit.traffic import ASSUMED_MFU
+from jaxpt.fit.traffic import ASSUMED_MFU, guessed_flops
 from jaxpt.job import wiring
 from jaxpt.job.bench import Loop, open_bench
 from jaxpt.sizing.design import (
@@ -215,7 +215,7 @@ def _fits(design: Design, text: Text, machine: Machine) -> bool:
 
 def _guessed_speed(machine: Machine) -> Speed:
     if machine.chip.platform != "cpu":
-        return Speed(ASSUMED_MFU * (machine.chip.flops or 100e12) * machine.count)
+        return Speed(guessed_flops(machine))
     return Speed(_FLOPS_OF_A_CORE * usable_cores())
 
 

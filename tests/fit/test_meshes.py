@@ -7,8 +7,8 @@ from jaxpt import UserError, load_config
 from jaxpt.devices.chips import CPU
 from jaxpt.devices.machine import Machine
 from jaxpt.devices.mesh import MeshShape, make_mesh
-from jaxpt.fit.layouts import ROUNDS, keys_of, layouts
-from jaxpt.job.bench import open_bench
+from jaxpt.fit.layouts import layouts
+from jaxpt.job.bench import ROUNDS, keys_of, open_bench
 from jaxpt.job.summary import describe
 from tests.job.test_check import sized
 

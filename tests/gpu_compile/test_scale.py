@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxpt.fit.layouts import keys_of
 from jaxpt.fit.memory import estimate
+from jaxpt.job.bench import keys_of
 from tests.gpu_compile import offline
 from tests.gpu_compile.test_step import ADAMW, FOR_A_CLUSTER, assert_the_estimate_is_near, attention
 
