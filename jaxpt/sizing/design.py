@@ -5,13 +5,11 @@ A `Design` is a shape and a number of tokens. The rest of its config follows fro
 
 import math
 import os
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, ValidationError
 
 from jaxpt.clean.job import Forecast, forecast
@@ -30,7 +28,7 @@ from jaxpt.sizing.fitting import fit
 from jaxpt.sizing.laws import PUBLISHED, SizeLaw
 from jaxpt.system.files import locate, read_json, user_cache
 from jaxpt.tokenizer import Tokenizer, load_tokenizer
-from jaxpt.tokenizer.tokenizer import CHARACTER_COVERAGE, MIN_SIZE
+from jaxpt.tokenizer.tokenizer import learn_vocabulary
 
 RECIPE = "speedrun"
 WIDTHS = [quarters * 2**power for power in range(3, 12) for quarters in (4, 5, 6, 7)]
@@ -41,12 +39,23 @@ DECAY_TIMESCALE = 0.25
 MOST_EPOCHS = 16  # The law of the loss levels off where a real run overfits.
 
 FITTED_TOKENS_FOR_BATCH = (2e9, 100e9)
-FITTED_PARAMETERS_FOR_VOCABULARY = (33e6, 3e9)
+
+_TOKENS_A_PARAMETER = 8
+"""The recipe's best use of FLOPs. The published law, which is for AdamW, has 20."""
+_LAW = PUBLISHED._replace(b=PUBLISHED.b * (_TOKENS_A_PARAMETER / 20) ** PUBLISHED.beta)
+
+_VOCAB_SIZES = [halves * 2**power for power in range(9, 17) for halves in (2, 3)][:-1]
+LARGEST_TRIED = 2**15
+# A larger vocabulary gives fewer tokens, but slower ones, in a model with more to remember by.
+# Tokens that take 1% longer are worth it if they are this many per cent fewer.
+_PRICE_OF_TIME = 0.31
+_MOST_TOKENS_A_DIMENSION = 128  # A narrow model cannot tell more of them apart.
 
 _EVALUATIONS = 4
 _TOKENS_TO_FILL_AN_ACCELERATOR = 8192
 _ENOUGH_STEPS = 1000
-_SAMPLE_CHARACTERS = 1_000_000
+_SAMPLE_CHARACTERS = 4_000_000
+_LEAST_OF_A_SOURCE = 500_000
 _USUAL_CHARACTERS_PER_TOKEN = 3
 _CHARACTERS_TO_LEARN_A_TOKEN = 200
 
@@ -54,9 +63,9 @@ _CHARACTERS_TO_LEARN_A_TOKEN = 200
 class Evidence(NamedTuple):
     """The law that a model is sized by."""
 
-    law: SizeLaw = PUBLISHED
-    fitted_parameters: tuple[float, float] = (10e6, 9e9)
-    name: str = "the law of Muennighoff et al. (2023)"
+    law: SizeLaw = _LAW
+    fitted_parameters: tuple[float, float] = (100e3, 2e6)
+    name: str = "the law of Muennighoff et al. (2023), adjusted to this recipe"
     tokenizer: TokenizerConfig | None = None
     """That of the user's ladder, in whose tokens its law counts."""
 
@@ -144,9 +153,18 @@ class ModelShape:
         return network_of(self).flops_per_token(self.seq_len, self.seq_len)
 
 
-def shape_of(width: int, vocab_sizes: Sequence[int]) -> ModelShape:
-    wanted = best_vocab_size(12 * ModelShape(width, 0).keys["layers"] * width**2)
-    return ModelShape(width, min(vocab_sizes, key=lambda size: abs(math.log(size / wanted))))
+def shape_of(width: int, lengths: dict[int, float], extra_flops: float) -> ModelShape:
+    """With the best vocabulary. `lengths` has the text's relative length in each one's tokens."""
+
+    def cost(size: int) -> float:
+        flops = flops_of_blocks + 6 * width * size
+        return lengths[size] * (flops + extra_flops) ** _PRICE_OF_TIME
+
+    smallest = ModelShape(width, min(lengths))
+    flops_of_blocks = smallest.flops_per_token - 6 * width * smallest.vocab_size
+    cheapest = min(min(lengths, key=cost), _MOST_TOKENS_A_DIMENSION * width)
+    wanted = max(cheapest, best_vocab_size(flops_of_blocks / 6))
+    return ModelShape(width, min(lengths, key=lambda size: abs(math.log(size / wanted))))
 
 
 @cache
@@ -179,15 +197,22 @@ class Text:
     def tokens(self) -> int:
         return sum(self.sizes.values())
 
-    @property
-    def vocab_sizes(self) -> list[int]:
-        """Those with room for the text's alphabet, and which it has enough words to fill."""
+    def lengths(self) -> dict[int, float]:
+        """By the size of the vocabulary, how many tokens unseen text makes, in any unit.
+
+        The sizes are those that the text has enough words to fill.
+        """
         if self._given:
-            return [self._given.vocab_size]
-        sizes = [2**n for n in range(10, 18) if 2**n >= 1.5 * (MIN_SIZE + self._alphabet())]
+            return {self._given.vocab_size: 1}
         characters = sum(each.corpus_characters for each in self._samples.values())
         most = (characters or self.tokens) / _CHARACTERS_TO_LEARN_A_TOKEN
-        return [size for size in sizes if size <= most] or sizes[:1]
+        sizes = [size for size in _VOCAB_SIZES if size <= most]
+        tried = [size for size in sizes[::2] if size <= LARGEST_TRIED]
+        if len(tried) < 2:
+            return {_VOCAB_SIZES[0]: 1}
+        found = [self._length(size) if self._samples else _usual_length(size) for size in tried]
+        between = np.exp(np.interp(np.log(sizes), np.log(tried), np.log(found)))
+        return dict(zip(sizes, between.tolist(), strict=True))
 
     def tokenize_sample(self, vocab_size: int) -> None:
         """A tokenizer that is trained for this stays in the cache, where the run finds it."""
@@ -207,17 +232,22 @@ class Text:
     def _first_size(self, name: str, source: SourceConfig) -> int:
         if corpus := text_of(source, user_cache()):
             self._corpora[name] = corpus
-            self._samples[name] = sample = draw(corpus, _SAMPLE_CHARACTERS)
+            characters = max(_SAMPLE_CHARACTERS // len(self.sources), _LEAST_OF_A_SOURCE)
+            self._samples[name] = sample = draw(corpus, characters)
             return sample.corpus_characters // _USUAL_CHARACTERS_PER_TOKEN
         if not self._given:
             raise UserError(f"{source.path}: holds tokens. Name their tokenizer, with --tokenizer.")
         return open_source(source, self._given, user_cache()).tokens
 
-    def _alphabet(self) -> int:
-        counts = Counter("".join(text for each in self._samples.values() for text in each.texts))
-        covered = accumulate(count for _, count in counts.most_common())
-        enough = CHARACTER_COVERAGE * counts.total()
-        return sum(total < enough for total in covered)
+    def _length(self, vocab_size: int) -> int:
+        texts = [text for each in self._samples.values() for text in each.texts]
+        seen = (text for n, text in enumerate(texts) if n % 10)
+        return sum(map(len, learn_vocabulary(seen, vocab_size).encode_batch(texts[::10])))
+
+
+def _usual_length(vocab_size: int) -> float:
+    """Of text that is not at hand. Each doubling adds about as much to a token's bytes."""
+    return 1 / math.log2(vocab_size / 16)
 
 
 def _bytes_in(sample: Sample) -> float:

@@ -34,6 +34,7 @@ _SPARE_RUNS = 2  # Beyond a law's coefficients, to tell its noise from.
 # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models": repeated tokens, and
 # parameters that the text cannot feed, count for less and less.
 _USEFUL_REPEATS_OF_TOKENS, _USEFUL_REPEATS_OF_PARAMETERS = 15.387756, 5.309743
+_LEAST_DISCOUNTED = 1e6  # Parameters. Our smaller models have gained from size even on scarce text.
 
 
 class SizeLaw(NamedTuple):
@@ -69,7 +70,7 @@ class SizeLaw(NamedTuple):
         return math.exp(min(max(logarithm, 0), _LARGEST_LOGARITHM))
 
     def loss_with_repeats(self, parameters: float, tokens: float, unique_tokens: float) -> float:
-        fed = self.parameters_fed_by(unique_tokens)
+        fed = max(self.parameters_fed_by(unique_tokens), _LEAST_DISCOUNTED)
         useful_parameters = _discounted(parameters, fed, _USEFUL_REPEATS_OF_PARAMETERS)
         return self.loss(useful_parameters, effective_tokens(tokens, unique_tokens))
 

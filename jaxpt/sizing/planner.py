@@ -22,8 +22,8 @@ from jaxpt.job import wiring
 from jaxpt.job.bench import Loop, open_bench
 from jaxpt.sizing.design import (
     DECAY_TIMESCALE,
-    FITTED_PARAMETERS_FOR_VOCABULARY,
     FITTED_TOKENS_FOR_BATCH,
+    LARGEST_TRIED,
     MOST_EPOCHS,
     RECIPE,
     WIDTHS,
@@ -44,7 +44,8 @@ from jaxpt.system.console import count, duration, log
 _LEAST_STEPS = 100
 _MOST_TRIALS = 4
 _LEAST_SEQUENCES = 4
-_FLOPS_OF_A_CORE = 30e9  # Only to choose the first model to time.
+_FLOPS_OF_A_CORE = 60e9  # Only to choose the first model to time.
+_EXTRA_FLOPS_ON_A_CPU = 1.1e6  # From timings at widths of 48 to 160.
 _DOCUMENT_LENGTH = 900
 # A run also compiles its evaluation, and saves its last step.
 _START_OVER_COMPILE, _IMPORTS_AND_SAVING_SECONDS = 1.3, 5
@@ -55,11 +56,16 @@ _WORTH_CLEANING = 0.05
 
 class Speed(NamedTuple):
     flops: float
-    """A second, counting those of the model alone."""
+    """A second: the model's, and the `extra` ones."""
     overhead: float = 0.0
     """The seconds that a run spends before its first step and after its last."""
     mfu: float | None = None
     """If the speed is assumed."""
+    extra: float = 0.0
+    """What any token costs beside its FLOPs, as so many more. It favours a larger model."""
+
+    def tokens_per_second(self, shape: ModelShape) -> float:
+        return self.flops / (shape.flops_per_token + self.extra)
 
 
 def assumed_speed(machine: Machine, mfu: float | None) -> Speed:
@@ -81,7 +87,8 @@ class Budget:
     unique_tokens: float
     speed: Speed
     machine: Machine
-    vocab_sizes: list[int]
+    lengths: dict[int, float]
+    """See `Text.lengths`."""
     widths: list[int]
     evidence: Evidence = Evidence()  # noqa: RUF009
 
@@ -115,18 +122,17 @@ class Budget:
         return min(self.loss(each) for each in map(self.design, self._shapes()) if each.steps)
 
     def seconds_for(self, design: Design) -> float:
-        return self.speed.overhead + design.work * design.shape.flops_per_token / self.speed.flops
+        return self.speed.overhead + design.work / self.speed.tokens_per_second(design.shape)
 
     def _affordable(self, shape: ModelShape) -> float:
-        flops = ((self.seconds or 0) - self.speed.overhead) * self.speed.flops
-        work = flops / shape.flops_per_token
+        work = ((self.seconds or 0) - self.speed.overhead) * self.speed.tokens_per_second(shape)
         whole = Design(shape, 1, int(work / shape.seq_len))
         return work - (whole.work - whole.tokens)
 
     def _shapes(self) -> Iterator[ModelShape]:
         """From the smallest up, until the text or the budget is clearly too small for them."""
         for width in self.widths:
-            shape = shape_of(width, self.vocab_sizes)
+            shape = shape_of(width, self.lengths, self.speed.extra)
             if shape.parameters > self.unique_tokens:  # The law does not model overfitting.
                 return
             yield shape
@@ -134,7 +140,7 @@ class Budget:
                 return
 
     def _shortage(self) -> str:
-        smallest = shape_of(WIDTHS[0], self.vocab_sizes)
+        smallest = shape_of(WIDTHS[0], self.lengths, self.speed.extra)
         model = f"the smallest model, of {count(smallest.parameters)} parameters,"
         least = Design(smallest, self.design(smallest).batch_size, _LEAST_STEPS)
         needed = max(smallest.parameters, least.tokens / MOST_EPOCHS)
@@ -168,11 +174,10 @@ def settle(
     Without a `speed`, the machine is timed.
     """
     first_speed = speed or _guessed_speed(machine)
-    vocab_sizes = text.vocab_sizes
-    if evidence.tokenizer and evidence.tokenizer.vocab_size and not text.tokenizer_path:
-        vocab_sizes = [evidence.tokenizer.vocab_size]
+    of_ladder = None if text.tokenizer_path else evidence.tokenizer
+    lengths = {of_ladder.vocab_size: 1.0} if of_ladder and of_ladder.vocab_size else text.lengths()
     unique = _unique(text)
-    budget = Budget(seconds, tokens, unique, first_speed, machine, vocab_sizes, WIDTHS, evidence)
+    budget = Budget(seconds, tokens, unique, first_speed, machine, lengths, WIDTHS, evidence)
     tried: dict[tuple[ModelShape, int], Budget] = {}
     while True:
         design = budget.best()
@@ -216,7 +221,7 @@ def _fits(design: Design, text: Text, machine: Machine) -> bool:
 def _guessed_speed(machine: Machine) -> Speed:
     if machine.chip.platform != "cpu":
         return Speed(guessed_flops(machine))
-    return Speed(_FLOPS_OF_A_CORE * usable_cores())
+    return Speed(_FLOPS_OF_A_CORE * usable_cores(), extra=_EXTRA_FLOPS_ON_A_CPU)
 
 
 def _timed_speed(design: Design, text: Text, budget: Budget) -> Speed:
@@ -234,8 +239,8 @@ def _timed_speed(design: Design, text: Text, budget: Budget) -> Speed:
             loop.run(2)
         compiling = time.perf_counter() - started
         overhead = _START_OVER_COMPILE * compiling + _IMPORTS_AND_SAVING_SECONDS
-        flops = bench.work.flops_per_token * design.batch_tokens
-        return Speed(flops / loop.seconds_per_step(seconds), overhead)
+        rate, extra = design.batch_tokens / loop.seconds_per_step(seconds), budget.speed.extra
+        return Speed(rate * (shape.flops_per_token + extra), overhead, extra=extra)
 
 
 @contextmanager
@@ -329,16 +334,19 @@ def _vocabulary(design: Design, text: Text, evidence: Evidence) -> Reason:
         return Reason("tokenizer", f"{size}, from the tokenizer that was given.")
     if evidence.tokenizer:
         return Reason("tokenizer", f"{size}, as in the runs that gave {evidence.name}.")
+    if design.shape.vocab_size > LARGEST_TRIED:
+        return Reason("tokenizer", f"{size}: it grows with the model, as in Tao et al. (2024).")
+    whose = "usual text" if all(source.tokens for source in text.sources.values()) else "this text"
     return Reason(
         "tokenizer",
-        f"{size}: it grows with the model (Tao et al., 2024), and has room for the alphabet.",
-        _outside(design.shape.parameters, FITTED_PARAMETERS_FOR_VOCABULARY, "parameters"),
+        f"{size}: a larger one would not shorten {whose} enough to repay its time.",
+        _outside(design.shape.parameters, evidence.fitted_parameters, "parameters"),
     )
 
 
 def _duration(design: Design, budget: Budget) -> Reason:
     speed, machine = budget.speed, budget.machine
-    rate = f"{speed.flops / design.shape.flops_per_token:,.0f} tokens/s"
+    rate = f"{speed.tokens_per_second(design.shape):,.0f} tokens/s"
     basis = f"an assumed MFU of {speed.mfu:.0%}" if speed.mfu else "as timed just now"
     return Reason(
         "time",
@@ -377,7 +385,7 @@ def figures(design: Design, budget: Budget, text: Text, found: list[Reason]) -> 
         "total_tokens": design.tokens,
         "corpus_tokens": text.tokens,
         "epochs": design.tokens / budget.unique_tokens,
-        "tokens_per_second": budget.speed.flops / design.shape.flops_per_token,
+        "tokens_per_second": budget.speed.tokens_per_second(design.shape),
         "seconds": budget.seconds_for(design),
         "reasons": [each._asdict() for each in found],
     }

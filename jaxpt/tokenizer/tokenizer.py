@@ -34,7 +34,7 @@ FORMAT_VERSION = 1
 
 MIN_SIZE = 256 + 5  # The bytes, then <unk>, <s>, </s>, <pad> and <mask>.
 _MAX_SIZE = 1_000_000
-CHARACTER_COVERAGE = 0.9999  # The rarer characters get no token, and are stored as bytes.
+_CHARACTER_COVERAGE = 0.9999  # The rarer characters get no token, and are stored as bytes.
 
 # Before the prefix, the suffix and the middle: as Qwen, StarCoder and DeepSeek spell them.
 _SENTINELS = [
@@ -54,7 +54,7 @@ _TRAINER_OPTIONS: dict[str, Any] = {
     "add_dummy_prefix": False,
     "allow_whitespace_only_pieces": True,
     "split_digits": True,
-    "character_coverage": CHARACTER_COVERAGE,
+    "character_coverage": _CHARACTER_COVERAGE,
     "max_sentence_length": 1 << 20,
     "hard_vocab_limit": False,
     "pad_id": 3,
@@ -303,37 +303,32 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
             f"A vocabulary of {vocab_size:,} cannot be trained: the 256 bytes and 5 special tokens "
             f"take {MIN_SIZE}. Choose a size above that, up to {_MAX_SIZE:,}."
         )
-    # Read first: the trainer would turn a reader's error, or Ctrl-C, into one of its own.
-    # It keeps U+2585 for itself, and would skip a passage that holds one.
-    passages = [each for text in documents for each in _PASSAGE.findall(text.replace("▅", " "))]
-    if not any(passage.strip() for passage in passages):
-        raise UserError("There is no text to train a tokenizer on.")
-    try:
-        vocabulary = _train(passages, vocab_size)
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {error}.") from None
+    vocabulary = learn_vocabulary(documents, vocab_size)
     if (size := len(vocabulary.pieces)) < vocab_size:
         log.warning("The text fills only %d of the %d tokens asked for.", size, vocab_size)
     begin, end, mask = map(vocabulary.pieces.index, ("<s>", "</s>", "<mask>"))
     return Tokenizer(f"trained, {size} tokens", vocabulary, begin, end, mask)
 
 
-def _train(passages: list[str], vocab_size: int) -> SentencePieceVocabulary:
-    def learn(texts: Iterator[str]) -> SentencePieceVocabulary:
-        model = io.BytesIO()
+def learn_vocabulary(documents: Iterable[str], vocab_size: int) -> SentencePieceVocabulary:
+    """Characters get at most half of the tokens, so a large alphabet leaves room for merges."""
+    # Read first: the trainer would turn a reader's error, or Ctrl-C, into one of its own.
+    # It keeps U+2585 for itself, and would skip a passage that holds one.
+    passages = [each for text in documents for each in _PASSAGE.findall(text.replace("▅", " "))]
+    if not any(passage.strip() for passage in passages):
+        raise UserError("There is no text to train a tokenizer on.")
+    counts = Counter(chain.from_iterable(passages))
+    common = dict(counts.most_common(max(1, (vocab_size - MIN_SIZE) // 2)))
+    texts: Iterator[str] = iter(passages)
+    if sum(common.values()) < _CHARACTER_COVERAGE * counts.total():
+        # The trainer takes no character_coverage under 0.98, so it is not shown the others.
+        stretch = re.compile(f"[{re.escape(''.join(common))}]+")
+        texts = chain.from_iterable(map(stretch.findall, passages))
+    model = io.BytesIO()
+    try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=texts, model_writer=model, vocab_size=vocab_size, **_TRAINER_OPTIONS
         )
-        return SentencePieceVocabulary(model.getvalue())
-
-    try:
-        return learn(iter(passages))
     except (RuntimeError, ValueError) as error:
-        if "required_chars" not in str(error):
-            raise
-    # The characters alone would overfill it, so the commonest get half and merges get the rest.
-    # The trainer takes no character_coverage under 0.98, so it is not shown the others.
-    room = max(1, (vocab_size - MIN_SIZE) // 2)
-    common = [character for character, _ in Counter(chain(*passages)).most_common(room)]
-    stretch = re.compile(f"[{re.escape(''.join(common))}]+")
-    return learn(chain.from_iterable(map(stretch.findall, passages)))
+        raise UserError(f"A vocabulary of {vocab_size:,} cannot be trained: {error}.") from None
+    return SentencePieceVocabulary(model.getvalue())

@@ -199,6 +199,7 @@ def test_delete_removes_only_the_tpu_that_it_names(cloud):
         (["run_dir=runs/here"], "run_dir: the TPU's hosts do not share 'runs/here'"),
         (["data.sources=/mnt2/text", "--shared=/mnt"], "data.sources.main: the TPU's hosts"),
         (["tokenizer.path=bin"], "tokenizer.path: the TPU's hosts"),
+        (["distill.teacher=bin"], "distill.teacher: the TPU's hosts"),
         (["model.layrs=3"], "unknown key"),
         (["--type=tpu7x-8"], "Give a --type"),
         (["--slices=two"], "Give a whole number"),

@@ -11,7 +11,7 @@ from jaxpt.config.data import SourceConfig
 from jaxpt.devices.machine import Machine
 from jaxpt.job import bench
 from jaxpt.sizing import planner
-from jaxpt.sizing.design import WIDTHS, Text
+from jaxpt.sizing.design import WIDTHS, Text, shape_of
 from tests import commands, toy
 
 
@@ -53,17 +53,16 @@ def test_a_plan_for_a_cluster_passes_check_and_takes_its_hours(target, hours):
 
     assert checked["fits"] and checked["seconds"] == pytest.approx(hours * 3600, rel=0.01)
     assert checked["parameters"] == found["parameters"]
-    assert 12 < checked["total_tokens"] / checked["parameters"] < 35  # Chinchilla's is 20.
+    assert 6 < checked["total_tokens"] / checked["parameters"] < 16
     assert reason(found, "advice")["text"] == "More hours would help more than more text."
     assert reason(found, "time")["extrapolated"] and reason(found, "optimizer")["extrapolated"]
 
 
 def test_scarce_text_gets_more_epochs_and_the_advice_to_find_more():
-    ample, scarce = declared("2T", "--hours", 24), declared("3B", "--hours", 24)
+    ample, scarce = declared("2T", "--hours", 24), declared("2B", "--hours", 24)
 
     assert ample["epochs"] < 1 and 4 < scarce["epochs"] <= 16
     assert reason(scarce, "advice")["text"] == "More text would help more than more hours."
-    assert not reason(ample, "model")["extrapolated"]
 
 
 def test_a_run_ends_early_rather_than_learn_its_text_by_heart():
@@ -75,12 +74,12 @@ def test_a_run_ends_early_rather_than_learn_its_text_by_heart():
 def test_a_budget_in_tokens_is_met_within_a_step():
     found = declared("1T", "--tokens", "10B")
     assert 0 <= found["total_tokens"] - 10e9 < found["total_tokens"] / found["steps"]
-    assert 12 < 10e9 / found["parameters"] < 35
+    assert 6 < 10e9 / found["parameters"] < 16
 
 
 def test_a_budget_in_tokens_that_is_just_enough_gets_its_advice():
     machine, speed = Machine.named("h100-1", compile=False), planner.Speed(3e10, overhead=20)
-    budget = planner.Budget(None, 25_600, 1e7, speed, machine, [1024], WIDTHS)
+    budget = planner.Budget(None, 25_600, 1e7, speed, machine, {1024: 1}, WIDTHS)
     text = Text({"web": SourceConfig(path="web", tokens=10**7)}, None)
 
     assert budget.best().steps == 100
@@ -108,7 +107,7 @@ def test_a_plan_follows_the_measured_speed_and_trains_and_exports(corpus, tmp_pa
     assert slow["tokens_per_second"] == pytest.approx(1000)
     assert 0.8 * 360_000 < slow["total_tokens"] < 360_000
     assert 0.8 * 720_000 < fast["total_tokens"] < 720_000
-    assert "Extrapolated: fitted on 10M" in " ".join(
+    assert "Extrapolated: fitted on 2B" in " ".join(
         (tmp_path / "slow.yaml").read_text().split("\n# ")
     )
 
@@ -141,11 +140,30 @@ def test_prepared_tokens_bring_their_tokenizer_and_their_count(corpus):
     assert load_config("run.yaml").tokenizer.path == "tokens"
 
 
-def test_the_vocabulary_has_room_for_a_large_alphabet(tmp_path):
-    path = toy.write_corpus(
-        tmp_path / "zh.jsonl", prose(50, [chr(0x4E00 + n) for n in range(2000)])
-    )
-    assert Text({"zh": SourceConfig(path=str(path))}, None).vocab_sizes == [4096]
+@pytest.mark.parametrize("first", ["a", "а", "一"])
+def test_the_vocabulary_stops_growing_where_the_text_gets_no_shorter(first, tmp_path):
+    def planned(words):
+        rng, letters = random.Random(0), [chr(ord(first) + n) for n in range(20)]
+        lexicon = ["".join(rng.choices(letters, k=5)) for _ in range(words)]
+        texts = [" ".join(rng.choices(lexicon, k=300)) for _ in range(500)]
+        path = toy.write_corpus(tmp_path / f"{words}.jsonl", texts)
+        lengths = Text({"text": SourceConfig(path=str(path))}, None).lengths()
+        return shape_of(64, lengths, extra_flops=0).vocab_size
+
+    assert planned(words=100) == 1024  # Each word has a token by then.
+    assert planned(words=1500) == 4096
+
+
+def test_a_cost_for_each_token_gives_a_larger_model_and_the_same_time():
+    def best(speed):
+        budget = planner.Budget(180, None, 1e9, speed, machine, {1024: 1}, WIDTHS)
+        design = budget.best()
+        seconds = design.work * (design.shape.flops_per_token + speed.extra) / speed.flops
+        assert seconds == pytest.approx(180, rel=0.01)
+        return design.tokens / design.shape.parameters
+
+    machine = Machine.named("h100-1", compile=False)
+    assert best(planner.Speed(6e10, extra=2e6)) < 0.6 * best(planner.Speed(6e10))
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,13 @@ def test_characters_that_the_vocabulary_has_no_room_for_are_stored_as_bytes(size
     assert len(tokenizer.encode(" a")) == (1 if size == 300 else 2)
 
 
-def test_a_vocabulary_with_just_room_for_the_characters_gives_each_a_token():
-    assert sorted(train_tokenizer(["abcdefghij"], 271).vocabulary.pieces[261:]) == [*"abcdefghij"]
+def test_an_alphabet_that_would_just_fit_still_leaves_half_of_the_tokens_to_merges():
+    letters = [chr(0x4E00 + n) for n in range(90)]
+    words = ["".join(letters[n : n + 4]) for n in range(0, 48, 4)]
+    pieces = train_tokenizer([" ".join(words * 20 + letters)], 361).vocabulary.pieces[261:]
+
+    assert sum(len(piece) == 1 for piece in pieces) == 50
+    assert sum(piece.lstrip("▁") in words for piece in pieces) >= len(words)
 
 
 def test_a_vocabulary_that_the_text_cannot_fill_has_its_real_size_stated(messages):
