@@ -112,13 +112,15 @@ class Machine:
         jax.config.update("jax_platforms", "cpu")  # A run may be holding this machine's own.
         chips = {chip.name: chip for chip in CHIPS.values()}
         name = target.lower().replace("v5litepod", "v5e")
-        found = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)-([1-9]\d*)", name)
-        if not found or found[2] not in chips:
+        found = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)(?:-([1-9]\d*))?", name)
+        chip = chips.get(found[2]) if found else None
+        if not found or not chip or not (found[3] or chip.platform == "gpu"):
             raise UserError(
                 f"--target {target}: write CHIP-N, as in v6e-16 or h100-8, or 2xv5e-256 for two "
-                f"slices. The chips: {', '.join(chips)}."
+                f"slices. The chips: {', '.join(chips)}. For another card, name one of its "
+                "generation, and give jaxpt check its --memory."
             )
-        slices, chip, number = int(found[1] or 1), chips[found[2]], int(found[3])
+        slices, number = int(found[1] or 1), int(found[3] or 1)
         if slices * number > _MOST_DEVICES:
             raise UserError(f"--target {target}: at most {_MOST_DEVICES:,} devices are checked.")
         if memory:

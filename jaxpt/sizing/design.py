@@ -231,6 +231,12 @@ class Text:
 
     def _first_size(self, name: str, source: SourceConfig) -> int:
         if corpus := text_of(source, user_cache()):
+            if corpus.is_chat:
+                raise UserError(
+                    f"{source.path}: holds conversations, which a context that is planned for text "
+                    "would cut short. Plan the text alone, then train that run on them with "
+                    "init_from and a longer data.seq_len."
+                )
             self._corpora[name] = corpus
             characters = max(_SAMPLE_CHARACTERS // len(self.sources), _LEAST_OF_A_SOURCE)
             self._samples[name] = sample = draw(corpus, characters)

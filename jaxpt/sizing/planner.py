@@ -155,9 +155,10 @@ class Budget:
                 f"Too few tokens: {model} needs {count(least.tokens)} for {_LEAST_STEPS} steps. "
                 "Raise --tokens."
             )
+        seconds = self.seconds_for(least)
         return (
-            f"Too little time: {model} needs about {duration(self.seconds_for(least))} to start "
-            f"and take {_LEAST_STEPS} steps. Raise --hours."
+            f"Too little time: {model} needs about {duration(seconds)} to start and take "
+            f"{_LEAST_STEPS} steps. Raise --hours to {math.ceil(seconds / 36) / 100:g} or more."
         )
 
 
@@ -318,7 +319,7 @@ def _cleaning(source: SourceConfig, found: Forecast) -> Reason:
     if found.unseen >= 0.01:
         text += f" Copies seldom meet in a sample: of the whole, {seen + found.unseen:.0%} may go."
     for key, value in source.model_dump(exclude_defaults=True).items():
-        if key in ReadOptions.model_fields:
+        if key in (*ReadOptions.model_fields, "subset"):
             words += [f"--{key}".replace("_", "-"), str(value)]
     return Reason("cleaning", f"{text} Training cleans nothing: see `{shlex.join(words)}`.")
 

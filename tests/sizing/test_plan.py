@@ -53,7 +53,7 @@ def test_a_plan_for_a_cluster_passes_check_and_takes_its_hours(target, hours):
 
     assert checked["fits"] and checked["seconds"] == pytest.approx(hours * 3600, rel=0.01)
     assert checked["parameters"] == found["parameters"]
-    assert 6 < checked["total_tokens"] / checked["parameters"] < 16
+    assert 5 < checked["total_tokens"] / checked["parameters"] < 13
     assert reason(found, "advice")["text"] == "More hours would help more than more text."
     assert reason(found, "time")["extrapolated"] and reason(found, "optimizer")["extrapolated"]
 
@@ -74,7 +74,7 @@ def test_a_run_ends_early_rather_than_learn_its_text_by_heart():
 def test_a_budget_in_tokens_is_met_within_a_step():
     found = declared("1T", "--tokens", "10B")
     assert 0 <= found["total_tokens"] - 10e9 < found["total_tokens"] / found["steps"]
-    assert 6 < 10e9 / found["parameters"] < 16
+    assert 5 < 10e9 / found["parameters"] < 13
 
 
 def test_a_budget_in_tokens_that_is_just_enough_gets_its_advice():
@@ -173,7 +173,7 @@ def test_a_cost_for_each_token_gives_a_larger_model_and_the_same_time():
             "x --hours=1 --corpus-tokens=5k --target=h100-1",
             "Too little text: there are about 4.75k",
         ),
-        ("x --hours=1e-4 --corpus-tokens=1B", "Too little time"),
+        ("x --hours=1e-4 --corpus-tokens=1B", r"Too little time.* Raise --hours to 0.01 or more"),
         ("x --tokens=100 --corpus-tokens=1B", "Too few tokens"),
         ("x", "Give either --hours"),
         ("x --hours=1 --tokens=1B", "use --corpus-tokens"),
@@ -204,3 +204,16 @@ def test_a_plan_says_when_cleaning_would_remove_much(tmp_path):
     assert advice.startswith("Cleaning would remove 20.0% of my dirty.jsonl (duplicate 20.0%).")
     assert "`jaxpt clean 'my dirty.jsonl' --max-bad 2`" in advice
     assert "Cleaning would remove" in (tmp_path / "run.yaml").read_text()
+
+
+def test_conversations_are_not_planned_for_as_text(corpus, tmp_path):
+    turns = [{"role": "user", "content": "Quis?"}, {"role": "assistant", "content": "Nemo."}]
+    (tmp_path / "talk.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 50)
+    with pytest.raises(UserError, match=r"talk\.jsonl: holds conversations"):
+        plan(corpus, "talk.jsonl", "--target=h100-1", "--hours=1")
+
+
+def test_a_card_without_a_count_is_one_card():
+    assert Machine.named("T4") == Machine.named("t4-1")
+    with pytest.raises(UserError, match="write CHIP-N"):
+        Machine.named("v6e")
