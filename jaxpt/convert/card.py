@@ -24,7 +24,7 @@ from jaxpt.data.mixture import Mixture
 from jaxpt.errors import UserError
 from jaxpt.model.network import Network
 from jaxpt.runs.folder import RunDir
-from jaxpt.runs.metrics import Line, held_out_losses, own_evaluations
+from jaxpt.runs.metrics import Line, benchmark_scores, held_out_losses, own_evaluations
 from jaxpt.system.console import count, duration, log, printable, prose_for_sharing
 from jaxpt.tokenizer.huggingface import TransformersFiles, commits_of
 
@@ -40,6 +40,7 @@ _OF_CONVERSATIONS = (
     "In conversations, only the assistant's turns are trained on and scored. The tokens read "
     "include the other turns, and any padding."
 )
+_OF_A_NEW_HEAD = "The model that it came from had no masked-LM head, so its own began at random."
 _OF_MASKED_SCORES = " They are of masked tokens only, so they do not compare with a causal model's."
 
 _Row = tuple[str, ...]
@@ -141,8 +142,8 @@ def _shape(network: Network, exported: dict[str, Any]) -> Iterator[_Row]:
     kinds = "" if set(mixers) == {"attention"} else f", of {' and '.join(mixers)}"
     yield "Layers", f"{config.layers}{kinds}"
     yield "Width", f"{config.width:,}"
-    grouped = f", with {config.kv_heads} for keys and values" * (config.kv_heads < config.heads)
-    yield "Attention heads", f"{config.heads}{grouped}"
+    grouped = f"{config.heads}, with {config.kv_heads} for keys and values"
+    yield "Attention heads", grouped if config.kv_heads < config.heads else f"{config.heads}"
     yield "Context", f"{config.max_positions:,} tokens"
     yield "Vocabulary", f"{network.vocab_size:,} tokens"
     yield "Weights", exported["dtype"]
@@ -192,6 +193,8 @@ class _Training:
             sentences.append(f"That was by LoRA, of rank {config.lora.rank}, which is merged in.")
         if self.base and not on_the_hub:
             sentences.append(f"It descends from {_link(self.base)}.")
+        if self._record.get("new_head"):
+            sentences.append(_OF_A_NEW_HEAD)
         if config.distill:
             teacher = self._on_the_hub(config.distill.teacher)
             sentences.append(f"It was distilled from {_link(teacher) if teacher else 'a teacher'}.")
@@ -313,11 +316,8 @@ class _Training:
 def _benchmarks(tasks: dict[str, dict[str, Any]]) -> Iterator[_Row]:
     for task, metrics in tasks.items():
         items = f"{metrics['items']:,}" if metrics.get("items") else "–"
-        for metric, value in metrics.items():
-            if metric != "items" and "_stderr" not in metric:
-                error = metrics.get(f"{metric}_stderr")
-                score = _figure(value) + ("" if error is None else f" ± {_figure(error)}")
-                yield _text(task), _text(metric), score, items
+        for metric, score in benchmark_scores(metrics).items():
+            yield _text(task), _text(metric), score, items
 
 
 def _machine(devices: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.evaluate.scoring import BatchShape, Piece, predict_pieces, tight_order
 from jaxpt.infer import Model, latest
-from jaxpt.runs.metrics import basis_of
+from jaxpt.runs.metrics import basis_of, benchmark_scores, error_key
 from jaxpt.system.console import log, without_secrets
 from jaxpt.system.files import is_local, locate
 from jaxpt.tokenizer import Tokenizer
@@ -114,7 +114,9 @@ class Benchmarks:
             log.warning(
                 "%d of the benchmarks' %d texts are longer than the window of %d tokens, so the "
                 "model does not see their start.",
-                *(encoded.cut, encoded.requests, window),
+                encoded.cut,
+                encoded.requests,
+                window,
             )
 
     def __call__(self, model: Model, batch_size: int | None = None) -> Results:
@@ -135,13 +137,10 @@ class Benchmarks:
 
 def in_words(metrics: dict[str, Any]) -> str:
     """Each score with its standard error."""
-    parts = []
-    for key, value in metrics.items():
-        if key != "items" and "_stderr" not in key and value is not None:
-            error = metrics.get(_error_key(key))
-            parts.append(f"{key} {value:.4f}" + ("" if error is None else f" ± {error:.4f}"))
-    count = metrics.get("items")
-    return ", ".join(parts) + (f" ({count:,} item{'s' * (count > 1)})" if count else "")
+    scores = ", ".join(f"{key} {score}" for key, score in benchmark_scores(metrics).items())
+    if not (count := metrics.get("items")):
+        return scores
+    return f"{scores} ({count:,} {'item' if count == 1 else 'items'})"
 
 
 def _never_certain(metrics: dict[str, Any]) -> dict[str, Any]:
@@ -149,16 +148,10 @@ def _never_certain(metrics: dict[str, Any]) -> dict[str, Any]:
 
     Their error is Agresti and Coull's: that of two more right answers and two more wrong ones.
     """
-    count = metrics.get("items", 0) + 4
+    count = (metrics.get("items") or 0) + 4
     error = math.sqrt(2 / count * (1 - 2 / count) / count)
-    extreme = (_error_key(key) for key, value in metrics.items() if value in (0, 1))
+    extreme = (error_key(key) for key, value in metrics.items() if value in (0, 1))
     return metrics | {key: error for key in extreme if metrics.get(key) == 0}
-
-
-def _error_key(metric: str) -> str:
-    """lm-eval's filter, if it is not the usual one, follows a comma."""
-    name, comma, filter_ = metric.partition(",")
-    return f"{name}_stderr{comma}{filter_}"
 
 
 class _Item(NamedTuple):
@@ -187,7 +180,8 @@ class _ChoicesTask:
             scores = np.array([next(left).log_probability for _ in item.choices])
             per_character = scores / [len(choice) for choice in item.choices]
             right.append([each.argmax() == item.gold for each in (scores, per_character)])
-        metrics: dict[str, Any] = {"items": (count := len(right))}
+        count = len(right)
+        metrics: dict[str, Any] = {"items": count}
         for name, share in zip(("acc", "acc_norm"), np.mean(right, 0).tolist(), strict=True):
             error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
             metrics |= {name: share, f"{name}_stderr": error}
@@ -257,9 +251,8 @@ def encode(requests: Sequence[Request], tokenizer: Tokenizer, window: int) -> En
                 owners.append([])
             else:
                 positions = np.append(pieces[at].positions, new.positions)
-                pieces[at] = Piece(
-                    new.inputs, positions, np.append(pieces[at].targets, new.targets)
-                )
+                targets = np.append(pieces[at].targets, new.targets)
+                pieces[at] = Piece(new.inputs, positions, targets)
             owners[at] += [number] * len(new.targets)
     return Encoded(pieces, owners, len(requests), cut)
 
@@ -296,7 +289,8 @@ def _split_ids(
     for text, choices in groupby(encoded, lambda each: each[0]):
         context, texts = np.asarray(contexts[text]).tolist(), []
         for _, request, ids in choices:
-            texts.append(whole := np.asarray(ids).tolist())
+            whole = np.asarray(ids).tolist()
+            texts.append(whole)
             context = _common_start(context, whole[:-1] if request.answer else whole)
         for whole in texts:
             yield begin + context or [tokenizer.end], whole[len(context) :]

@@ -98,6 +98,7 @@ class Origin:
     keeps_folder = False
     """Whether the run folder has its tokenizer and its earlier starts already."""
     branch_point: BranchPoint | None = None
+    _has_new_head = False
 
     def __init__(self, config: Config):
         self.config = with_room_to_learn(config, config.train.steps)
@@ -150,8 +151,11 @@ class Origin:
         commits = huggingface.commits_of(names)
         if commits := commits | (self.run.record().get("commits", {}) if self.run else {}):
             record["commits"] = commits
-        if (parent := self._parent()) and (base := parent.base_model()):
+        parent = self._parent()
+        if parent and (base := parent.base_model()):
             record["base_model"] = base
+        if self._has_new_head or (parent and parent.record().get("new_head")):
+            record["new_head"] = True
         return record
 
     def _parent(self) -> RunDir | None:
@@ -220,6 +224,7 @@ class FromWeights(Origin):
             model.verify()
             if untrained := model.untrained():
                 self._require_trained(untrained, inputs.tokenizer.vocab_size)
+                self._has_new_head = True
 
     def _require_trained(self, names: list[str], vocab_size: int) -> None:
         if wiring.workload(self.config, vocab_size).rule.frozen.keys() & names:

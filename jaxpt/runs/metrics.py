@@ -221,6 +221,22 @@ def basis_of(*facts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(orjson.dumps(facts, list, orjson.OPT_SORT_KEYS))
 
 
+def benchmark_scores(metrics: dict[str, Any]) -> dict[str, str]:
+    """Each of a task's scores as it is shown, with its standard error."""
+    scores = {}
+    for key, value in metrics.items():
+        if key != "items" and "_stderr" not in key and value is not None:
+            error = metrics.get(error_key(key))
+            scores[key] = f"{value:.4f}" + ("" if error is None else f" ± {error:.4f}")
+    return scores
+
+
+def error_key(metric: str) -> str:
+    """lm-eval's filter, if it is not the usual one, follows a comma."""
+    name, comma, filter_ = metric.partition(",")
+    return f"{name}_stderr{comma}{filter_}"
+
+
 def is_evaluation(line: Line) -> bool:
     return not EVALUATION_KEYS.isdisjoint(line)
 

@@ -45,6 +45,7 @@ def rewrite(run, config=None, last_line=None, **record):
 
 def test_a_runs_card_has_its_shape_data_compute_scores_curve_and_samples(finished, tmp_path):
     tasks = {"quiz": {"acc": 0.5, "acc_stderr": 0.25, "items": 4}}
+    tasks["sums"] = {"match,strict": 0.75, "match_stderr,strict": 0.125, "items": 8}
     samples = [{"prompt": "arma", "text": "arma virum " * 8}]
     rewrite(finished, last_line={"eval_tasks": tasks, "samples": samples})
     card, last = (
@@ -62,6 +63,7 @@ def test_a_runs_card_has_its_shape_data_compute_scores_curve_and_samples(finishe
     scores = [f"{last[key]:.4f}" for key in ("eval_loss", "eval_bits_per_byte")]
     assert card.after("Held-out text", 2) == scores
     assert card.after("quiz", 3) == ["acc", "0.5000 ± 0.2500", "4"]
+    assert card.after("sums", 3) == ["match,strict", "0.7500 ± 0.1250", "8"]
     assert card.value("From “arma”:") == " ".join(["arma virum"] * 7) + "\narma virum"
     assert 'pipeline("text-generation", model="latin")' in card.value("How to load it")
     assert card.metadata["pipeline_tag"] == "text-generation"
