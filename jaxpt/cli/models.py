@@ -138,13 +138,15 @@ def _print_as_written(parts: Iterator[str]) -> None:
 @app.command()
 def export(
     name: ModelName,
-    format: Annotated[
-        Literal["hf", "gguf"],
-        typer.Option(
-            case_sensitive=False, help="A folder for transformers, or a file for llama.cpp."
-        ),
-    ],
     out: Annotated[str, typer.Option(help="Where to write. Only an earlier export is replaced.")],
+    format: Annotated[
+        Literal["hf", "gguf"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="A folder for transformers, or a file for llama.cpp. Default: gguf if --out ends "
+            "in .gguf, or else hf.",
+        ),
+    ] = None,
     dtype: Annotated[
         Literal["f32", "f16", "bf16", "q8_0"],
         typer.Option(case_sensitive=False, help="Precision of the weights. q8_0 is for GGUF."),
@@ -168,6 +170,7 @@ def export(
     from jaxpt.system.files import locate
 
     import_plugins(plugins)
+    format = format or ("gguf" if out.lower().endswith(".gguf") else "hf")
     export(open_model(name, step, average), format, locate(out), dtype, push=push, public=public)
     print(printable(out))
 

@@ -73,7 +73,12 @@ def read_config(model: str) -> tuple[ModelConfig, Settings]:
 
     A setting that transformers would obey is honoured, or refused by its name.
     """
-    path, place = fetch(model, [CONFIG]) / CONFIG, f"{model}/{CONFIG}"
+    if (folder := fetch(model, [CONFIG])).is_file():
+        raise UserError(
+            f"{model}: is a file. Give a model's folder: the run_dir of a config, or one for "
+            "transformers."
+        )
+    path, place = folder / CONFIG, f"{model}/{CONFIG}"
     if not path.is_file():
         raise UserError(f"{model}: has no {CONFIG}, so it is not a Hugging Face model folder.")
     settings = text_settings(files.read_json(path))

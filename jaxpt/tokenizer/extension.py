@@ -57,7 +57,8 @@ def learn_extension(tokenizer: Tokenizer, texts: list[str], count: int) -> Exten
     if len(merges := list(islice(learner.merges(), count))) < count:
         raise UserError(
             f"the text fills only {len(merges):,} of the {count:,} new tokens. Ask for no more "
-            "than that, or add text."
+            "than that, or add text. A new token cannot span a place where the tokenizer splits "
+            "text, and some split at each vowel sign."
         )
     both = (vocabulary, _with_merges(tokenizer, merges).as_json)
     return {"merges": merges, "tokens": [sum(map(len, _encoded(each, texts))) for each in both]}

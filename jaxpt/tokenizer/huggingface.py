@@ -37,6 +37,9 @@ PLAIN_CLASS = "PreTrainedTokenizerFast"  # It runs a tokenizer.json as it is.
 _MAX_BYTES = 256 * 2**20
 
 _HUB_NAME = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_MODEL_PAGE = re.compile(
+    r"https?://(www\.)?(huggingface|hf)\.co/(?P<repo>[\w.-]+/[\w.-]+)(/|/tree/.*)?"
+)
 _FILE_SUFFIXES = {".gguf", ".json", ".model", ".safetensors", ".txt"}
 _NO_WAIT_BYTES = 2**20
 
@@ -171,6 +174,8 @@ def read_bytes(path: UPath) -> bytes:
 
 def fetch(name: str | UPath, patterns: list[str]) -> UPath:
     """The path `name` if it exists; or else a folder with that Hub model's matching files."""
+    if page := _MODEL_PAGE.fullmatch(str(name)):
+        raise UserError(f"{name}: is a web page. Give the model's name alone: {page['repo']}.")
     if (path := files.locate(name)).exists():
         return path
     name = str(name)

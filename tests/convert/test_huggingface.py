@@ -16,6 +16,7 @@ from jaxpt.errors import UserError
 from jaxpt.model.network import Network
 from jaxpt.system.files import locate
 from tests import toy
+from tests.commands import invoke
 from tests.convert import folders
 from tests.convert.models import VARIANTS, random_model
 
@@ -250,6 +251,34 @@ def test_a_new_head_is_neither_frozen_nor_a_teachers(config, tmp_path, keys, mes
 
     with pytest.raises(UserError, match=message):
         toy.train(config, f"init_from={folder}", *(key.format(folder=folder) for key in keys))
+
+
+@pytest.mark.release
+def test_the_card_says_that_the_head_is_new_even_after_a_resume(config, tmp_path):
+    written(folder := tmp_path / "headless", family="roberta", layers=1)
+    change_tensors(folder, lambda old: {k: old[k] for k in old if "lm_head" not in k})
+    config.write_text(re.sub("(?m)^(tokenizer|model): .*", "", config.read_text()))
+    for steps in (2, 3):
+        toy.train(config, f"init_from={folder}", f"train.steps={steps}", "eval.holdout=0")
+    invoke("export", tmp_path / "run", "--out", tmp_path / "hf")
+
+    assert "had no masked-LM head" in (tmp_path / "hf/README.md").read_text()
+
+
+def test_a_models_page_or_a_config_is_told_from_a_model(config):
+    with pytest.raises(UserError, match=r"name alone: lab/base\.$"):
+        read_model("https://huggingface.co/lab/base/tree/main")
+    with pytest.raises(UserError, match=r"is a file.*run_dir"):
+        jaxpt.load(config)
+
+
+def test_an_export_is_a_gguf_file_if_its_name_says_so(tmp_path):
+    written(tmp_path / "model")
+    invoke("export", tmp_path / "model", "--out", tmp_path / "a.GGUF")
+    invoke("export", tmp_path / "model", "--out", tmp_path / "a.1")
+
+    assert (tmp_path / "a.GGUF").read_bytes().startswith(b"GGUF")
+    assert (tmp_path / "a.1/model.safetensors").is_file()
 
 
 def test_the_text_model_is_read_out_of_one_that_also_sees_images(tmp_path, messages):
