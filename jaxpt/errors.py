@@ -1,6 +1,8 @@
 """The ways a command can end early. Each is shown as its message, with no traceback."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Stop(Exception):
@@ -48,3 +50,13 @@ class TransientError(RunError):
     """A restart may mend it: an outage of a bucket or the Hub, a lost host or device, a hang."""
 
     status = 75
+
+
+@contextmanager
+def under(place: str) -> Iterator[None]:
+    """Put a place, such as a config's key, in front of the message of any `Stop` within."""
+    try:
+        yield
+    except Stop as stop:
+        stop.args = (f"{place}: {stop}",)
+        raise

@@ -25,7 +25,7 @@ from jaxpt.data.objectives import TokenIds, cut_of
 from jaxpt.data.packing import PackedSequences
 from jaxpt.data.pipeline import Batches, sequences_of
 from jaxpt.data.sequences import Division, Position, derive
-from jaxpt.errors import UserError
+from jaxpt.errors import UserError, under
 from jaxpt.infer import prompt_ids, require_masks
 from jaxpt.job.teacher import Teacher
 from jaxpt.runs.folder import RunDir, Snapshot, run_named, split_step
@@ -144,6 +144,22 @@ def open_inputs(
     return Inputs(tokenizer, batches, sources, predicts_first_token, fills_epoch_at)
 
 
+def token_cache(config: Config) -> UPath:
+    if config.data.cache_dir:
+        return locate(config.data.cache_dir)
+    run = RunDir(locate(config.run_dir))
+    return user_cache() if is_local(run.path) else run.cache
+
+
+def rewritten_history(run: RunDir, step: int, changes: list[str]) -> UserError:
+    """Each of the `changes` carries its own advice."""
+    heading = f"{run.path} has trained to step {step}, and this would rewrite its past:"
+    return UserError("\n  ".join([heading, *changes]))
+
+
+# The tokenizer
+
+
 def _tokenizer_of(config: Config, earlier: RunDir | None, step: int, *, compare: bool) -> Tokenizer:
     """A wrong one is refused here, before the text is tokenized for nothing."""
     keeps_own = earlier and (compare or earlier.config().tokenizer == config.tokenizer)
@@ -161,7 +177,7 @@ def _tokenizer_of(config: Config, earlier: RunDir | None, step: int, *, compare:
     if (count := config.tokenizer.extend) and not _is_extended(tokenizer, count, earlier):
         try:
             tokenizer = extended_for(sources, tokenizer, count, cache)
-        except MissingSource:
+        except MissingSource:  # That is no fault of this key's.
             raise
         except UserError as error:
             raise UserError(f"tokenizer.extend: {error}") from None
@@ -183,6 +199,110 @@ def _is_extended(tokenizer: Tokenizer, count: int, earlier: RunDir | None) -> bo
     if not earlier or earlier.config().tokenizer.extend != count:
         return False
     return tokenizer.fingerprint == earlier.record()["tokenizer"]
+
+
+def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
+    """The run's tokenizer, unless it has yet to be trained. No source is looked into for this."""
+    corpora = _corpora_of(config).values()
+    return _given_tokenizer(config, earlier, lambda: any(each.asks_for_chat for each in corpora))
+
+
+def _given_tokenizer(
+    config: Config, earlier: RunDir | None, has_chat: Callable[[], bool]
+) -> Tokenizer | None:
+    path = config.tokenizer.path
+    if earlier and (not path or earlier.config().tokenizer == config.tokenizer):
+        return earlier.load_tokenizer()
+    if not path:
+        return None
+    with under("tokenizer.path"):
+        loaded = load_tokenizer(path, config.tokenizer.end_token)
+    loaded = _with_added_tokens(loaded, config, has_chat())
+    return loaded.borrowed() if _borrows_tokenizer(config, earlier) else loaded
+
+
+def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
+    """Whether the weights began at random, in this run or in one that it continues."""
+    if not earlier and config.init_from:
+        earlier = run_named(config.init_from)
+    if earlier:
+        return not earlier.load_tokenizer().source.config
+    return config.starts_from_scratch
+
+
+def _with_added_tokens(tokenizer: Tokenizer, config: Config, has_chat: bool) -> Tokenizer:
+    """Those that the config names, and then those that its sources need."""
+    with under("tokenizer.add_tokens"):
+        tokenizer = with_tokens(tokenizer, config.tokenizer.add_tokens)
+    if any(source.fim for source in config.data.sources.values()):
+        tokenizer = with_sentinels(tokenizer)
+    if has_chat and not config.model.causal:
+        raise UserError("data: conversations need a causal model. Give this one only text.")
+    return with_chat(tokenizer) if has_chat else tokenizer
+
+
+def _corpora_of(config: Config) -> dict[str, SourceConfig]:
+    """Its sources and its validation sets, by their keys."""
+    sets = {f"eval.sets.{n}": SourceConfig(**dict(each)) for n, each in config.eval.sets.items()}
+    return {f"data.sources.{name}": each for name, each in config.data.sources.items()} | sets
+
+
+def _chat_among(config: Config, known: Config | None) -> str | None:
+    """The key of a source or a set that holds conversations, and that `known` does not have."""
+    seen = {each.path for each in _corpora_of(known).values()} if known else set()
+    for key, source in _corpora_of(config).items():
+        if without_secrets(source.path) not in seen:
+            with suppress(UserError):  # Opening it will say what is wrong.
+                if holds_conversations(source, scored=key.startswith("eval")):
+                    return key
+    return None
+
+
+def _as_sources_need(tokenizer: Tokenizer, config: Config, run: RunDir) -> Tokenizer:
+    """A run's tokenizer cannot grow. A branch's may take up a template that it has tokens for."""
+    fix = f"Start a new run from its weights, which adds them: init_from={run.path}"
+    for name, source in config.data.sources.items():
+        if source.fim and not sentinels_of(tokenizer):
+            raise UserError(f"data.sources.{name}.fim: {run.path} has no tokens for it. {fix}")
+    if tokenizer.chat_day or not (key := _chat_among(config, run.config())):
+        return tokenizer
+    is_branch = run.path != locate(config.run_dir)
+    if is_branch and (chatting := with_chat(tokenizer)).fingerprint == tokenizer.fingerprint:
+        return chatting
+    raise UserError(
+        f"{key}: holds conversations, and {run.path} began without a chat template and its "
+        f"tokens. {fix}"
+    )
+
+
+def _require_same_model(name: str, config: Config, tokenizer: Tokenizer) -> None:
+    """The weights of `init_from` suit only their own shape and tokenizer."""
+    stored, model = find_model(name), config.whole_model
+    free = _FREE_AFTER_INIT | ({"max_positions": True} if model.positions == "rope" else {})
+    theirs, ours = stored.config.model_dump(exclude=free), model.model_dump(exclude=free)
+    mistakes = [
+        f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
+        for key in ours
+        if ours[key] != theirs[key]
+    ]
+    own = _with_added_tokens(
+        load_tokenizer(stored.tokenizer_path), config, bool(tokenizer.chat_day)
+    )
+    if tokenizer.fingerprint != own.fingerprint:
+        mistakes.append(f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key.")
+    if mistakes:
+        raise UserError("\n".join(mistakes))
+
+
+def _check_masked_prompts(config: Config, tokenizer: Tokenizer) -> None:
+    for prompt in filter(None, config.eval.prompts):
+        with under("eval.prompts"):
+            require_masks(prompt, tokenizer)
+        if len(prompt_ids(prompt, tokenizer, causal=False)) > config.data.seq_len:
+            raise UserError(f"eval.prompts: {prompt!r} is longer than data.seq_len. Shorten it.")
+
+
+# The sources: their tokens, what they hold out, and where in them the run starts
 
 
 def _recorded_by(run: RunDir) -> dict[str, Recorded]:
@@ -422,89 +542,6 @@ def _check_overlaps(
         log.warning("%s That flatters the held-out loss: go by eval.sets.", message)
 
 
-def token_cache(config: Config) -> UPath:
-    if config.data.cache_dir:
-        return locate(config.data.cache_dir)
-    run = RunDir(locate(config.run_dir))
-    return user_cache() if is_local(run.path) else run.cache
-
-
-def given_tokenizer(config: Config, earlier: RunDir | None) -> Tokenizer | None:
-    """The run's tokenizer, unless it has yet to be trained. No source is looked into for this."""
-    corpora = _corpora_of(config).values()
-    return _given_tokenizer(config, earlier, lambda: any(each.asks_for_chat for each in corpora))
-
-
-def _given_tokenizer(
-    config: Config, earlier: RunDir | None, has_chat: Callable[[], bool]
-) -> Tokenizer | None:
-    path = config.tokenizer.path
-    if earlier and (not path or earlier.config().tokenizer == config.tokenizer):
-        return earlier.load_tokenizer()
-    try:
-        loaded = load_tokenizer(path, config.tokenizer.end_token) if path else None
-    except UserError as error:
-        raise UserError(f"tokenizer.path: {error}") from None
-    loaded = loaded and _with_added_tokens(loaded, config, has_chat())
-    return loaded.borrowed() if loaded and _borrows_tokenizer(config, earlier) else loaded
-
-
-def _borrows_tokenizer(config: Config, earlier: RunDir | None) -> bool:
-    """Whether the weights began at random, in this run or in one that it continues."""
-    if not earlier and config.init_from:
-        earlier = run_named(config.init_from)
-    if earlier:
-        return not earlier.load_tokenizer().source.config
-    return config.starts_from_scratch
-
-
-def _with_added_tokens(tokenizer: Tokenizer, config: Config, has_chat: bool) -> Tokenizer:
-    """Those that the config names, and then those that its sources need."""
-    try:
-        tokenizer = with_tokens(tokenizer, config.tokenizer.add_tokens)
-    except UserError as error:
-        raise UserError(f"tokenizer.add_tokens: {error}") from None
-    if any(source.fim for source in config.data.sources.values()):
-        tokenizer = with_sentinels(tokenizer)
-    if has_chat and not config.model.causal:
-        raise UserError("data: conversations need a causal model. Give this one only text.")
-    return with_chat(tokenizer) if has_chat else tokenizer
-
-
-def _corpora_of(config: Config) -> dict[str, SourceConfig]:
-    """Its sources and its validation sets, by their keys."""
-    sets = {f"eval.sets.{n}": SourceConfig(**dict(each)) for n, each in config.eval.sets.items()}
-    return {f"data.sources.{name}": each for name, each in config.data.sources.items()} | sets
-
-
-def _chat_among(config: Config, known: Config | None) -> str | None:
-    """The key of a source or a set that holds conversations, and that `known` does not have."""
-    seen = {each.path for each in _corpora_of(known).values()} if known else set()
-    for key, source in _corpora_of(config).items():
-        if without_secrets(source.path) not in seen:
-            with suppress(UserError):  # Opening it will say what is wrong.
-                if holds_conversations(source, scored=key.startswith("eval")):
-                    return key
-    return None
-
-
-def _as_sources_need(tokenizer: Tokenizer, config: Config, run: RunDir) -> Tokenizer:
-    """A run's tokenizer cannot grow. A branch's may take up a template that it has tokens for."""
-    fix = f"Start a new run from its weights, which adds them: init_from={run.path}"
-    for name, source in config.data.sources.items():
-        if source.fim and not sentinels_of(tokenizer):
-            raise UserError(f"data.sources.{name}.fim: {run.path} has no tokens for it. {fix}")
-    if tokenizer.chat_day or not (key := _chat_among(config, run.config())):
-        return tokenizer
-    is_branch = run.path != locate(config.run_dir)
-    if is_branch and (chatting := with_chat(tokenizer)).fingerprint == tokenizer.fingerprint:
-        return chatting
-    raise UserError(
-        f"{key}: holds conversations, and {run.path} began without a chat template and its "
-        f"tokens. {fix}"
-    )
-
-
 def _require_same_text(
     run: RunDir, step: int, config: Config, changed: dict[str, TokenStore]
 ) -> None:
@@ -528,39 +565,7 @@ def _require_same_text(
         raise rewritten_history(run, step, changes)
 
 
-def _require_same_model(name: str, config: Config, tokenizer: Tokenizer) -> None:
-    """The weights of `init_from` suit only their own shape and tokenizer."""
-    stored, model = find_model(name), config.whole_model
-    free = _FREE_AFTER_INIT | ({"max_positions": True} if model.positions == "rope" else {})
-    theirs, ours = stored.config.model_dump(exclude=free), model.model_dump(exclude=free)
-    mistakes = [
-        f"model.{key}: is {ours[key]}, but {name} has {theirs[key]}. Remove the key."
-        for key in ours
-        if ours[key] != theirs[key]
-    ]
-    own = _with_added_tokens(
-        load_tokenizer(stored.tokenizer_path), config, bool(tokenizer.chat_day)
-    )
-    if tokenizer.fingerprint != own.fingerprint:
-        mistakes.append(f"tokenizer: {tokenizer.name} is not the one of {name}. Remove the key.")
-    if mistakes:
-        raise UserError("\n".join(mistakes))
-
-
-def rewritten_history(run: RunDir, step: int, changes: list[str]) -> UserError:
-    """Each of the `changes` carries its own advice."""
-    heading = f"{run.path} has trained to step {step}, and this would rewrite its past:"
-    return UserError("\n  ".join([heading, *changes]))
-
-
-def _check_masked_prompts(config: Config, tokenizer: Tokenizer) -> None:
-    for prompt in filter(None, config.eval.prompts):
-        try:
-            require_masks(prompt, tokenizer)
-        except UserError as error:
-            raise UserError(f"eval.prompts: {error}") from None
-        if len(prompt_ids(prompt, tokenizer, causal=False)) > config.data.seq_len:
-            raise UserError(f"eval.prompts: {prompt!r} is longer than data.seq_len. Shorten it.")
+# The budget
 
 
 def with_steps(config: Config, timeline: Timeline, data: Callable[[], Inputs | None]) -> Config:

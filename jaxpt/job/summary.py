@@ -296,11 +296,14 @@ def _inputs_and_steps(config: Config, step: int | None = None) -> tuple[Inputs, 
     run, stored = RunDir(locate(config.run_dir)), last_step_before(config)
     if not run.started and config.branch_from:
         run = RunDir.open(split_step(config.branch_from)[0])
-    _, timeline = timeline_of(config, stored)
-    earlier, done, is_same = None, stored.step if stored else 0, False
-    if run.started:
-        earlier, saved = run, run.config()
+    saved, earlier, is_same = run.config() if run.started else None, None, False
+    if saved and saved.seed == config.seed and saved.eval.holdout == config.eval.holdout:
+        earlier = run
         is_same = saved.data.sources == config.data.sources and saved.tokenizer == config.tokenizer
+    else:  # Its record would overrule those two keys, so the text is that of a new run.
+        stored = None
+    _, timeline = timeline_of(config, stored)
+    done = stored.step if stored else 0
     inputs = open_inputs(
         config, earlier, step or done + 1, compare=is_same, timeline=timeline, trained_to=done
     )

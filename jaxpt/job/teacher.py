@@ -4,8 +4,6 @@ A run copies its teacher among its frozen weights, so it goes on even if the ori
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,7 +16,7 @@ from jaxpt.config.run import Config
 from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.convert.stored import find_model
 from jaxpt.devices import hosts
-from jaxpt.errors import Stop, UserError
+from jaxpt.errors import UserError, under
 from jaxpt.model.network import Network
 from jaxpt.runs.folder import RunDir, split_step
 from jaxpt.runs.weights import read_frozen
@@ -45,12 +43,12 @@ class Teacher:
     def config(self) -> ModelConfig:
         if self.kept_by:
             return ModelConfig.model_validate(self.record["model"])
-        with _under_its_key():
+        with under("distill.teacher"):
             return find_model(self.name).config
 
     def require_suits(self, config: Config) -> None:
         model, seq_len = self.config, config.data.seq_len
-        with _under_its_key():
+        with under("distill.teacher"):
             if model.causal != config.model.causal:
                 kind = "a causal" if model.causal else "a masked"
                 raise UserError(f"{self.name} is {kind} model, and this one is not. Take another.")
@@ -63,7 +61,7 @@ class Teacher:
     def require_vocabulary(self, tokenizer: Tokenizer) -> None:
         if self.kept_by:
             return
-        with _under_its_key():
+        with under("distill.teacher"):
             path = find_model(self.name).tokenizer_path
             ours, theirs = tokenizer.vocabulary.pieces, load_tokenizer(path).vocabulary.pieces
             if list(ours) != list(theirs):
@@ -75,7 +73,7 @@ class Teacher:
 
     def verify(self) -> None:
         """Read it through. Every host must call this."""
-        with _under_its_key():
+        with under("distill.teacher"):
             recorded = self.record
             if not (self.kept_by and hosts.broadcast(self._is_at_hand(recorded["step"]))):
                 return
@@ -125,12 +123,3 @@ def _fingerprint(model: Pretrained) -> str:
     for name in Network(model.config, model.tokenizer.vocab_size).weights:
         digest.update(np.ascontiguousarray(model.weight(name)).view(np.uint8).data)
     return digest.hexdigest()
-
-
-@contextmanager
-def _under_its_key() -> Iterator[None]:
-    try:
-        yield
-    except Stop as error:
-        error.args = (f"distill.teacher: {error}",)
-        raise

@@ -24,7 +24,7 @@ from jaxpt.data.pipeline import train_batches
 from jaxpt.data.sequences import derive
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
-from jaxpt.errors import Diverged, RunError, Stop, TransientError, UserError
+from jaxpt.errors import Diverged, RunError, Stop, TransientError, UserError, under
 from jaxpt.job import wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan, check_folder, plan, run_folder
@@ -90,12 +90,9 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
     """
     for point, config in configs.items():
         machine = _open_machine(config)
-        try:
-            with _statuses_for_launchers():
-                for problem in plan(config, machine).problems:
-                    raise problem
-        except UserError as error:
-            raise UserError(f"With {' '.join(point)}: {error}") from None
+        with under(f"With {' '.join(point)}"), _statuses_for_launchers():
+            if problems := plan(config, machine).problems:
+                raise problems[0]
     for number, (point, config) in enumerate(configs.items(), start=1):
         log.info("\nRun %d of %d: %s", number, len(configs), " ".join(point))
         run = run_folder(config)

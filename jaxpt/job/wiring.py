@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -21,7 +20,7 @@ from jaxpt.data.held_out import HeldOutSequences
 from jaxpt.data.pipeline import StepBatch
 from jaxpt.devices import hosts
 from jaxpt.devices.chips import Chip
-from jaxpt.errors import UserError
+from jaxpt.errors import UserError, under
 from jaxpt.evaluate.scoring import held_out_loss, samples, set_losses
 from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 from jaxpt.fit.layouts import Workload
@@ -185,7 +184,7 @@ def _basis_of_text(store: TokenStore, config: Config) -> str:
 
 
 def _of_tasks(config: Config, inputs: Inputs) -> Evaluation:
-    with hosts.together(), _under("eval.tasks"):
+    with hosts.together(), under("eval.tasks"):
         if not config.model.causal:
             raise UserError(NEEDS_CAUSAL)
         tasks = open_tasks(config.eval.tasks, config.eval.task_limit) if hosts.is_first() else []
@@ -212,7 +211,7 @@ def _open_sets(
 ) -> dict[str, TokenStore]:
     stores, cache = {}, token_cache(config)
     for name, own in config.eval.sets.items():
-        with _under(f"eval.sets.{name}"):
+        with under(f"eval.sets.{name}"):
             stores[name] = (shared or {}).get(name) or open_source(
                 SourceConfig(**dict(own)), inputs.tokenizer, cache, scored=True
             )
@@ -240,14 +239,6 @@ def _refuse_trained_on(config: Config, inputs: Inputs, sets: dict[str, TokenStor
                     f"data.sources.{source} has it too. Take that text out of the set, or the "
                     "set out of eval.sets."
                 )
-
-
-@contextmanager
-def _under(key: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
 
 
 def model_at(

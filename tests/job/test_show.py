@@ -1,3 +1,5 @@
+import pytest
+
 import jaxpt
 from jaxpt.job.summary import sequences_of_step
 
@@ -19,3 +21,11 @@ def test_show_prints_what_a_plug_in_objective_gives_the_model(config):
 
     assert [row["tokens"][:-1] for row in changed] == [row["tokens"][-2::-1] for row in plain]
     assert all(len(row["documents"]) == 1 for row in changed)
+
+
+@pytest.mark.parametrize("key", ["seed=1", "eval.holdout=0.3"])
+def test_a_run_in_the_folder_does_not_overrule_the_order_that_is_asked_for(finished, key):
+    def first(*keys):
+        return next(jaxpt.batches(jaxpt.load_config(finished, keys))).inputs.tolist()
+
+    assert first(key) == first(key, f"run_dir={finished}-new") != first()
