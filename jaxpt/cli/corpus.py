@@ -20,6 +20,7 @@ from jaxpt.cli.options import (
     PromptKey,
     SpecialTokens,
     Split,
+    Subset,
     TextKey,
     Where,
     print_json,
@@ -32,13 +33,11 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from jaxpt.clean.rules import Item
-    from jaxpt.corpus.files import Listing
 
 app = typer.Typer()
 
 Workers = Annotated[int | None, Option(min=1, help="Cores to use. Default: all.")]
 Scheduler = Annotated[str | None, Option(help="A Dask scheduler's address.")]
-Subset = Annotated[str | None, Option(help="Of a data set on the Hub.")]
 Rule = StrEnum("Rule", ["duplicate", "near_duplicate", "quality", "boilerplate"])
 
 
@@ -72,12 +71,13 @@ def clean(
 ) -> None:
     """Remove copies, boilerplate and junk, and say why. The input is never changed."""
     from jaxpt.clean import job, report, rules
+    from jaxpt.corpus.hub import list_named
     from jaxpt.corpus.index import index_corpus
     from jaxpt.system.files import locate
 
     keys = {"where": where, "prompt_key": prompt_key, "completion_key": completion_key}
     options = read_options(format, text_key, split, max_bad, "text", **keys)
-    listing, folder = _listing(paths, subset), None if out is None else locate(out)
+    listing, folder = list_named(paths, subset), None if out is None else locate(out)
     if folder:
         job.check_out(folder, listing)
     with _cluster(workers, scheduler) as cluster:
@@ -92,28 +92,6 @@ def clean(
     print_json(figures | {"report": str(page)}) if as_json else print(report.as_lines(figures))
     then = f"{out} is a source to train on" if out else "To write the cleaned text, give --out"
     log.info("Examples of what goes are in %s. %s.", page, then)
-
-
-def _listing(paths: list[str], subset: str | None, *, in_place: bool = False) -> "Listing":
-    """A data set on the Hub stands for its training split, which is downloaded. A folder or a glob
-    after its name may be left `in_place`, as any other URL is."""
-    from jaxpt.corpus.files import Listing
-    from jaxpt.corpus.hub import find_data_set, is_data_set, names_files
-    from jaxpt.corpus.listing import list_files
-
-    named = {path for path in paths if is_data_set(path) and not (in_place and names_files(path))}
-    if not named:
-        if subset:
-            raise UserError("--subset is for a path such as hf://datasets/OWNER/NAME. Remove it.")
-        return list_files(paths)
-    files, skipped = [], []
-    for path in paths:
-        if found := path in named and find_data_set(path, subset, False):
-            files += found.fetched(found.files)
-        else:
-            files += (own := list_files([path])).files
-            skipped += own.skipped
-    return Listing(", ".join(paths), files, skipped)
 
 
 def _items(name: str) -> "Iterator[Item]":
@@ -162,6 +140,7 @@ def tokenizer(
 ) -> None:
     """Train a tokenizer. It is a lossless sentencepiece BPE, from an even sample of the text."""
     from jaxpt.corpus.documents import sample
+    from jaxpt.corpus.hub import list_named
     from jaxpt.corpus.index import index_corpus
     from jaxpt.system.files import locate
     from jaxpt.tokenizer import train_tokenizer
@@ -171,7 +150,7 @@ def tokenizer(
         raise UserError(f"{out}: exists already. Choose a new or empty folder.")
     keys = {"where": where, "prompt_key": prompt_key, "completion_key": completion_key}
     options = read_options(format, text_key, split, max_bad, "text", **keys)
-    texts = sample([index_corpus(_listing(paths, subset, in_place=True), options)], vocab_size)
+    texts = sample([index_corpus(list_named(paths, subset, in_place=True), options)], vocab_size)
     log.info("Training on %s characters.", f"{sum(map(len, texts)):,}")
     trained = train_tokenizer(texts, vocab_size)
     try:
@@ -202,6 +181,7 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize text into shards. Run it again to continue after any interruption."""
+    from jaxpt.corpus.hub import list_named
     from jaxpt.corpus.index import index_corpus
     from jaxpt.corpus.prepare import prepare, report_left_out
     from jaxpt.corpus.shards import counts_in, open_prepared
@@ -217,7 +197,7 @@ def prepare(
     keys = {"where": where, "prompt_key": prompt_key, "completion_key": completion_key}
     options = read_options(format, text_key, split, max_bad, special_tokens, **keys)
     loaded = with_tokens(load_tokenizer(tokenizer, end_token), add_token or ())
-    listing = _listing(paths, subset, in_place=True)
+    listing = list_named(paths, subset, in_place=True)
     folder = locate(out)
     with _cluster(workers, scheduler) as cluster:
         corpus = index_corpus(listing, options, cluster)

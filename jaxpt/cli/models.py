@@ -18,6 +18,7 @@ from jaxpt.cli.options import (
     SpecialTokens,
     Split,
     Step,
+    Subset,
     TextKey,
     import_plugins,
     print_json,
@@ -182,6 +183,7 @@ def evaluate(
     specs: Tasks = None,
     limit: Limit = None,
     seq_len: Window = None,
+    subset: Subset = None,
     text_key: TextKey = "text",
     split: Split = "file",
     format: Format = "auto",
@@ -193,7 +195,7 @@ def evaluate(
 ) -> None:
     """Score a model on text and benchmarks. Each file gets its loss and bits per byte."""
     options = read_options(format, text_key, split, max_bad, special_tokens)
-    _refuse_idle_options(paths, specs, limit, options)
+    _refuse_idle_options(paths, specs, limit, subset, options)
 
     from jaxpt.corpus.documents import read_texts
     from jaxpt.evaluate.scoring import Score, score_files
@@ -214,7 +216,7 @@ def evaluate(
         log.info("Scoring step %d of %s.", model.step, name)
     result: dict[str, Any] = {"step": model.step}
     if paths:
-        texts = read_texts(paths, options)
+        texts = read_texts(paths, options, subset, model.tokenizer.decode([model.tokenizer.end]))
         files = score_files(model, texts, seq_len, parses=special_tokens == "parse")
         result |= _figures(sum(files.values(), Score())) | ({} if causal else {"masked": True})
         result["files"] = {file: _figures(score) for file, score in files.items()}
@@ -227,12 +229,15 @@ def evaluate(
         print(printable("\n".join(_lines(result))))
 
 
-def _refuse_idle_options(paths: Texts, specs: Tasks, limit: Limit, options: "ReadOptions") -> None:
+def _refuse_idle_options(
+    paths: Texts, specs: Tasks, limit: Limit, subset: Subset, options: "ReadOptions"
+) -> None:
     if not (paths or specs):
         raise UserError("There is nothing to score. Name a file of text, or add --task.")
     if limit and not specs:
         raise UserError("--limit counts a benchmark's items. Add --task, or leave it out.")
-    if not paths and (given := list(options.model_dump(exclude_defaults=True))):
+    given = ["subset"] if subset else list(options.model_dump(exclude_defaults=True))
+    if given and not paths:
         flag = given[0].replace("_", "-")
         raise UserError(f"--{flag} says how text is read. Name a file of text, or leave it out.")
 

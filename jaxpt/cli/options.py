@@ -85,6 +85,7 @@ CompletionKey = Annotated[str | None, Option(help="The one with the answer to th
 Where = Annotated[
     str | None, Option(help="Only the records that pass a comparison, such as 'score >= 3'.")
 ]
+Subset = Annotated[str | None, Option(help="Of a data set on the Hub.")]
 Split = Annotated[
     Literal["file", "blank_line", "line"],
     Option(case_sensitive=False, help="What one document is in a plain text file."),

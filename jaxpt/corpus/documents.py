@@ -21,8 +21,8 @@ from jaxpt.corpus.files import (
     open_stored,
     read_blocks,
 )
+from jaxpt.corpus.hub import list_named
 from jaxpt.corpus.index import Corpus, Span, evenly_spread, index_corpus, keys_read
-from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, Document, Filtered, Record, Row
 from jaxpt.corpus.where import Where
 from jaxpt.corpus.workers import Advance, unwatched
@@ -35,16 +35,21 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractions of its multiples are as evenly
 _MOST_READ_BYTES = 4 << 30
 
 
-def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
+def read_texts(
+    paths: Sequence[str],
+    options: ReadOptions,
+    subset: str | None = None,
+    end_token: str | None = None,
+) -> Iterator[tuple[str, str]]:
     """The name of its file and the whole text, of each document to score that is not empty."""
-    corpus = index_corpus(list_files(paths, scored=True), options)
+    corpus = index_corpus(list_named(paths, subset, scored=True, in_place=True), options)
     if corpus.is_chat:
         raise UserError(
             f"{corpus.name}: holds conversations, and text is needed here. A run scores their "
             "answers, if they are among its eval.sets."
         )
     parts = []
-    for document in read_documents(corpus.spans, options):
+    for document in read_documents(corpus.spans, options, end_token):
         parts.append(document.text)
         if document.last:
             if text := "".join(parts):
@@ -52,11 +57,13 @@ def read_texts(paths: Sequence[str], options: ReadOptions) -> Iterator[tuple[str
             parts = []
 
 
-def read_documents(spans: Iterable[Span], options: ReadOptions) -> Iterator[Document]:
+def read_documents(
+    spans: Iterable[Span], options: ReadOptions, end_token: str | None = None
+) -> Iterator[Document]:
     """The documents, passing over as many bad records as are allowed."""
     bad = 0
     for span in spans:
-        for record in read_records(span, options):
+        for record in read_records(span, options, end_token=end_token):
             if isinstance(record, Document):
                 yield record
             elif isinstance(record, Bad) and (bad := bad + 1) > options.max_bad:

@@ -6,7 +6,7 @@ A name is `hf://datasets/OWNER/NAME`, perhaps with `@REVISION`, and then perhaps
 import logging
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from glob import has_magic
 from itertools import takewhile
@@ -16,8 +16,8 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 from ruamel.yaml import YAML, YAMLError
 
-from jaxpt.corpus.files import TOKEN_SUFFIXES, Input
-from jaxpt.corpus.listing import MissingSource, chosen_split, is_about_corpus
+from jaxpt.corpus.files import TOKEN_SUFFIXES, Input, Listing
+from jaxpt.corpus.listing import MissingSource, chosen_split, is_about_corpus, list_files
 from jaxpt.errors import TransientError, UserError
 from jaxpt.system.console import log, size, stderr
 from jaxpt.system.files import locate, read_text, retrying
@@ -74,9 +74,27 @@ def is_data_set(path: str) -> bool:
     return bool(_NAME.fullmatch(path))
 
 
-def names_files(path: str) -> bool:
-    """Whether a folder, a file or a glob follows a data set's name."""
-    return bool(_parts(path)["inside"])
+def list_named(
+    paths: Sequence[str], subset: str | None, *, scored: bool = False, in_place: bool = False
+) -> Listing:
+    """As `list_files`, for a command's paths. Of a data set on the Hub, the split is downloaded.
+
+    A folder or a glob after its name may be left `in_place`, as any other URL is.
+    """
+    named = {p for p in paths if is_data_set(p) and not (in_place and _parts(p)["inside"])}
+    if not named:
+        if subset:
+            raise UserError("--subset is for a path such as hf://datasets/OWNER/NAME. Remove it.")
+        return list_files(paths, scored=scored)
+    files, skipped = [], []
+    for path in paths:
+        if found := path in named and find_data_set(path, subset, scored):
+            files += found.fetched(found.files)
+        else:
+            own = list_files([path], scored=scored)
+            files += own.files
+            skipped += own.skipped
+    return Listing(", ".join(paths), files, skipped)
 
 
 @lru_cache  # Its tokenizer and its tokens belong together, even if its branch moves meanwhile.

@@ -120,6 +120,11 @@ def test_prepare_and_clean_read_one_subset_as_a_source_does(hub, tokens, bytewis
     assert tokens("cleaned") == byte_ids("efh").tolist()
 
 
+def test_eval_scores_the_split_that_the_card_holds_out(hub, _finished):
+    found = json.loads(invoke("eval", _finished, NAME, "--subset", "sample-10BT", "--json"))
+    assert list(found["files"]) == [f"{NAME}/sample/test.jsonl"]
+
+
 def test_the_card_or_else_the_names_say_which_files_are_meant(hub, tokens):
     bare = {
         "train/a.jsonl": jsonl("a"),

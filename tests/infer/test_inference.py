@@ -136,6 +136,13 @@ def test_eval_scores_every_token_once_as_the_logits_do(model, _finished, tmp_pat
     assert found == figures | {"step": 12, "files": {str(corpus): figures}}
 
 
+def test_eval_ends_a_document_at_a_line_that_spells_the_end_token(model, _finished, tmp_path):
+    (text := tmp_path / "stories.txt").write_text("arma que\n</s>\ncano\n")
+    found = json.loads(commands.invoke("eval", _finished, text, "--json"))
+    apart = score_texts(model, ["arma que\n", "cano\n"])
+    assert (found["tokens"], found["loss"]) == (apart.tokens, pytest.approx(apart.loss))
+
+
 def test_a_parsed_text_is_divided_and_framed_as_in_training(model):
     parsed = score_files(model, [("file", "<s>arma que</s><s>cano</s>oris</s>")], parses=True)
     apart = score_texts(model, ["arma que", "cano", "oris"])
