@@ -359,7 +359,10 @@ def _without_side_tables(files: list[Input], options: ReadOptions) -> list[Input
     def counts(file: Input) -> bool:
         if file.chosen or file.suffix not in TABLES:
             return True
-        return file.stem not in stems and has_column(file, key)
+        if file.stem in stems:
+            return False
+        is_arrow = file.named_format == "arrow"
+        return has_column(file, key) or (is_arrow and _is_chat(file, "arrow", ReadOptions()))
 
     return list(filter(counts, files)) or files  # With nothing else, the reader lists the columns.
 

@@ -566,7 +566,8 @@ class _ChatShardBuilder(_ShardBuilder):
         for document, conversation, encoded in zip(documents, conversations, outcomes, strict=True):
             content = document.text.encode()
             if isinstance(encoded, str):
-                bad = bad_record(document.file, document.line, encoded, content)
+                whose = f" (the line is that of {document.origin})" if document.origin else ""
+                bad = bad_record(document.file, document.line, encoded + whose, content)
                 self.rejected.append(list(bad))
                 continue
             kept.append(encoded)

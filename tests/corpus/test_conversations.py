@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -173,6 +174,14 @@ def test_a_record_with_text_is_text_unless_chat_is_asked_for():
 
     assert conversations(name) == [None]
     assert conversations(name, format="chat") == [{"messages": [ASK, ANSWER]}]
+
+
+def test_a_table_of_conversations_beside_others_is_not_skipped_for_its_lack_of_text():
+    write("d/a.jsonl", json.dumps(record := {"messages": [ASK, ANSWER]}).encode())
+    pyarrow.feather.write_feather(pa.Table.from_pylist([record]), "d/b.arrow")
+    pyarrow.feather.write_feather(pa.table({"score": [1]}), "d/c.arrow")
+
+    assert conversations("d") == [record] * 2
 
 
 def test_conversations_are_refused_where_text_is_meant():

@@ -218,6 +218,17 @@ def test_false_labels_and_reasoning_that_the_template_drops_are_counted(messages
         assert "drops 14 bytes" in messages.text and "leaving out 1 conv" in messages.text
 
 
+def test_a_cleaned_conversation_that_the_template_refuses_is_named_by_its_first_file():
+    with_template(load_tokenizer("bytes"), THINKING).save(locate("thinking"))
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    origin = {"file": "first.jsonl", "line": 7}
+    record = {"messages": turns, "tools": [{"name": "find"}], "cleaned_from": origin}
+    write("talk.jsonl", json.dumps(record).encode())
+
+    with pytest.raises(UserError, match=r":7: .*no place for tools.*that of first\.jsonl"):
+        invoke("prepare", "talk.jsonl", "--tokenizer", "thinking", "--out", "t")
+
+
 def test_what_cannot_take_conversations_says_so(finished):
     with pytest.raises(UserError, match="conversations need a causal model"):
         opened("model.family=bert")
