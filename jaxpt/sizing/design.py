@@ -40,15 +40,16 @@ MOST_EPOCHS = 16  # The law of the loss levels off where a real run overfits.
 
 FITTED_TOKENS_FOR_BATCH = (2e9, 100e9)
 
-_TOKENS_A_PARAMETER = 8
+_TOKENS_A_PARAMETER = 10
 """The recipe's best use of FLOPs. The published law, which is for AdamW, has 20."""
 _LAW = PUBLISHED._replace(b=PUBLISHED.b * (_TOKENS_A_PARAMETER / 20) ** PUBLISHED.beta)
+_WORTH_OF_THE_OUTPUT_MATRIX = 0.5  # Of each of its parameters, against one in a block.
 
 _VOCAB_SIZES = [halves * 2**power for power in range(9, 17) for halves in (2, 3)][:-1]
 LARGEST_TRIED = 2**15
 # A larger vocabulary gives fewer tokens, but slower ones, in a model with more to remember by.
 # Tokens that take 1% longer are worth it if they are this many per cent fewer.
-_PRICE_OF_TIME = 0.31
+_PRICE_OF_TIME = 0.28
 _MOST_TOKENS_A_DIMENSION = 128  # A narrow model cannot tell more of them apart.
 
 _EVALUATIONS = 4
@@ -86,7 +87,9 @@ class Evidence(NamedTuple):
 
     def parameters_of(self, shape: "ModelShape") -> float:
         """As this law counts them."""
-        return shape.flops_per_token / 6 if self.tokenizer else shape.parameters
+        if self.tokenizer:
+            return shape.flops_per_token / 6
+        return shape.parameters - (1 - _WORTH_OF_THE_OUTPUT_MATRIX) * shape.vocab_size * shape.width
 
 
 class _FittedLadder(BaseModel):
@@ -152,18 +155,31 @@ class ModelShape:
     def flops_per_token(self) -> float:
         return network_of(self).flops_per_token(self.seq_len, self.seq_len)
 
+    def cost(self, on_cpu: bool) -> float:
+        """A token's time, in FLOPs.
 
-def shape_of(width: int, lengths: dict[int, float], extra_flops: float) -> ModelShape:
+        A CPU multiplies by the large output matrix faster than by the blocks' small ones, but is
+        slow over each logit. These terms fit timings at widths of 48 to 160, to within 8%.
+        """
+        if not on_cpu:
+            return _flops_of_blocks(self.width) + 6 * self.width * self.vocab_size
+        return _flops_of_blocks(self.width) + 600_000 + self.vocab_size * (290 + 1.4 * self.width)
+
+
+@cache
+def _flops_of_blocks(width: int) -> float:
+    shape = ModelShape(width, _VOCAB_SIZES[0])
+    return shape.flops_per_token - 6 * width * shape.vocab_size
+
+
+def shape_of(width: int, lengths: dict[int, float], on_cpu: bool) -> ModelShape:
     """With the best vocabulary. `lengths` has the text's relative length in each one's tokens."""
 
-    def cost(size: int) -> float:
-        flops = flops_of_blocks + 6 * width * size
-        return lengths[size] * (flops + extra_flops) ** _PRICE_OF_TIME
+    def price(size: int) -> float:
+        return lengths[size] * ModelShape(width, size).cost(on_cpu) ** _PRICE_OF_TIME
 
-    smallest = ModelShape(width, min(lengths))
-    flops_of_blocks = smallest.flops_per_token - 6 * width * smallest.vocab_size
-    cheapest = min(min(lengths, key=cost), _MOST_TOKENS_A_DIMENSION * width)
-    wanted = max(cheapest, best_vocab_size(flops_of_blocks / 6))
+    cheapest = min(min(lengths, key=price), _MOST_TOKENS_A_DIMENSION * width)
+    wanted = max(cheapest, best_vocab_size(_flops_of_blocks(width) / 6))
     return ModelShape(width, min(lengths, key=lambda size: abs(math.log(size / wanted))))
 
 

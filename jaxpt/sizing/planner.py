@@ -44,8 +44,7 @@ from jaxpt.system.console import count, duration, log
 _LEAST_STEPS = 100
 _MOST_TRIALS = 4
 _LEAST_SEQUENCES = 4
-_FLOPS_OF_A_CORE = 60e9  # Only to choose the first model to time.
-_EXTRA_FLOPS_ON_A_CPU = 1.1e6  # From timings at widths of 48 to 160.
+_FLOPS_OF_A_CORE = 48e9  # Only to choose the first model to time.
 _DOCUMENT_LENGTH = 900
 # A run also compiles its evaluation, and saves its last step.
 _START_OVER_COMPILE, _IMPORTS_AND_SAVING_SECONDS = 1.3, 5
@@ -56,16 +55,15 @@ _WORTH_CLEANING = 0.05
 
 class Speed(NamedTuple):
     flops: float
-    """A second: the model's, and the `extra` ones."""
+    """A second, as `ModelShape.cost` counts them."""
     overhead: float = 0.0
     """The seconds that a run spends before its first step and after its last."""
     mfu: float | None = None
     """If the speed is assumed."""
-    extra: float = 0.0
-    """What any token costs beside its FLOPs, as so many more. It favours a larger model."""
+    on_cpu: bool = False
 
     def tokens_per_second(self, shape: ModelShape) -> float:
-        return self.flops / (shape.flops_per_token + self.extra)
+        return self.flops / shape.cost(self.on_cpu)
 
 
 def assumed_speed(machine: Machine, mfu: float | None) -> Speed:
@@ -132,7 +130,7 @@ class Budget:
     def _shapes(self) -> Iterator[ModelShape]:
         """From the smallest up, until the text or the budget is clearly too small for them."""
         for width in self.widths:
-            shape = shape_of(width, self.lengths, self.speed.extra)
+            shape = shape_of(width, self.lengths, self.speed.on_cpu)
             if shape.parameters > self.unique_tokens:  # The law does not model overfitting.
                 return
             yield shape
@@ -140,7 +138,7 @@ class Budget:
                 return
 
     def _shortage(self) -> str:
-        smallest = shape_of(WIDTHS[0], self.lengths, self.speed.extra)
+        smallest = shape_of(WIDTHS[0], self.lengths, self.speed.on_cpu)
         model = f"the smallest model, of {count(smallest.parameters)} parameters,"
         least = Design(smallest, self.design(smallest).batch_size, _LEAST_STEPS)
         needed = max(smallest.parameters, least.tokens / MOST_EPOCHS)
@@ -222,7 +220,7 @@ def _fits(design: Design, text: Text, machine: Machine) -> bool:
 def _guessed_speed(machine: Machine) -> Speed:
     if machine.chip.platform != "cpu":
         return Speed(guessed_flops(machine))
-    return Speed(_FLOPS_OF_A_CORE * usable_cores(), extra=_EXTRA_FLOPS_ON_A_CPU)
+    return Speed(_FLOPS_OF_A_CORE * usable_cores(), on_cpu=True)
 
 
 def _timed_speed(design: Design, text: Text, budget: Budget) -> Speed:
@@ -240,8 +238,8 @@ def _timed_speed(design: Design, text: Text, budget: Budget) -> Speed:
             loop.run(2)
         compiling = time.perf_counter() - started
         overhead = _START_OVER_COMPILE * compiling + _IMPORTS_AND_SAVING_SECONDS
-        rate, extra = design.batch_tokens / loop.seconds_per_step(seconds), budget.speed.extra
-        return Speed(rate * (shape.flops_per_token + extra), overhead, extra=extra)
+        rate, on_cpu = design.batch_tokens / loop.seconds_per_step(seconds), budget.speed.on_cpu
+        return Speed(rate * shape.cost(on_cpu), overhead, on_cpu=on_cpu)
 
 
 @contextmanager
