@@ -53,7 +53,7 @@ def test_a_plan_for_a_cluster_passes_check_and_takes_its_hours(target, hours):
 
     assert checked["fits"] and checked["seconds"] == pytest.approx(hours * 3600, rel=0.01)
     assert checked["parameters"] == found["parameters"]
-    assert 5 < checked["total_tokens"] / checked["parameters"] < 13
+    assert 6 < checked["total_tokens"] / checked["parameters"] < 16
     assert reason(found, "advice")["text"] == "More hours would help more than more text."
     assert reason(found, "time")["extrapolated"] and reason(found, "optimizer")["extrapolated"]
 
@@ -74,7 +74,7 @@ def test_a_run_ends_early_rather_than_learn_its_text_by_heart():
 def test_a_budget_in_tokens_is_met_within_a_step():
     found = declared("1T", "--tokens", "10B")
     assert 0 <= found["total_tokens"] - 10e9 < found["total_tokens"] / found["steps"]
-    assert 5 < 10e9 / found["parameters"] < 13
+    assert 6 < 10e9 / found["parameters"] < 16
 
 
 def test_a_budget_in_tokens_that_is_just_enough_gets_its_advice():
@@ -148,22 +148,20 @@ def test_the_vocabulary_stops_growing_where_the_text_gets_no_shorter(first, tmp_
         texts = [" ".join(rng.choices(lexicon, k=300)) for _ in range(500)]
         path = toy.write_corpus(tmp_path / f"{words}.jsonl", texts)
         lengths = Text({"text": SourceConfig(path=str(path))}, None).lengths()
-        return shape_of(64, lengths, extra_flops=0).vocab_size
+        return shape_of(64, lengths, on_cpu=False).vocab_size
 
     assert planned(words=100) == 1024  # Each word has a token by then.
     assert planned(words=1500) == 4096
 
 
-def test_a_cost_for_each_token_gives_a_larger_model_and_the_same_time():
-    def best(speed):
-        budget = planner.Budget(180, None, 1e9, speed, machine, {1024: 1}, WIDTHS)
-        design = budget.best()
-        seconds = design.work * (design.shape.flops_per_token + speed.extra) / speed.flops
-        assert seconds == pytest.approx(180, rel=0.01)
+def test_a_cpu_gets_fewer_tokens_a_parameter_than_its_flops_alone_would_give():
+    def ratio(on_cpu):
+        speed = planner.Speed(5e10, on_cpu=on_cpu)
+        design = planner.Budget(180, None, 1e9, speed, machine, {8192: 1}, WIDTHS).best()
         return design.tokens / design.shape.parameters
 
     machine = Machine.named("h100-1", compile=False)
-    assert best(planner.Speed(6e10, extra=2e6)) < 0.6 * best(planner.Speed(6e10))
+    assert ratio(on_cpu=True) < 0.6 * ratio(on_cpu=False)
 
 
 @pytest.mark.parametrize(
