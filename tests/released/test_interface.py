@@ -6,13 +6,24 @@ from pathlib import Path
 from tests import toy
 from tests.released.interface import interface
 
-# A new run has other batches than the release's had. A stored one keeps them: see test_stored.py.
-NEW_RUNS_TEXT = ["show.rows.tokens", "show.rows.documents.line", "show.rows.documents.text"]
-# These named a placeholder, `corpus/`, and now name the published run's data.
-PUBLISHED_DATA = [
+# Values that have changed on purpose. CHANGELOG.md has the upgrade step of each.
+CHANGED = [
+    # A new run has other batches than the release's had. A stored one keeps them: test_stored.py.
+    "show.rows.tokens",
+    "show.rows.documents.line",
+    "show.rows.documents.text",
+    # A tokenizer this small has more room for merges.
+    "prepare.tokens",
+    # These named a placeholder, `corpus/`, and now name the published run's data.
     "recipe gpt2-124m.data.sources.main.path",
+    "recipe gpt2-124m.data.sources.main.tokens",
     "recipe smollm-135m.data.sources.main.path",
+    "recipe smollm-135m.data.sources.main.tokens",
     "recipe smollm-135m.data.sources.main.weight",
+    "recipe qwen3-30b-a3b.model.experts.balance",
+    # These were required.
+    "sweep --over",
+    "export --format",
 ]
 
 
@@ -22,9 +33,9 @@ def test_every_released_flag_recipe_and_json_key_is_as_it_was(tmp_path, monkeypa
         now = interface()
 
     releases = sorted(Path(__file__).parent.glob("*.json"))
-    assert releases
+    assert len(releases) == 2
+    assert set(CHANGED) <= now.keys()
     for release in releases:
         then = json.loads(release.read_text())
-        for name in NEW_RUNS_TEXT + PUBLISHED_DATA:
-            assert type(now[name]) is type(then.pop(name))
-        assert {name: now.get(name, "gone") for name in then} == then
+        kept = {name: value for name, value in then.items() if name not in CHANGED}
+        assert {name: now.get(name, "gone") for name in kept} == kept
