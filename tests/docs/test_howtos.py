@@ -7,8 +7,11 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -16,11 +19,14 @@ from jaxpt.tokenizer import load_tokenizer
 from tests import commands, toy
 from tests.commands import public_data
 from tests.corpus import typeset
+from tests.corpus.stand_in_hub import Hub
 from tests.docs.console import HOW_TOS, steps_of
 
 pytestmark = pytest.mark.release
 
 SMALL = "train.steps=3 train.batch_size=2 model.layers=1"
+C4 = "parquet/c4-train-00000-of-01637.parquet"
+OFFLINE = ["unshare", "--map-root-user", "--net"]
 
 
 def nanotron(folder):
@@ -130,6 +136,42 @@ def new_language(folder):
     return "train.steps=2 train.batch_size=1 data.seq_len=64 eval.max_tokens=64"
 
 
+def own_mixer(folder):
+    (folder / "latin").symlink_to(public_data("latin/caesar"))
+    return "eval.max_tokens=4096"
+
+
+def hub_data_set(folder):
+    texts = pq.read_table(public_data(C4))["text"]
+    (folder / "test.txt").write_text(texts[1].as_py())
+    return f"{SMALL} eval.max_tokens=64"
+
+
+@pytest.fixture
+def fineweb(tmp_path, monkeypatch):
+    """A stand-in for it: one shard of real web pages, with made-up scores."""
+    pages = pq.read_table(public_data(C4))
+    scores = [2.5 + number % 4 for number in range(len(pages))]
+    pq.write_table(pages.append_column("score", [scores]), shard := tmp_path / "shard")
+    card = b"---\nconfigs:\n- {config_name: sample-10BT, data_files: sample/10BT/*}\n---\n"
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        files = {"README.md": card, "sample/10BT/000_00000.parquet": shard.read_bytes()}
+        hub.commit("HuggingFaceFW/fineweb-edu", files)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield
+        hub.shutdown()
+
+
+def cluster(folder):
+    text = public_data("latin/vergil")
+    return (
+        f"train.steps=2 train.batch_size=2 data.sources={text} eval.max_tokens=64 eval.prompts=[]"
+    )
+
+
 PAGES = {
     each.__name__.replace("_", "-"): each
     for each in (
@@ -145,12 +187,17 @@ PAGES = {
         clean,
         chat,
         new_language,
+        own_mixer,
+        hub_data_set,
+        cluster,
     )
 }
 
 
 @pytest.mark.parametrize("page", HOW_TOS, ids=lambda page: page.stem)
-def test_a_how_to_works_as_written(page, tmp_path):
+def test_a_how_to_works_as_written(page, tmp_path, request):
+    if "hf://datasets/" in page.read_text():
+        request.getfixturevalue("fineweb")
     text, smaller = page.read_text(), PAGES[page.stem](tmp_path)
     for name, content in re.findall(r"Save this as `(.+?)`:\s+```\w+\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(content)
@@ -160,13 +207,14 @@ def test_a_how_to_works_as_written(page, tmp_path):
         }}
         python() {{ {shlex.quote(str(commands.PEERS / "torch/bin/python"))} "$@"; }}
     """
-    path = f"{commands.llama_cpp('llama-completion').parent}:{os.environ['PATH']}"
+    programs = [commands.llama_cpp("llama-completion"), Path(sys.executable)]
+    path = ":".join([*(str(each.parent) for each in programs), os.environ["PATH"]])
 
     for command, shown in steps_of(page):
         result = subprocess.run(
-            ["bash", "-c", setup + command],
+            [*(OFFLINE if "gs://" in text else []), "bash", "-c", setup + command],
             cwd=tmp_path,
-            env=commands.environment(PATH=path),
+            env=commands.environment(PATH=path, CHECKOUT=str(commands.ROOT)),
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )

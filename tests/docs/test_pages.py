@@ -3,6 +3,7 @@ import re
 import pytest
 
 from jaxpt import load_config
+from tests.commands import ROOT
 from tests.docs import config_reference
 from tests.docs.console import HOW_TOS, REFERENCE
 
@@ -25,3 +26,9 @@ def test_every_link_leads_to_a_page_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_links_each_how_to_once_and_every_other_page():
+    linked = [ROOT / each for each in re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())]
+    assert sorted(each for each in linked if each in HOW_TOS) == HOW_TOS
+    assert set(REFERENCE) - set(linked) == {ROOT / "README.md"}
