@@ -44,6 +44,7 @@ from jaxpt.runs.metrics import (
     latest_values,
     own_evaluations,
     replace_line,
+    starts_of,
     stopped_early_at,
 )
 from jaxpt.runs.status import status_of
@@ -54,7 +55,6 @@ from jaxpt.system.console import (
     is_transient,
     log,
     optional,
-    without_repeats,
     without_secrets,
 )
 from jaxpt.system.files import in_cloud_storage
@@ -89,12 +89,11 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
 
     They run one after another in this process, so that they share compiled programs.
     """
-    with without_repeats():
-        for point, config in configs.items():
-            machine = _open_machine(config)
-            with under(f"With {' '.join(point)}"), _statuses_for_launchers():
-                if problems := plan(config, machine).problems:
-                    raise problems[0]
+    for point, config in configs.items():
+        machine = _open_machine(config)
+        with under(f"With {' '.join(point)}"), _statuses_for_launchers():
+            if problems := plan(config, machine).problems:
+                raise problems[0]
     for number, (point, config) in enumerate(configs.items(), start=1):
         log.info("\nRun %d of %d: %s", number, len(configs), " ".join(point))
         run = run_folder(config)
@@ -188,6 +187,8 @@ def _train(
             sinks = [file.append, *map(stack.enter_context, _trackers(config, run, done))]
             evaluations = own_evaluations(run, run.metrics())
             best, scores = best_checkpoint(run, evaluations), held_out_losses(evaluations)
+            if is_over and not file.unfinished:
+                _prune_after_a_kill(plan, run, best)
     run_log.start(done, f"on {plan.summary['devices']} × {plan.machine.chip.name}")
     unfinished = file.unfinished if file else None
     unfinished, best, scores, is_over = hosts.broadcast((unfinished, best, scores, is_over))
@@ -235,6 +236,16 @@ def _has_stopped_early(plan: Plan, done: int) -> bool:
         return False
     evaluations = own_evaluations(plan.run, plan.run.metrics())
     return stopped_early_at(evaluations, plan.config.train.patience) == done
+
+
+def _prune_after_a_kill(plan: Plan, run: RunDir, best: HeldOutLoss | None) -> None:
+    """A start that saved the last step may not have lived to prune. That step must be sound."""
+    if any(start.status is None for start in starts_of(run)[-1:]):
+        settings, loss = plan.config.checkpoint, latest_values(run.metrics()).get("loss")
+        if loss is not None and loss <= metrics.BLOWN_UP * math.log(plan.summary["vocab_size"]):
+            with optional("Pruning old checkpoints"):
+                kept = best.step if best and settings.keep_best else None
+                Checkpoints(run.checkpoints).prune(settings, kept)
 
 
 def _write_folder(plan: Plan, run: RunDir, inputs: Inputs, done: int, *, is_over: bool) -> None:

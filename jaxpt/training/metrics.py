@@ -39,6 +39,7 @@ _REASONS = {
     SkipReason.NOT_FINITE: "its loss or gradient is not finite",
     SkipReason.SPIKE: "its loss or gradient is far above the recent range",
 }
+BLOWN_UP = 3  # A loss has, at this many times that of guessing.
 # A held-out loss has turned upward once it is this far above its best, or above it this often.
 _CLEAR_RISE, _LASTING_RISE = 1.01, 3
 
@@ -133,7 +134,7 @@ class MetricsLogger:
             self.bad_steps = max(
                 skipped_in_a_row, self.bad_steps + (reason != _REASONS[SkipReason.LISTED])
             )
-        elif loss > self.guessing_loss * (0.99 if self._has_blown_up else 3):
+        elif loss > self.guessing_loss * (0.99 if self._has_blown_up else BLOWN_UP):
             # Ruined weights often collapse to mere guessing, which is no recovery.
             if not self._has_blown_up:
                 log.warning("step %d has a loss of %.3g, far worse than guessing.", step, loss)

@@ -15,7 +15,8 @@ from jaxpt.corpus import shards
 from jaxpt.data.pipeline import Batches
 from jaxpt.errors import Interrupted, RunError, TransientError
 from jaxpt.runs.checkpoints import Checkpoints, Saver
-from jaxpt.runs.metrics import MetricsFile
+from jaxpt.runs.folder import RunDir
+from jaxpt.runs.metrics import MetricsFile, replace_line
 from jaxpt.training.progress import SkipReason
 from jaxpt.training.step import TrainStep
 from tests import toy
@@ -270,6 +271,21 @@ def test_a_start_prunes_what_earlier_ones_saved_as_they_were_stopped(finished):
     with pytest.raises(KeyError):
         toy.train(finished, "train.steps=20", *stopped, callbacks=[after_two_steps])
     assert toy.steps_in(finished) == [12, 14]
+
+
+@pytest.mark.parametrize(
+    ("was_killed", "loss", "kept"),
+    [(True, 1, [12]), (False, 1, [4, 8, 12]), (True, 99, [4, 8, 12])],
+)
+def test_a_run_that_was_killed_after_its_last_save_is_pruned_if_sound(
+    finished, was_killed, loss, kept
+):
+    run = RunDir.open(finished)
+    replace_line(run, jaxpt.metrics(finished)[-1] | {"loss": loss})
+    if was_killed:
+        run.log_file.write_text(run.log_file.read_text().splitlines(keepends=True)[0])
+    toy.train(finished, "checkpoint.keep=1", "checkpoint.keep_best=false")
+    assert toy.steps_in(finished) == kept
 
 
 def test_an_edit_of_a_runs_config_cannot_rewrite_its_past(finished):
