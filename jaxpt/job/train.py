@@ -55,6 +55,7 @@ from jaxpt.system.console import (
     is_transient,
     log,
     optional,
+    without_repeats,
     without_secrets,
 )
 from jaxpt.system.files import in_cloud_storage
@@ -89,11 +90,12 @@ def run_sweep(configs: Mapping[Point, Config]) -> list[dict[str, Any]]:
 
     They run one after another in this process, so that they share compiled programs.
     """
-    for point, config in configs.items():
-        machine = _open_machine(config)
-        with under(f"With {' '.join(point)}"), _statuses_for_launchers():
-            if problems := plan(config, machine).problems:
-                raise problems[0]
+    with without_repeats():
+        for point, config in configs.items():
+            machine = _open_machine(config)
+            with under(f"With {' '.join(point)}"), _statuses_for_launchers():
+                if problems := plan(config, machine).problems:
+                    raise problems[0]
     for number, (point, config) in enumerate(configs.items(), start=1):
         log.info("\nRun %d of %d: %s", number, len(configs), " ".join(point))
         run = run_folder(config)

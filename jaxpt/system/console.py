@@ -119,6 +119,22 @@ def optional(name: str) -> Iterator[None]:
         log.warning("%s failed, so training goes on without it: %r", name, error)
 
 
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Within this, each message is given once."""
+    said = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def adopt_warnings(library: str) -> None:
     """Show a library's warnings in our log, a line each, and on every host."""
 

@@ -28,6 +28,11 @@ def test_every_link_leads_to_a_page_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_no_page_passes_about_200_lines_but_the_config_reference():
+    long = [page for page in REFERENCE + HOW_TOS if page.read_text().count("\n") > 210]
+    assert long == [config_reference.PAGE]
+
+
 def test_the_readme_links_each_how_to_once_and_every_other_page():
     linked = [ROOT / each for each in re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())]
     assert sorted(each for each in linked if each in HOW_TOS) == HOW_TOS

@@ -45,6 +45,13 @@ def test_a_mistake_in_any_run_stops_the_sweep_before_the_first(config, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+def test_what_holds_for_every_run_is_said_once_before_the_first(config, messages):
+    stopped = mock.patch("jaxpt.job.train.train", side_effect=UserError("run 1"))
+    with stopped, pytest.raises(UserError, match="run 1"):
+        sweep(config, "model.activation=relu", "--over", "seed=0,1,2")
+    assert messages.text.count("cannot be exported as gguf") == 1
+
+
 def test_a_sweep_compiles_once_outlives_divergence_continues_and_ranks(config, finished, tmp_path):
     keys, run = [config, "spikes.max_in_a_row=2"], tmp_path / "run"
     layouts._shared.cache_clear()
