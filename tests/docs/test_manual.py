@@ -50,6 +50,8 @@ def test_a_command_that_is_not_run_here_says_what_it_needs_or_names_what_exists(
                 assert what in installs
             case ["python", script, *_] if script.startswith("benchmarks/"):
                 assert (ROOT / script).is_file()
+            case [_, ".venv/bin/pytest", tests, *_]:
+                assert (ROOT / tests).exists()
             case _:
                 pytest.fail(f"no test runs: {command}")
 
