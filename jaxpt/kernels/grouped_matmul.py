@@ -29,6 +29,10 @@ class Groups:
     tile: int = field(metadata=STATIC)
     rows: int = field(metadata=STATIC)
 
+    def of_rows(self, every: int = 1) -> Array:
+        """The group of each row, or of `every` nth. Those after the last group get N."""
+        return (jnp.arange(0, self.rows, every)[:, None] >= jnp.cumsum(self.sizes_N)).sum(1)
+
 
 class GroupedKernel(Protocol):
     description: str
@@ -107,23 +111,18 @@ class Batched:
         return tile, (rows + groups * (tile - 1)) // tile * tile
 
     def matmul(self, x_MI: Array, w: Array, groups: Groups, transposed: bool, dtype: Any) -> Array:
-        y = dot(_in_tiles(x_MI, groups), w[_group_of_tile(groups)], (1, int(transposed)), dtype)
+        matrices = w[groups.of_rows(every=groups.tile)]
+        y = dot(_in_tiles(x_MI, groups), matrices, (1, int(transposed)), dtype)
         return y.reshape(len(x_MI), -1)
 
     def weight_gradient(self, x_MI: Array, dy_MO: Array, groups: Groups) -> Array:
         by_tile = dot(_in_tiles(x_MI, groups), _in_tiles(dy_MO, groups), (0, 0), jnp.float32)
-        count = len(groups.sizes_N)
-        return jax.ops.segment_sum(by_tile, _group_of_tile(groups), count, indices_are_sorted=True)
+        own = groups.of_rows(every=groups.tile)
+        return jax.ops.segment_sum(by_tile, own, len(groups.sizes_N), indices_are_sorted=True)
 
 
 def _in_tiles(x_MI: Array, groups: Groups) -> Array:
     return x_MI.reshape(-1, groups.tile, x_MI.shape[1])
-
-
-def _group_of_tile(groups: Groups) -> Array:
-    """The tiles after the last group get a number that no group has."""
-    starts = jnp.arange(0, groups.rows, groups.tile)
-    return (starts[:, None] >= jnp.cumsum(groups.sizes_N)).sum(1)
 
 
 @dataclass

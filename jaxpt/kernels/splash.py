@@ -12,7 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from jaxpt.kernels.attention import KEPT_FOR_BACKWARD, AttentionCall, Kernel, unmet
 
-# As MaxText's tuned runs have it on these chips, with the VMEM limit that xla_flags.py raises.
+# As MaxText's tuned runs have it on these chips, with the VMEM limit that `xla_flags` raises.
 _LARGE_BLOCK, _TAKE_LARGE_BLOCKS = 2048, ("v5e", "v6e", "tpu7x")
 _USUAL_BLOCK = 512
 

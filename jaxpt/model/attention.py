@@ -46,15 +46,13 @@ class Attention(nnx.Module):
 
     def __call__(self, x_BTD: Array, context: Context) -> Array:
         compute = context.compute
-        # An accelerator fuses a reshaping into the work beside it. A CPU makes a copy.
-        fused = compute.kernel.chip.platform != "cpu"
-        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, fused, compute.fp8)
+        q_BTHK, k_BTGK, v_BTGK = self._project(x_BTD, compute.fuses, compute.fp8)
         if self.config.qk_norm:
             q_BTHK = self.query_norm(q_BTHK)
             k_BTGK = self.key_norm(k_BTGK)
         if context.rotation:
-            q_BTHK = rotate(q_BTHK, context.rotation, fused)
-            k_BTGK = rotate(k_BTGK, context.rotation, fused)
+            q_BTHK = rotate(q_BTHK, context.rotation, compute.fuses)
+            k_BTGK = rotate(k_BTGK, context.rotation, compute.fuses)
         y_BTHK = self._attend(q_BTHK, k_BTGK, v_BTGK, context)
         if self.gate:
             y_BTHK = _gated(y_BTHK, self.gate(x_BTD, compute.fp8))

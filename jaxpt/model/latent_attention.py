@@ -60,7 +60,7 @@ class LatentAttention(nnx.Module):
             return x_BTHK
         if self.sizes.interleaved:  # Queries and keys are reordered alike, so no score changes.
             x_BTHK = x_BTHK.reshape(*x_BTHK.shape[:-1], -1, 2).mT.reshape(x_BTHK.shape)
-        return rotate(x_BTHK, context.rotation, context.compute.kernel.chip.platform != "cpu")
+        return rotate(x_BTHK, context.rotation, context.compute.fuses)
 
     def _attend_by_head(
         self, q_plain: Array, q_rotary: Array, latent_BTC: Array, k_rotary: Array, context: Context

@@ -68,6 +68,11 @@ class Compute:
     interleave: int = 1
     """How many runs of layers a stage holds. Above 1, the stacks have each stage's together."""
 
+    @property
+    def fuses(self) -> bool:
+        """An accelerator fuses a reshaping into the work beside it. A CPU makes a copy."""
+        return self.kernel.chip.platform != "cpu"
+
     def checkpointed(self, block: Callable[..., Any], in_a_loop: bool) -> Any:
         """`block`, recomputing in the backward pass what the remat policy does not keep."""
         policy = REMAT_POLICIES[self.remat]

@@ -101,21 +101,16 @@ def _arranged(
 
     row = jnp.argsort(by_group) + shift_N[group]
     has_row = (group < count) & (row_starts_N[group] <= row) & (row < row_ends_N[group])
-    group_M = _group_of_row(groups)
+    group_M = groups.of_rows()
     sorted_M = jnp.arange(groups.rows) - shift_N[group_M]
     is_used_M = (group_M < count) & (sorted_M < choice_ends_N[group_M])
     choice_M = jnp.where(is_used_M, by_group[sorted_M], group.size)
     return Order(choice_M, jnp.where(has_row, row, groups.rows).reshape(group_TC.shape)), groups
 
 
-def _group_of_row(groups: Groups) -> Array:
-    """The rows after the last group get a number that no group has."""
-    return (jnp.arange(groups.rows)[:, None] >= jnp.cumsum(groups.sizes_N)).sum(1)
-
-
 def _sum_by_group(x_MU: Array, groups: Groups) -> Array:
     """[N, U], in float32. The rows after the last group may hold anything."""
-    is_in_MN = _group_of_row(groups)[:, None] == jnp.arange(len(groups.sizes_N))
+    is_in_MN = groups.of_rows()[:, None] == jnp.arange(len(groups.sizes_N))
     x_MU = jnp.where(is_in_MN.any(1, keepdims=True), x_MU, 0)
     return transposed_matmul(is_in_MN.astype(x_MU.dtype), x_MU)
 
@@ -171,7 +166,7 @@ class FeedForward:
             if name in weights
         }
         if "up_bias" in weights:
-            group_M = _group_of_row(way.groups)
+            group_M = way.groups.of_rows()
             projected = {n: y + _take(weights[f"{n}_bias"], group_M) for n, y in projected.items()}
         return Round(way, received, way.received.by_choice.to_rows(gates), projected)
 
