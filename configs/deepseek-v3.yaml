@@ -14,6 +14,6 @@ model:
   mlp_width: 18432
   rope_theta: 10000
   latent: {rank: 512, query_rank: 1536, rope_size: 64, value_size: 128}
-  experts: {count: 256, active: 8, mlp_width: 2048, dense_layers: 3, groups: 8, active_groups: 4}
+  experts: {count: 256, active: 8, mlp_width: 2048, dense_layers: 3, groups: 8, active_groups: 4, bias_rate: 0.001}
 train: {batch_size: 4096}
 optimizer: {lr: 2.2e-4}

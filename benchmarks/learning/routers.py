@@ -16,6 +16,7 @@ ROUTERS = {
     "softmax": ["model.experts={router: softmax, bias_rate: null, balance: 0.2, z_loss: 1e-3}"],
     "sigmoid-0.001": [*SIGMOID, "model.experts.bias_rate=0.001"],
     "sigmoid-0.01": [*SIGMOID, "model.experts.bias_rate=0.01"],
+    "sigmoid-auto": SIGMOID,
 }
 
 
@@ -25,9 +26,9 @@ def busiest(run: dict, first: int, last: int) -> float:
 
 
 if __name__ == "__main__":
-    corpus, folder = sys.argv[1:]
-    for name, keys in ROUTERS.items():
-        runs = sweep("tiny-moe", corpus, f"{folder}/{name}", SMALL + keys, "seed=0,1,2")
+    corpus, folder, *only = sys.argv[1:]
+    for name in only or ROUTERS:
+        runs = sweep("tiny-moe", corpus, f"{folder}/{name}", SMALL + ROUTERS[name], "seed=0,1,2")
         losses = [run["eval_loss"] for run in runs]
         early, late = (
             mean(busiest(run, *steps) for run in runs) for steps in [(1, 100), (261, 360)]

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 
 from jaxpt.config import plugins
 from jaxpt.config.layers import MergedKeys
+from jaxpt.config.model import USUAL_ROPE_THETA
 from jaxpt.config.run import CORPORA, Config, fields_at
 from jaxpt.config.yaml_file import Key, flatten
 from jaxpt.errors import UserError
@@ -153,7 +154,7 @@ def refuse_ineffective(config: Config, parent: Config | None = None) -> None:
             f"would drop from its peak straight to min_lr. Use a step after {warmup}, or a shorter "
             "warm-up."
         )
-    defaults = {"rope_theta": 10_000.0} | FAMILIES[model.family].preset
+    defaults = {"rope_theta": USUAL_ROPE_THETA} | FAMILIES[model.family].preset
     for key in sorted({"window", "rope_theta", "rope_scaling"} & model.model_fields_set):
         value, inherited = getattr(model, key), parent and getattr(parent.model, key)
         is_chosen = value not in (None, defaults.get(key), inherited)

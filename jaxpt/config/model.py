@@ -102,9 +102,10 @@ class ExpertsConfig(Section):
     router: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the router's logits into scores. `sigmoid` also has a bias for each expert, which
     evens out the loads: it counts in the choice, and not in the chosen experts' weights."""
-    bias_rate: NonNegative | None = None
+    bias_rate: Annotated[NonNegative | Literal["auto"] | None, expects("auto or a number")] = None
     """How far each step moves that bias: down for an expert above the mean load, and up for one
-    below. Default: 0.001 with `sigmoid`."""
+    below. `auto` is 0.001 for a load within 5% of the mean, and grows with the gap to 0.01 at 50%.
+    Default: `auto` with `sigmoid`."""
     groups: Count = 1
     """With `sigmoid`, the experts are in this many groups, each scored by its best two."""
     active_groups: Count = DERIVED
@@ -133,9 +134,9 @@ class ExpertsConfig(Section):
 
     @field_validator("bias_rate")
     @classmethod
-    def _has_a_bias_to_move(cls, rate: float | None, info: ValidationInfo) -> float | None:
+    def _has_a_bias_to_move(cls, rate: float | str | None, info: ValidationInfo) -> Any:
         if info.data.get("router", "sigmoid") == "sigmoid":
-            return 0.001 if rate is None else rate
+            return "auto" if rate is None else rate
         if rate is not None:
             raise ValueError("only a sigmoid router has this bias. Set router, or remove this key.")
         return None
@@ -275,6 +276,7 @@ def is_nth(layer: int, interval: int | None) -> bool:
 
 
 MAX_LAYERS = 10_000
+USUAL_ROPE_THETA = 10_000.0
 
 _INPUT_NORMS = {"mixer_norm": "attention_norm", "feed_forward_norm": "mlp_norm"}
 _OUTPUT_NORMS = {
@@ -433,7 +435,7 @@ class ModelConfig(Section):
     mlp_width: Count = DERIVED
     """Feed-forward width. Default: 4 × `width`, or 8/3 × rounded up to 64 if gated."""
     rope_theta: Annotated[Positive | None, MayChange.IN_A_BRANCH] = None
-    """Base of the rotary frequencies. Default: 10000."""
+    """Base of the rotary frequencies. Default: 10000. To leave them out, use `pattern`."""
     rope_share: Annotated[Positive, Field(le=1)] = 1.0
     """The share of each attention head that is rotated, from its start."""
     init_std: Positive = DERIVED
@@ -552,11 +554,15 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _start_from_the_preset(cls, keys: Any) -> Any:
-        if not (family := isinstance(keys, dict) and FAMILIES.get(str(keys.get("family")).lower())):
+        if not isinstance(keys, dict):
             return keys
-        merged = family.preset | {"pattern": None} | keys  # The pattern waits for the depth.
+        family = FAMILIES.get(str(keys.get("family")).lower())
+        preset = family.preset if family else {}
+        merged = preset | {"pattern": None} | keys  # The pattern waits for the depth.
         if isinstance(keys.get("experts"), dict):
-            merged["experts"] = family.preset.get("experts", {}) | keys["experts"]
+            merged["experts"] = preset.get("experts", {}) | keys["experts"]
+        if str(merged.get("positions")).lower() != "learned":
+            merged.setdefault("rope_theta", USUAL_ROPE_THETA)
         return merged
 
     @field_validator("pattern", mode="before")
@@ -611,10 +617,8 @@ class ModelConfig(Section):
         if "gated_delta" in mixers and not model.get("causal", True):
             raise ValueError("gated_delta reads from left to right, so it needs a causal model.")
         for layer in pattern:
-            is_delta = (
-                model["mixer"] if layer.mixer == "inherit" else layer.mixer
-            ) == "gated_delta"
-            if is_delta and {layer.window, layer.rope_theta} - {"inherit", None}:
+            mixer = model["mixer"] if layer.mixer == "inherit" else layer.mixer
+            if mixer == "gated_delta" and {layer.window, layer.rope_theta} - {"inherit", None}:
                 raise ValueError("a gated_delta layer has no window or rope_theta. Remove it.")
         if not mixers <= set(_MIXER_OF_SECTION.values()):
             return pattern
@@ -712,9 +716,8 @@ class ModelConfig(Section):
     @field_validator("gated", "head_transform")
     @classmethod
     def _give_the_clamp_a_gate(cls, value: bool, info: ValidationInfo) -> bool:
-        if info.data.get("activation") == "clamped_swiglu" and value != (
-            info.field_name == "gated"
-        ):
+        lacks_a_gate = not value if info.field_name == "gated" else value  # The head has none.
+        if lacks_a_gate and info.data.get("activation") == "clamped_swiglu":
             raise ValueError("clamped_swiglu needs a gate. Remove this key, or change activation.")
         return value
 
@@ -772,8 +775,12 @@ class ModelConfig(Section):
     @field_validator("rope_theta", "rope_scaling")
     @classmethod
     def _need_rotary_positions(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.data.get("positions") != "learned":
-            return 10_000.0 if value is None and info.field_name == "rope_theta" else value
-        if value is not None:
+        positions = info.data.get("positions")
+        if positions == "learned" and value is not None:
             raise ValueError("this model has learned positions. Remove the key, or set it to null.")
-        return None
+        if positions == "rope" and value is None and info.field_name == "rope_theta":
+            raise ValueError(
+                "null could mean the default, or no rotary positions. Give a number, such as "
+                "10000, or for none set model.pattern=[{rope_theta: null}]."
+            )
+        return value

@@ -94,10 +94,12 @@ class Experts(nnx.Module):
     def after_step(self, totals: dict[str, Array]) -> dict[str, Array]:
         """Moves the balancing bias by the whole batch's loads. A load of 1 is an even share."""
         tokens_N = totals["tokens"]
-        if (bias := self.router.balance) is not None and self.config.bias_rate:
-            too_few_N = jnp.sign(tokens_N.sum() - self.config.count * tokens_N)
-            bias[...] += self.config.bias_rate * too_few_N
         loads_N = tokens_N * self.config.count / jnp.maximum(tokens_N.sum(), 1)
+        if (bias := self.router.balance) is not None and (rate := self.config.bias_rate):
+            # The least is DeepSeek-V3's, which by itself leaves a short run's loads uneven.
+            rate_N = jnp.clip(0.02 * abs(loads_N - 1), 0.001, 0.01) if rate == "auto" else rate
+            too_few_N = jnp.sign(tokens_N.sum() - self.config.count * tokens_N)
+            bias[...] += rate_N * too_few_N
         return {"expert_load_max": loads_N.max(), "expert_load_min": loads_N.min()}
 
     def flops(self, seq_len: int, window: int | None) -> float:

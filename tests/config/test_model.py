@@ -1,7 +1,7 @@
 import pytest
 
 from jaxpt import load_config
-from tests.config.runs import refusal, start
+from tests.config.runs import refusal, resolved, start
 
 EXPERTS = "model.experts={count: 4, active: 2}"
 DELTA, LATENT = "model.mixer=gated_delta", "model.mixer=latent_attention"
@@ -37,6 +37,7 @@ DELTA, LATENT = "model.mixer=gated_delta", "model.mixer=latent_attention"
         (["model.family=deepseek_v3", "model.experts.groups=3"], "8 experts do not make 3 equal"),
         (["model.family=deepseek_v3", "model.experts.active_groups=2"], "of the 1 groups, not 2"),
         ([EXPERTS, "model.pattern=[{experts: null}]"], "model.pattern: no layer has experts"),
+        (["model.rope_theta=null"], "for none set model.pattern=[{rope_theta: null}]"),
         (["model.bias=mlp"], "model.bias: expected true, false, attention or qkv"),
         (["model.rope_scaling={factor: 2, beta_fast: 8}"], "beta_fast: llama3 scaling has no such"),
         (["model.rope_scaling={type: yarn, factor: 2, beta_slow: 40}"], "must be above beta_slow"),
@@ -78,3 +79,13 @@ def test_another_type_of_scaling_drops_the_origins_keys(kind, context):
     longer = ["init_from=a", f"model.rope_scaling={{type: {kind}, factor: 8}}"]
     scaling = load_config("tiny", longer).model.rope_scaling
     assert (scaling.original_max_positions, scaling.low_freq_factor) == (context, None)
+
+
+def test_a_stored_run_keeps_the_bias_rate_that_was_the_default(tmp_path):
+    command = ["tiny", f"run_dir={tmp_path}", EXPERTS, "model.experts.router=sigmoid"]
+    assert start(*command).model.experts.bias_rate == "auto"
+    stored = tmp_path / "config.yaml"
+    stored.write_text(stored.read_text().replace("bias_rate: auto", "bias_rate: 0.001"))
+
+    for again in (command, [str(tmp_path)]):
+        assert resolved(*again).config.model.experts.bias_rate == 0.001

@@ -145,7 +145,7 @@ def test_only_the_active_experts_count_in_the_flops_and_the_active_parameters():
         assert sparse.flops_per_token(16, 16) == dense.flops_per_token(16, 16) + 6 * router * count
 
 
-def test_the_balancing_bias_decides_the_choice_but_not_the_weights_and_moves_against_the_load():
+def test_the_balancing_bias_decides_the_choice_but_not_the_weights():
     config = network(layers=1, experts=FOUR | {"router": "sigmoid", "scale": 2}).config
     logits = np.log(np.array([[3, 1, 1 / 3, 1 / 9]], np.float32))  # Scores of 0.75 down to 0.1.
 
@@ -153,6 +153,17 @@ def test_the_balancing_bias_decides_the_choice_but_not_the_weights_and_moves_aga
     assert chosen.tolist() == [[0, 2]]
     np.testing.assert_allclose(gates, [[1.5, 0.5]], rtol=1e-6)
 
+
+@pytest.mark.parametrize(
+    ("rate", "tokens", "moves"),
+    [
+        (0.001, [90, 10, 40, 20], [-0.001, 0.001, 0, 0.001]),
+        (None, [180, 98, 80, 42], [-0.01, 0.001, 0.004, 0.01]),
+        (None, [0, 0, 0, 0], [0, 0, 0, 0]),
+    ],
+)
+def test_the_bias_moves_against_the_load_and_by_default_further_if_far_off(rate, tokens, moves):
+    config = network(layers=1, experts=FOUR | {"router": "sigmoid", "bias_rate": rate}).config
     layer = Experts(config, rngs=nnx.Rngs(0))
-    layer.after_step({"tokens": jnp.array([90.0, 10, 40, 20])})
-    np.testing.assert_allclose(layer.router.balance[...], [-0.001, 0.001, 0, 0.001])
+    layer.after_step({"tokens": jnp.array(tokens, jnp.float32)})
+    np.testing.assert_allclose(layer.router.balance[...], moves, rtol=1e-5)
