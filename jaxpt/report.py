@@ -50,6 +50,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#3
 # The metrics that get a chart.
 _TITLES = {
     "loss": "Training loss",
+    "loss_is_estimate": "Sampled softmax (1 where the training loss is an estimate)",
     "eval_loss": "Held-out loss",
     "eval_bits_per_byte": "Held-out bits per byte",
     "distill_loss": "KL divergence from the teacher",

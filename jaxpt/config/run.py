@@ -125,6 +125,14 @@ class Config(Section):
                 )
         return train
 
+    @field_validator("distill")
+    @classmethod
+    def _has_every_logit(cls, distill: DistillConfig | None, info: ValidationInfo) -> Any:
+        if distill and (train := info.data.get("train")) and train.sampled_softmax:
+            fix = "Set train.sampled_softmax=null."
+            raise _mistake("teacher", f"its divergence is over the whole vocabulary. {fix}")
+        return distill
+
     @field_validator("optimizer")
     @classmethod
     def _scales_with_mup(cls, optimizer: OptimizerConfig, info: ValidationInfo) -> OptimizerConfig:

@@ -30,6 +30,15 @@ GIVEN_OPTIMIZER: Final = "optax"
 """The `optimizer.name` of a run that `jaxpt.train` was given an optimizer for."""
 
 
+class SampledSoftmaxConfig(Section):
+    """Early steps sample the vocabulary, so their loss is an estimate. Held-out ones are exact."""
+
+    size: Annotated[Count, Field(multiple_of=128)]
+    """The logits for each token: a multiple of 128, such as a sixteenth of the vocabulary."""
+    until: Steps = "80%"
+    """The last step that samples, or a share of the steps. The later ones are exact."""
+
+
 class TrainConfig(Section):
     """The length of the run and the size of a step."""
 
@@ -51,11 +60,18 @@ class TrainConfig(Section):
     cross-entropy."""
     z_loss: Annotated[NonNegative, MayChange.IN_A_BRANCH] = 0.0
     """Weight of the z-loss, the squared log-sum-exp of the logits. The logged loss omits it."""
+    sampled_softmax: Annotated[SampledSoftmaxConfig | None, MayChange.IN_A_BRANCH] = None
+    """Give it a `size` to save time where the output matrix is most of the work."""
     skip_steps: Annotated[tuple[Count, ...], MayChange.FOR_LATER_STEPS] = ()
     """Steps whose batches are passed over without an update."""
     patience: Annotated[Count | None, MayChange.ON_RESUME] = None
     """Early stopping: finish once this many evaluations in a row have brought no lower held-out
     loss than the best. Default: never."""
+
+    @property
+    def sampled_steps(self) -> int:
+        """How many steps, from the first on, sample the softmax."""
+        return steps_in(self.sampled_softmax.until, self.steps) if self.sampled_softmax else 0
 
     @field_validator("steps", mode="wrap")
     @classmethod

@@ -246,6 +246,8 @@ class _Training:
         if distill := config.distill:
             loss += f", and with a weight of {distill.weight:g} the KL divergence from the teacher"
             loss += f" at temperature {distill.temperature:g}"
+        if sampled := min(step, config.train.sampled_steps):
+            loss += f", by a sampled softmax up to step {sampled:,}"
         yield "Loss function", loss
         if (name := config.optimizer.name) != GIVEN_OPTIMIZER:
             peak = f"{config.optimizer.lr:g}"

@@ -69,6 +69,13 @@ class Workload:
     distill: DistillConfig | None = None
     teacher: Network | None = None
 
+    def __post_init__(self) -> None:
+        if (sample := self.train.sampled_softmax) and sample.size >= self.network.vocab_size:
+            raise UserError(
+                f"train.sampled_softmax.size: {sample.size} is not below the vocabulary's "
+                f"{self.network.vocab_size} tokens. Lower it, or set train.sampled_softmax=null."
+            )
+
     @property
     def scored(self) -> int:
         """The most weighted targets in a sequence."""
@@ -77,14 +84,27 @@ class Workload:
 
     @cached_property
     def flops_per_token(self) -> float:
-        return self._flops_at(self.data.seq_len)
+        """In the first step."""
+        return self._flops_at(self.data.seq_len) - self._saved_by_sampling
 
     def total_flops(self, timeline: Timeline, steps: int) -> float:
         """Of a run's first `steps` steps, at the lengths that they had."""
-        return sum(
+        exact = sum(
             count * shape.tokens * self._flops_at(shape.seq_len)
             for shape, count in timeline.spans(steps)
         )
+        sampled_tokens = timeline.tokens(min(steps, self.train.sampled_steps))
+        return exact - sampled_tokens * self._saved_by_sampling
+
+    @property
+    def _saved_by_sampling(self) -> float:
+        """The FLOPs of a token's logits that a sampled softmax leaves out."""
+        if not (sample := self.train.sampled_softmax):
+            return 0
+        model = self.network.config
+        is_frozen = ("embed.weight" if model.tie_embeddings else "head.weight") in self.rule.frozen
+        logits = (self.network.vocab_size - sample.size) * self.scored / self.data.seq_len
+        return (4 if is_frozen else 6) * model.width * logits
 
     def _flops_at(self, seq_len: int) -> float:
         """A frozen weight has no gradient, and a teacher no backward pass."""
@@ -141,6 +161,7 @@ class Workload:
             max_targets=self.scored,
             micro_batches=layout.micro_batches,
             z_loss=self.train.z_loss,
+            softmax_sample=sample.size if (sample := self.train.sampled_softmax) else None,
             logs_norms=self.log.norms,
             plugin_metrics=self.log.metrics,
             distillation=distillation,

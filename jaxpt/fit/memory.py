@@ -127,6 +127,8 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     models = 2 if work.teacher else 1
     chunk = chunk_size(scored, vocabulary, compute.logits_at_once // models)
     logits = 2 * narrow * models * vocabulary * chunk
+    if work.train.sampled_softmax:  # After them: the table's gradient again, and the targets' rows.
+        logits = max(logits, 4 * network.config.width * (vocabulary + 2 * scored))
     if work.of_teacher and layout.teacher:  # One block at a time, and nothing kept.
         own = replace(layout, compute=layout.teacher)
         backward = max(backward, *_kept_by_block(work.of_teacher, own, "none", narrow))

@@ -166,9 +166,10 @@ def open_bench(
     config: Config, machine: Machine, vocab_size: int | None, document_length: float, seconds: float
 ) -> Iterator[Bench]:
     teacher = Teacher(config.distill.teacher, None).config if config.distill else None
-    work = wiring.workload(config, vocab_size or _vocab_size(config), teacher=teacher)
     # However short or hot the run is to be, the benchmark stays in its warm-up and skips no step.
-    calm = {"steps": 2**31 - 1, "skip_steps": ()}
+    calm: dict[str, Any] = {"steps": 2**31 - 1, "skip_steps": ()}
+    if sample := config.train.sampled_softmax:
+        calm["sampled_softmax"] = sample.model_copy(update={"until": "100%"})
     config = config.model_copy(
         update={
             "train": config.train.model_copy(update=calm),
@@ -176,6 +177,7 @@ def open_bench(
             "spikes": type(config.spikes)(),
         }
     )
+    work = wiring.workload(config, vocab_size or _vocab_size(config), teacher=teacher)
     with tempfile.TemporaryDirectory() as folder:
         tokens = max(2**22, 8 * config.data.seq_len)
         store, ids = synthetic_source(
@@ -192,12 +194,13 @@ def describe_bench(found: Measured) -> str:
     config, versions = found["config"], found["versions"]
     shape = f"{config['train']['batch_size']} × {config['data']['seq_len']:,} tokens"
     mfu = f", {found['mfu']:.1%} MFU" if found["mfu"] else ""
+    sampled = ", while the softmax is sampled" if config["train"]["sampled_softmax"] else ""
     lines = [
         describe_model(found),
         f"machine   {found['device_kind']}; jaxpt {versions['jaxpt']}, jax {versions['jax']}",
         *describe_layout(found),
         f"batch     {shape}, {config['optimizer']['name']}",
-        f"speed     {found['tokens_per_second']:,.0f} tokens/s{mfu}",
+        f"speed     {found['tokens_per_second']:,.0f} tokens/s{mfu}{sampled}",
         f"memory    {size(found['peak_bytes'])} at the peak",
         f"start     {found['seconds_to_first_step']:.1f} s to the end of the first step",
         f"kernel    off by {found['kernel_error']:.1e} of the largest value at most",

@@ -67,6 +67,10 @@ def step_function(
 ) -> StepFunction:
     """The compiled step for each batch's shape, with the settings for each step's number."""
     by_shape = {step.batch_shape: step for step in steps}
+    sampled_steps = config.train.sampled_steps
+    stage_starts = {stage.start_step for stage in config.data.stages}
+    if sampled_steps:  # The first exact loss is no spike, if it is above the estimates.
+        stage_starts.add(sampled_steps + 1)
 
     def run(state: State, batch: StepBatch) -> tuple[State, dict[str, jax.Array]]:
         controls = Controls(
@@ -75,7 +79,8 @@ def step_function(
             lr=np.float32(scheduled_rate(config, batch.step, branch)),
             spike_threshold=np.float32(config.spikes.threshold or np.inf),
             skip=np.bool_(batch.step in config.train.skip_steps),
-            new_stage=np.bool_(any(stage.start_step == batch.step for stage in config.data.stages)),
+            new_stage=np.bool_(batch.step in stage_starts),
+            samples_softmax=np.bool_(batch.step <= sampled_steps),
         )
         step = by_shape[cast(Any, batch.batch.inputs.shape)]
         capacity = step.compute.kernel.capacity_for(batch.most_segments or 0)

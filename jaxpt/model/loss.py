@@ -26,6 +26,7 @@ from jaxpt.devices.mesh import (
 )
 from jaxpt.kernels.matmul import transposed_matmul
 from jaxpt.model.layers import per_device
+from jaxpt.model.sampled_softmax import Sample
 from jaxpt.model.transformer import Transformer, biased_and_capped, check_metrics
 from jaxpt.runs.folder import PARTS_KEYS
 
@@ -38,7 +39,7 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     """The mean over the targets, in nats, plus the z-loss and the losses that the parts add.
 
     A teacher's divergence takes its share of it. Among the metrics, `loss` is the cross-entropy
-    alone.
+    alone. With a sample of the vocabulary in use, both are estimates.
     """
     batch = Batch(*map(jnp.asarray, batch))
     # Padding is a last segment with no targets.
@@ -48,13 +49,15 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     )
     scored = _scored_only(model.max_targets, batch.weights)
     targets_BT, weights_BT = scored(batch.targets), scored(batch.weights) / total_weight(batch)
-    table, bias_V = model.output_layer()
     cap, z_loss, teacher = model.config.logit_cap, model.z_loss, model.teacher
 
-    def of_chunk(products_ZTV: Array, bias_V: Any, per_token: Any, whole: Any) -> Any:
+    def of_chunk(products_ZTV: Array, bias_V: Any, own_ZT: Any, per_token: Any, whole: Any) -> Any:
         targets_ZT, weights_ZT, teachers_x_ZTD = per_token
         # The ids past `model.vocab_size` only pad the table, and have a logit of -1e30.
         logits_ZTV = biased_and_capped(products_ZTV, bias_V, cap)
+        if isinstance(whole, Sample):
+            own_ZT = biased_and_capped(own_ZT, None, cap)
+            logits_ZTV, targets_ZT = whole.corrected(logits_ZTV, own_ZT, targets_ZT)
         nll_ZT, log_z_ZT = _nll_and_log_z(logits_ZTV, targets_ZT)
         loss_ZT, metrics = nll_ZT, {"loss": nll_ZT}
         if teacher:
@@ -67,16 +70,30 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     # The logits' gradients are formed before any loss scale reaches them, so they need their own.
     gain = 256 / jnp.maximum(weights_BT.max(), 1e-30) if x_BTD.dtype == jnp.float16 else 1
     teachers_x_BTD, teachers_output = teacher.read(batch, scored) if teacher else (None, None)
-    sums = sum_in_chunks(
+    summed = functools.partial(
+        sum_in_chunks,
         of_chunk,
         model.compute.logits_at_once // (2 if teacher else 1),  # A chunk has its logits too.
-        x_BTD=model.head(scored(x_BTD)),
-        table_ZVD=per_device(table, *targets_BT.shape),
-        bias_V=bias_V,
         per_token=(targets_BT, gain * weights_BT, teachers_x_BTD),
-        whole=teachers_output,
     )
+
+    def exact(x_BTD: Array, table_ZVD: Array, bias_V: Array | None) -> Any:
+        return summed(x_BTD, table_ZVD, bias_V, None, whole=teachers_output)
+
+    def sampled(x_BTD: Array, table_ZVD: Array, bias_V: Array | None) -> Any:
+        rows_ZSD, bias_S, own_BT = model.sample.output_layer(table_ZVD, bias_V, x_BTD, targets_BT)
+        return summed(x_BTD, rows_ZSD, bias_S, own_BT, whole=model.sample)
+
+    table, bias_V = model.output_layer()
+    x_BTD, table_ZVD = model.head(scored(x_BTD)), per_device(table, *targets_BT.shape)
+    if model.sample:
+        x_BTD = constrain(x_BTD, "BTD")  # Or the compiler lays the blocks' gradients out anew.
+        sums = jax.lax.cond(model.sample.is_used, sampled, exact, x_BTD, table_ZVD, bias_V)
+    else:
+        sums = exact(x_BTD, table_ZVD, bias_V)
     loss, metrics = jax.tree.map(lambda total: total / gain, sums)
+    if _keys_that_need_it(model):  # So that `plugin_loss` sees that it was called.
+        metrics[TOTALS] = {}
     shares_B = weights_BT.sum(1)  # A sequence counts by its targets.
     logged = defaultdict(list)  # Two parts may log under one name.
     for id_, by_layer in extras.items():
@@ -143,13 +160,21 @@ def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Arr
             raise plugins.mistake("loss", name, "must return a scalar and a dict of metrics.")
     passed_on = {"loss", "distill_loss", TOTALS, *PARTS_KEYS}
     check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - passed_on})
-    if model.config.experts and TOTALS not in metrics:
-        fault = "must return the metrics of jaxpt.cross_entropy with its own, for the experts."
-        raise plugins.mistake("loss", name, fault)
-    if model.teacher and "distill_loss" not in metrics:
-        fault = "must call jaxpt.cross_entropy and return its metrics, or no teacher is heard."
+    if (keys := _keys_that_need_it(model)) and TOTALS not in metrics:
+        fault = f"must return the metrics of jaxpt.cross_entropy with its own, for {keys[0]}."
         raise plugins.mistake("loss", name, fault)
     return loss, {"loss": loss, "total_loss": loss} | metrics
+
+
+def _keys_that_need_it(model: Transformer) -> list[str]:
+    """Those of the run's keys that a loss would ignore if it did not call `cross_entropy`."""
+    values = {
+        "model.experts": model.config.experts,
+        "distill.teacher": model.teacher,
+        "train.z_loss": model.z_loss,
+        "train.sampled_softmax": model.sample,
+    }
+    return [key for key, value in values.items() if value]
 
 
 @jax.custom_vjp
@@ -201,17 +226,20 @@ def sum_in_chunks(
     x_BTD: Array,
     table_ZVD: Array,
     bias_V: Array | None,
+    own_BT: Array | None,
     per_token: Any,
     whole: Any,
 ) -> tuple[Array, Metrics]:
     """The sums over the chunks of a loss, and of metrics that have no gradient.
 
-    `of_chunk(products_ZTV, bias_V, per_token, whole)` gives both for each device, from the products
-    of a chunk of x with the table. `per_token` is cut into chunks too, and padded with zeros, which
-    must count for nothing. Neither it nor `whole` gets a gradient.
+    `of_chunk(products_ZTV, bias_V, own_ZT, per_token, whole)` gives both for each device, from the
+    products of a chunk of x with the table. `own_BT` has any logits that were worked out apart. It
+    and `per_token` are cut into chunks too, and padded with zeros, which must count for nothing.
+    Neither `per_token` nor `whole` gets a gradient.
     """
+    arrays = (x_BTD, table_ZVD, bias_V, own_BT, per_token, whole)
     # The compiler drops the gradients when only the value is asked for.
-    return _chunks_forward(of_chunk, logits_at_once, x_BTD, table_ZVD, bias_V, per_token, whole)[0]
+    return _chunks_forward(of_chunk, logits_at_once, *arrays)[0]
 
 
 def _chunks_forward(
@@ -220,6 +248,7 @@ def _chunks_forward(
     x_BTD: Array,
     table_ZVD: Array,
     bias_V: Array | None,
+    own_BT: Array | None,
     per_token: Any,
     whole: Any,
 ) -> Any:
@@ -234,31 +263,37 @@ def _chunks_forward(
         array = jnp.pad(array, [(0, 0), (0, -tokens % size), (0, 0)][: array.ndim])
         return constrain(array.reshape(devices, -1, size, *array.shape[2:]).swapaxes(0, 1), "AZ")
 
-    def add_chunk(sums: dict[str, Array], chunk: tuple[Array, Any]) -> Any:
-        x_ZTD, others = chunk
+    def from_chunks(array: Array) -> Array:
+        rest = array.shape[3:]
+        array = array.swapaxes(0, 1).reshape(devices, -1, *rest)[:, :tokens]
+        return as_sequences(array.reshape(-1, *rest), len(x_BTD))
+
+    def add_chunk(sums: dict[str, Array], chunk: tuple[Array, Any, Any]) -> Any:
+        x_ZTD, own_ZT, others = chunk
         loss_Z, pull_back, metrics = jax.vjp(
-            lambda products_ZTV, bias_Z1V: of_chunk(products_ZTV, bias_Z1V, others, whole),
+            lambda *learned: of_chunk(*learned, others, whole),
             _products(x_ZTD, table_ZVD),
             None if bias_V is None else jnp.broadcast_to(bias_V, (devices, 1, vocabulary)),
+            own_ZT,
             has_aux=True,
         )
-        d_products_ZTV, d_bias_Z1V = pull_back(jnp.ones_like(loss_Z))
+        d_products_ZTV, d_bias_Z1V, d_own_ZT = pull_back(jnp.ones_like(loss_Z))
         terms = {
             "loss": loss_Z,
             "d_table": constrain(transposed_matmul(d_products_ZTV, x_ZTD), "ZVD"),
             "d_bias": 0 if bias_V is None else d_bias_Z1V[:, 0],
         }
         dx_ZTD = jnp.einsum("ZTV,ZVD->ZTD", d_products_ZTV, table_ZVD)
-        return {name: sums[name] + terms[name] for name in sums}, (dx_ZTD, metrics)
+        return {name: sums[name] + terms[name] for name in sums}, ((dx_ZTD, d_own_ZT), metrics)
 
     axes = {"loss": "Z", "d_bias": "ZV", "d_table": "ZVE"}
     zeros = {name: constrain(jnp.zeros(table_ZVD.shape[: len(a)]), a) for name, a in axes.items()}
-    chunks = jax.tree.map(in_chunks, (x_BTD, per_token))
-    sums, (dx, metrics) = jax.lax.scan(add_chunk, zeros, chunks)
-    dx = dx.swapaxes(0, 1).reshape(devices, -1, width)[:, :tokens]
-    dx_BTD = as_sequences(dx.reshape(-1, width), len(x_BTD))
+    chunks = jax.tree.map(in_chunks, (x_BTD, own_BT, per_token))
+    sums, (by_token, metrics) = jax.lax.scan(add_chunk, zeros, chunks)
+    dx_BTD, d_own_BT = jax.tree.map(from_chunks, by_token)
     d_bias_V = None if bias_V is None else sums["d_bias"].sum(0)
-    return jax.tree.map(jnp.sum, (sums["loss"], metrics)), (dx_BTD, sums["d_table"], d_bias_V)
+    gradients = (dx_BTD, sums["d_table"], d_bias_V, d_own_BT)
+    return jax.tree.map(jnp.sum, (sums["loss"], metrics)), gradients
 
 
 def _chunks_backward(of_chunk: Any, logits_at_once: int, gradients: Any, d_sums: Any) -> Any:

@@ -85,6 +85,7 @@ class Transformer(nnx.Module):
         self.z_loss = 0.0
         self.max_targets: int | None = None  # The most in a sequence, if that is known.
         self.teacher: Any = None  # A `Teacher` of loss.py.
+        self.sample: Any = nnx.data(None)  # A `Sample` of sampled_softmax.py.
 
     def __call__(
         self, ids_BT: Array, positions_BT: Array | None = None, segments_BT: Array | None = None

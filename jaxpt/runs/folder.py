@@ -55,7 +55,7 @@ PARTS_KEYS = frozenset({"balance_loss", "router_z_loss", "expert_load_max", "exp
 OWN_KEYS = frozenset(
     {"step", "loss", "mean_loss", "grad_norm", "lr", "tokens", "time", "flops", "mfu", "norms"}
     | {"skipped", "skip_reason", "skipped_in_a_row", "tokens_per_second"}
-    | {"distill_loss", "loss_scale"}
+    | {"distill_loss", "loss_scale", "loss_is_estimate"}
     | PARTS_KEYS
     | EVALUATION_KEYS
 )

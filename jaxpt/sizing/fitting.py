@@ -207,8 +207,9 @@ class _Ladder:
 
     @classmethod
     def of(cls, runs: list[Run], scale: Scale) -> "_Ladder":
-        if any(key.startswith(("lora.", "distill.")) for key in runs[0].settings):
-            raise UserError("Under lora or distill, FLOPs do not give a model's size. Remove it.")
+        for section in ("lora", "distill", "train.sampled_softmax"):
+            if any(key.startswith(f"{section}.") for key in runs[0].settings):
+                raise UserError(f"Under {section}, FLOPs do not give a model's size. Remove it.")
         parameters, tokens = np.array([(run.parameters, run.tokens) for run in runs]).T
         return cls(runs, fit_sizes(parameters, tokens, scale.losses(runs).mean(axis=1)))
 

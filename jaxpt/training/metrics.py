@@ -270,7 +270,7 @@ def _status(line: Line, last: int, tokens: int) -> str:
     rate = line["tokens_per_second"]
     parts = [
         f"step {line['step']}/{last}",
-        f"loss {line['loss']:.4f}",
+        f"{'estimated ' if line.get('loss_is_estimate') else ''}loss {line['loss']:.4f}",
         f"{rate:,.0f} tokens/s",
         *([f"MFU {line['mfu']:.1%}"] if line["mfu"] else []),
         f"{duration((tokens - line['tokens']) / rate)} left",

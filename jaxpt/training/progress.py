@@ -25,6 +25,7 @@ class Controls(NamedTuple):
     spike_threshold: Any = np.float32(np.inf)
     skip: Any = np.False_
     new_stage: Any = np.False_
+    samples_softmax: Any = np.False_
 
 
 _STEPS_TO_LEARN = 30  # The recent range is not trusted before this many steps.
@@ -95,7 +96,8 @@ def with_loss_scale(gradients: Callable[[Array], Any], progress: Progress) -> tu
         return jnp.isfinite(optax.tree.norm(result[-1]))
 
     def attempt(earlier: Any) -> Any:
-        result = gradients(scale := earlier[1] / 2)
+        _, too_large, _ = earlier
+        result = gradients(scale := too_large / 2)
         overflowed = jnp.isfinite(result[0]["loss"]) & ~is_finite(result)
         return overflowed & (scale > _LEAST_SCALE), scale, result
 

@@ -26,6 +26,7 @@ from jaxpt.model.layers import Compute, Stacks
 from jaxpt.model.loss import TOTALS, Metrics, Teacher, cross_entropy, plugin_loss, total_weight
 from jaxpt.model.network import Network, Weight
 from jaxpt.model.pipeline import transposed_runs
+from jaxpt.model.sampled_softmax import Sample, draw
 from jaxpt.model.transformer import ByLayer, Params, Uncopied, bind, check_metrics, params_of
 from jaxpt.system.console import log
 from jaxpt.system.watchdog import watchdog
@@ -90,6 +91,8 @@ class TrainStep:
     """The most weighted targets in a sequence."""
     micro_batches: int = 1
     z_loss: float = 0.0
+    softmax_sample: int | None = None
+    """How many logits a token has in the steps that sample the softmax."""
     logs_norms: bool = False
     plugin_metrics: tuple[str, ...] = ()
     distillation: Distillation | None = None
@@ -107,6 +110,8 @@ class TrainStep:
             metrics["loss_scale"] = loss_scale["loss_scale"]
         else:
             metrics, totals, grads = gradients()
+        if self.softmax_sample:
+            metrics["loss_is_estimate"] = controls.samples_softmax
         metrics["grad_norm"] = optax.tree.norm(grads)
 
         weights, trained = state.params | state.frozen, self.optimizer.trained(state.params)
@@ -128,10 +133,12 @@ class TrainStep:
         metrics |= self._optional_metrics(weights, grads, weights | params)
         return State(params, opt_state, progress | loss_scale, state.frozen), metrics
 
-    def _loss(self, params: Params, batch: Batch[Array], keys_B: Array) -> tuple[Array, Metrics]:
+    def _loss(
+        self, params: Params, batch: Batch[Array], keys_B: Array, sample: Sample | None
+    ) -> tuple[Array, Metrics]:
         """One micro-batch's loss and metrics, with the weights bound into the model."""
         model = bind(self.network.skeleton, params, self.compute, dropout_keys_B=keys_B)
-        model.z_loss = self.z_loss
+        model.z_loss, model.sample = self.z_loss, sample
         if self.distillation:
             model.teacher = self.distillation.teacher(params, self.compute.kernel.capacity)
         if self._has_plugin_loss:
@@ -151,13 +158,20 @@ class TrainStep:
         layout = _GradientLayout(self.network.weights, self.compute, self._has_plugin_loss)
         is_whole = self.micro_batches == 1 and not self.reduces_once
 
-        def gradients(sequences: Any, params: Params, key: Array, total: Array, scale: Any) -> Any:
+        sample = None
+        if size := self.softmax_sample:
+            own_key = jax.random.fold_in(key, len(batch.inputs))  # Each sequence has one below it.
+            sample = draw(own_key, batch, self.network.vocab_size, size, controls.samples_softmax)
+
+        def gradients(
+            sequences: Any, params: Params, key: Array, total: Array, scale: Any, sample: Any
+        ) -> Any:
             trained = layout.gather_tables(self.optimizer.trained(params))
             params = params | layout.uncopied({name: params[name] for name in state.frozen})
 
             def share_of_loss(trained: Params, micro_batch: Batch[Array], indices_B: Array) -> Any:
                 keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, indices_B)
-                loss, metrics = self._loss(params | trained, micro_batch, keys_B)
+                loss, metrics = self._loss(params | trained, micro_batch, keys_B, sample)
                 totals = metrics.pop(TOTALS, {})
                 share = 1.0 if is_whole else micro_batch.weights.sum() / total
                 loss = share * loss if scale is None else scale * share * loss
@@ -176,7 +190,7 @@ class TrainStep:
 
         summed = summed_over_copies(gradients) if self.reduces_once else gradients
         sequences, params = (batch, jnp.arange(len(batch.inputs))), state.params | state.frozen
-        metrics, totals, grads = summed(sequences, params, key, total_weight(batch), scale)
+        metrics, totals, grads = summed(sequences, params, key, total_weight(batch), scale, sample)
         return metrics, totals, grads if scale is None else optax.tree.scale(1 / scale, grads)
 
     @property

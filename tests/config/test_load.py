@@ -179,5 +179,6 @@ def test_the_schema_describes_every_key():
 def test_recipes_lists_each_on_a_line():
     names = [line.split()[0] for line in jaxpt("recipes").stdout.splitlines()]
     expected = """bert-base deepseek-v3 gpt2-124m llama-1b llama-8b llama-8b-128k modernbert-base
-        qwen3-30b-a3b shakespeare smollm-135m smollm3-3b speedrun tiny tiny-hybrid tiny-moe"""
+        qwen3-30b-a3b shakespeare smollm-135m smollm3-3b speedrun speedrun-32k tiny tiny-hybrid
+        tiny-moe"""
     assert names == expected.split()

@@ -21,6 +21,7 @@ PUBLISHED = {
     # Each layer gains QK-norm, a router and 14 experts beyond the two that make tiny's width.
     "tiny-moe": (2048, 1_115_264 + 4 * (2 * 32 + 128 * 16 + 14 * 3 * 128 * 192)),
     "speedrun": (1024, 1_115_264 + 4 * 2 * 32),  # QK-norm, and two tables of half the size.
+    "speedrun-32k": (32_000, 2 * 32_000 * 256 + 4 * (256 * (4 * 256 + 3 * 704 + 2) + 2 * 32) + 256),
     "smollm3-3b": (128_256, 3_075_098_624),
     "shakespeare": (32_000, 30_023_936 - 32_000 * 256),  # Tied here.
     "smollm-135m": (49_152, 134_515_008),
