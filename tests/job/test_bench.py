@@ -6,7 +6,6 @@ import pytest
 from jaxpt import UserError, load_config
 from jaxpt.devices.chips import CPU
 from jaxpt.devices.machine import Machine
-from jaxpt.fit import layouts
 from jaxpt.job import bench
 from jaxpt.job.bench import describe_bench
 from tests import commands, toy
@@ -64,7 +63,7 @@ def test_tuning_survives_a_layout_that_runs_out_of_memory_and_prints_the_fastest
 def test_tuning_on_eight_devices_tries_other_meshes(config):
     machine = Machine(CPU._replace(memory=2**30), 8, devices=jax.devices())
     with bench.open_bench(load_config(config), machine, None, 10, seconds=1) as benchmark:
-        fits = benchmark._fits({}, layouts.ROUNDS[0](None))
+        fits = benchmark._fits({}, bench.ROUNDS[0](None))
         assert {fit.layout.mesh[:3] for fit in fits} == {(8, 1, 1), (1, 8, 1), (1, 4, 2)}
 
 
