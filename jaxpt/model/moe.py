@@ -96,7 +96,7 @@ class Experts(nnx.Module):
         tokens_N = totals["tokens"]
         loads_N = tokens_N * self.config.count / jnp.maximum(tokens_N.sum(), 1)
         if (bias := self.router.balance) is not None and (rate := self.config.bias_rate):
-            # The least is DeepSeek-V3's, which by itself leaves a short run's loads uneven.
+            # The least is the published rate, which alone leaves a short run's loads uneven.
             rate_N = jnp.clip(0.02 * abs(loads_N - 1), 0.001, 0.01) if rate == "auto" else rate
             too_few_N = jnp.sign(tokens_N.sum() - self.config.count * tokens_N)
             bias[...] += rate_N * too_few_N

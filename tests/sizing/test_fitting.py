@@ -230,3 +230,9 @@ def test_a_plan_sizes_its_model_by_a_ladders_law_and_keeps_its_vocabulary():
     Path("law.json").write_text('{"kind": "mixtures"}')
     with pytest.raises(UserError, match="has no law of sizes"):
         plan("c.yaml", "--law=law.json")
+
+
+def test_a_ladder_whose_flops_do_not_give_its_sizes_is_refused():
+    a_ladder(by_size, "train.sampled_softmax.size=128")
+    with pytest.raises(UserError, match=r"Under train\.sampled_softmax, FLOPs do not give"):
+        fit("runs")
