@@ -36,6 +36,7 @@ from jaxpt.job.inputs import (
 from jaxpt.job.origin import Origin, StoredStep, last_step_before, origin_of, timeline_of
 from jaxpt.job.summary import Summary, summarise
 from jaxpt.job.wiring import Evaluation, model_at, open_evaluations
+from jaxpt.model.network import Network
 from jaxpt.runs.checkpoints import Checkpoints, checksums
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.console import is_out_of_memory, log, size
@@ -114,7 +115,7 @@ def plan(
     for warning in cut_short(config):
         log.warning("%s", warning)
     if config.lora:  # Building the adapters refuses a target that matches nothing.
-        _ = wiring.workload(config, vocab_size=1).network.weights
+        _ = Network(config.whole_model, 1, config.train.loss, config.lora).weights
     if teacher := origin.teacher:
         with hosts.together():
             teacher.require_suits(config)

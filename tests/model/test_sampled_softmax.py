@@ -156,3 +156,8 @@ def test_bench_times_a_step_that_samples_and_says_so(tmp_path):
 def test_what_cannot_be_sampled_is_refused(tmp_path, key, message):
     with pytest.raises(UserError, match=message):
         toy.train(toy.write_config(tmp_path), SAMPLED, key)
+
+
+def test_under_lora_the_sample_is_held_against_the_real_vocabulary(config):
+    with toy.on_devices(1):
+        assert "a vocabulary of 300" in commands.invoke("check", config, SAMPLED, "lora.rank=2")
