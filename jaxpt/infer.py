@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jaxpt.convert.hf_weights import Pretrained
 from jaxpt.convert.stored import opening_token
 from jaxpt.devices.mesh import MeshShape, make_mesh, placed
-from jaxpt.errors import UserError
+from jaxpt.errors import RunError, UserError
 from jaxpt.model.layers import Compute, Stacks
 from jaxpt.model.network import Network
 from jaxpt.model.transformer import ByLayer, Params, Transformer, params_of
@@ -430,7 +430,12 @@ def pick(
     temperature: float, top_p: float, never: list[int], rng: np.random.Generator, logits: np.ndarray
 ) -> int:
     """Draw from the fewest likeliest tokens that together have probability `top_p`."""
-    logits = np.nan_to_num(logits.astype(np.float64), nan=0, posinf=1e30, neginf=-1e30)
+    if np.isnan(logits).any():
+        raise RunError(
+            "The model's logits are not numbers, so its weights are damaged or have diverged. "
+            "Take an earlier step, or copy the model again."
+        )
+    logits = np.nan_to_num(logits.astype(np.float64), posinf=1e30, neginf=-1e30)
     logits[never] = -np.inf
     if temperature == 0:
         return int(logits.argmax())

@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 import jaxpt
 from jaxpt.data.objectives import NextToken
 from jaxpt.data.sequences import TokenSequence
+from jaxpt.errors import RunError
 from jaxpt.evaluate.scoring import score_files, score_sequences
 from jaxpt.infer import Model, pick
 from jaxpt.job.inputs import open_inputs
@@ -279,3 +280,8 @@ def test_the_best_step_is_the_checkpoint_with_the_lowest_held_out_loss(finished)
     assert jaxpt.load(finished, step="best").step == 12
     (finished / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert jaxpt.load(finished, step="best").step == 8
+
+
+def test_no_token_is_drawn_from_logits_that_are_not_numbers():
+    with pytest.raises(RunError, match="logits are not numbers"):
+        pick(0.8, 0.95, [], np.random.default_rng(0), np.array([1.0, np.nan, 3.0]))
