@@ -21,8 +21,9 @@ from jaxpt.convert.stored import find_model
 from jaxpt.devices import hosts
 from jaxpt.errors import UserError
 from jaxpt.job import wiring
-from jaxpt.job.inputs import Inputs, rewritten_history
+from jaxpt.job.inputs import Inputs
 from jaxpt.job.plugins import with_whole_paths
+from jaxpt.job.source_records import rewritten_history
 from jaxpt.job.teacher import Teacher
 from jaxpt.model.lora import TrainedRows
 from jaxpt.model.transformer import Params

@@ -25,7 +25,8 @@ from jaxpt.evaluate.scoring import held_out_loss, samples, set_losses
 from jaxpt.evaluate.tasks import NEEDS_CAUSAL, Benchmarks, open_tasks
 from jaxpt.fit.layouts import Workload
 from jaxpt.infer import Model
-from jaxpt.job.inputs import Inputs, remote_only, token_cache
+from jaxpt.job.inputs import Inputs, remote_only
+from jaxpt.job.source_records import token_cache
 from jaxpt.kernels.self_test import attention_error, grouped_error
 from jaxpt.model.layers import Compute
 from jaxpt.model.network import Network

@@ -14,7 +14,8 @@ import jaxpt
 from jaxpt import UserError
 from jaxpt.config.data import Timeline
 from jaxpt.corpus.sources import open_source
-from jaxpt.job.inputs import open_inputs, token_cache, warnings_about_data, with_steps
+from jaxpt.job.inputs import open_inputs, warnings_about_data, with_steps
+from jaxpt.job.source_records import token_cache
 from jaxpt.runs.folder import RunDir
 from jaxpt.system.files import locate
 from jaxpt.tokenizer import load_tokenizer
