@@ -25,7 +25,7 @@ from jaxpt.devices.mesh import (
     shards,
 )
 from jaxpt.kernels.matmul import transposed_matmul
-from jaxpt.model.layers import per_device
+from jaxpt.model.layers import Stacks, per_device
 from jaxpt.model.sampled_softmax import Sample
 from jaxpt.model.transformer import Transformer, biased_and_capped, check_metrics
 from jaxpt.runs.folder import PARTS_KEYS
@@ -92,7 +92,7 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     else:
         sums = exact(x_BTD, table_ZVD, bias_V)
     loss, metrics = jax.tree.map(lambda total: total / gain, sums)
-    if _keys_that_need_it(model):  # So that `plugin_loss` sees that it was called.
+    if _what_needs_it(model, extras):  # So that `plugin_loss` sees that it was called.
         metrics[TOTALS] = {}
     shares_B = weights_BT.sum(1)  # A sequence counts by its targets.
     logged = defaultdict(list)  # Two parts may log under one name.
@@ -160,21 +160,26 @@ def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Arr
             raise plugins.mistake("loss", name, "must return a scalar and a dict of metrics.")
     passed_on = {"loss", "distill_loss", TOTALS, *PARTS_KEYS}
     check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - passed_on})
-    if (keys := _keys_that_need_it(model)) and TOTALS not in metrics:
-        fault = f"must return the metrics of jaxpt.cross_entropy with its own, for {keys[0]}."
-        raise plugins.mistake("loss", name, fault)
+    if TOTALS not in metrics:
+        tokens = (batch.inputs, batch.positions, batch.segments)
+        _, extras = jax.eval_shape(model.hidden_states, *tokens)
+        if needs := _what_needs_it(model, extras):
+            fault = f"must return the metrics of jaxpt.cross_entropy with its own, for {needs[0]}."
+            raise plugins.mistake("loss", name, fault)
     return loss, {"loss": loss, "total_loss": loss} | metrics
 
 
-def _keys_that_need_it(model: Transformer) -> list[str]:
-    """Those of the run's keys that a loss would ignore if it did not call `cross_entropy`."""
+def _what_needs_it(model: Transformer, extras: Stacks) -> list[str]:
+    """The run's keys, and its parts' extras, that a loss ignores unless it has `cross_entropy`."""
     values = {
         "model.experts": model.config.experts,
         "distill.teacher": model.teacher,
         "train.z_loss": model.z_loss,
         "train.sampled_softmax": model.sample,
     }
-    return [key for key, value in values.items() if value]
+    keys = [key for key, value in values.items() if value]
+    added = [id_ for id_ in extras if id_.kind in ("loss", "total")]
+    return keys + [f"the {id_.kind} {id_.name} of {id_.part}" for id_ in added]
 
 
 @jax.custom_vjp

@@ -370,6 +370,28 @@ def test_a_faulty_loss_is_stopped_with_its_file_and_line(loss, message):
         train_step(Network(net.config, VOCAB, "mine")).traced()
 
 
+@pytest.mark.parametrize("kind", ["loss", "total"])
+def test_a_loss_that_would_drop_what_a_module_adds_is_refused(kind):
+    @jaxpt.register("feed_forward", "damped")
+    class Damped(nnx.Module):
+        def __init__(self, config, *, rngs):
+            self.linear = nnx.Linear(config.width, config.width, rngs=rngs)
+
+        def __call__(self, x_BTD, context):
+            add = context.add_loss if kind == "loss" else context.add_to_total
+            add("size", jnp.square(x_BTD).mean())
+            return self.linear(x_BTD)
+
+    jaxpt.register("loss", "alone")(lambda model, batch: (model(batch.inputs).sum(), {}))
+    jaxpt.register("loss", "whole")(lambda model, batch: jaxpt.cross_entropy(model, batch))
+    damped, plain = network(layers=1, feed_forward="damped").config, network(layers=1).config
+
+    train_step(Network(damped, VOCAB, "whole")).traced()
+    train_step(Network(plain, VOCAB, "alone")).traced()
+    with pytest.raises(UserError, match=f"with its own, for the {kind} size of damped"):
+        train_step(Network(damped, VOCAB, "alone")).traced()
+
+
 @pytest.mark.parametrize(
     ("key", "message"),
     [
