@@ -287,6 +287,7 @@ _NORMS = (*_INPUT_NORMS.values(), *_OUTPUT_NORMS.values())
 BUILT_IN_PARTS = (*get_args(Mixer), "mlp", "experts", *_NORMS)
 _MIXER_OF_SECTION = {"latent": "latent_attention", "delta": "gated_delta"}
 _ONLY_FOR_ATTENTION = ("qk_norm", "output_gate", "sinks", "rope_share")
+_ALSO_FOR_LATENT_ATTENTION = ("query_scalar", "window", "rope_scaling")
 
 
 def _specs(model: dict[str, Any]) -> tuple[LayerSpec, ...]:
@@ -622,12 +623,13 @@ class ModelConfig(Section):
                 raise ValueError("a gated_delta layer has no window or rope_theta. Remove it.")
         if not mixers <= set(_MIXER_OF_SECTION.values()):
             return pattern
-        usual = {key: cls.model_fields[key].default for key in _ONLY_FOR_ATTENTION}
+        others = () if "latent_attention" in mixers else _ALSO_FOR_LATENT_ATTENTION
+        usual = {key: cls.model_fields[key].default for key in (*_ONLY_FOR_ATTENTION, *others)}
         preset = FAMILIES[info.data.get("family", "llama")].preset
         unused = [key for key in usual if model.get(key) not in (None, usual[key], preset.get(key))]
         if model.get("bias") in ("qkv", "attention"):
             unused.append("bias")
-        if "latent_attention" in mixers and model.get("kv_heads") not in (None, model.get("heads")):
+        if model.get("kv_heads") not in (None, model.get("heads")):
             unused.append("kv_heads")
         if unused:
             raise ValueError(
