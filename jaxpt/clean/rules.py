@@ -17,8 +17,8 @@ from xxhash import xxh3_64_intdigest
 from jaxpt.clean.words import SHINGLE, Sketches, Words
 from jaxpt.config.data import ReadOptions
 from jaxpt.corpus.documents import fragments, read_documents
+from jaxpt.corpus.hub import list_named
 from jaxpt.corpus.index import grouped, index_corpus
-from jaxpt.corpus.listing import list_files
 from jaxpt.corpus.readers import Bad, all_rows
 from jaxpt.errors import UserError
 from jaxpt.system.console import for_sharing, log
@@ -170,7 +170,7 @@ class Item(NamedTuple):
 
 def items_in(path: str) -> Iterator[Item]:
     """The documents of a text, or the records of a benchmark, whatever their keys."""
-    corpus = index_corpus(list_files([path], scored=True), ReadOptions())
+    corpus = index_corpus(list_named([path], None, scored=True), ReadOptions())
     for _, group in groupby(corpus.spans, lambda span: span.number):
         spans = list(group)
         file, format = spans[0].file, spans[0].format

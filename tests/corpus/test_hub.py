@@ -120,6 +120,15 @@ def test_prepare_and_clean_read_one_subset_as_a_source_does(hub, tokens, bytewis
     assert tokens("cleaned") == byte_ids("efh").tolist()
 
 
+def test_clean_removes_what_quotes_the_test_split_of_a_data_set(hub, tokens):
+    trained, tested, other = prose(3, 40, seed=9)
+    hub.commit("lab/quiz", {"train.jsonl": jsonl([trained]), "test.jsonl": jsonl([tested])})
+    text = write("text.jsonl", jsonl([trained, tested, other]))
+
+    invoke("clean", text, "--against", "hf://datasets/lab/quiz", "--keep=quality", "--out", "left")
+    assert tokens("left") == byte_ids([trained, other]).tolist()
+
+
 def test_eval_scores_the_split_that_the_card_holds_out(hub, _finished):
     found = json.loads(invoke("eval", _finished, NAME, "--subset", "sample-10BT", "--json"))
     assert list(found["files"]) == [f"{NAME}/sample/test.jsonl"]
