@@ -18,8 +18,8 @@ from jaxpt.config.section import (
     Section,
     Share,
     Whole,
+    a_divisor_of,
     as_typed,
-    divisors,
     expects,
 )
 from jaxpt.families import FAMILIES
@@ -334,7 +334,7 @@ def _head_size(model: dict[str, Any]) -> int:
     if model["width"] % model["heads"]:
         raise ValueError(
             f"a width of {model['width']} does not split into {model['heads']} heads. "
-            f"Set heads to one of {divisors(model['width'])}, or set head_size."
+            f"Set heads to {a_divisor_of(model['width'])}, or set head_size."
         )
     return model["width"] // model["heads"]
 
@@ -582,7 +582,7 @@ class ModelConfig(Section):
         if pattern and (layers := model.get("layers", 0)) % len(pattern):
             raise ValueError(
                 f"its {len(pattern)} layers do not divide a depth of {layers}. "
-                f"Give it one of these numbers of layers: {divisors(layers)}."
+                f"Its number of layers may be {a_divisor_of(layers)}."
             )
         if model.get("positions") == "learned" and any(
             isinstance(layer.rope_theta, float) for layer in pattern
@@ -738,7 +738,7 @@ class ModelConfig(Section):
         if (heads := info.data.get("heads", kv_heads)) % kv_heads:
             raise ValueError(
                 f"{heads} query heads cannot share {kv_heads} key/value heads evenly. "
-                f"Use one of {divisors(heads)}."
+                f"Use {a_divisor_of(heads)}."
             )
         return kv_heads
 

@@ -117,10 +117,11 @@ SwitchOrAuto = bool | Literal["auto"]
 DERIVED: Any = None  # The default of a key that a validator works out from the others.
 
 
-def divisors(number: int) -> str:
-    """The divisors of a number, as a message lists them."""
+def a_divisor_of(number: int) -> str:
+    """As a message offers them: "one of 1, 2, 4", or "1"."""
     low = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
-    return ", ".join(map(str, sorted({*low, *(number // n for n in low)})))
+    divisors = sorted({*low, *(number // n for n in low)})
+    return "1" if number == 1 else f"one of {', '.join(map(str, divisors))}"
 
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}

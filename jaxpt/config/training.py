@@ -19,8 +19,8 @@ from jaxpt.config.section import (
     StepsOrAuto,
     SwitchOrAuto,
     Tokens,
+    a_divisor_of,
     as_typed,
-    divisors,
     steps_in,
 )
 
@@ -90,7 +90,7 @@ class TrainConfig(Section):
         if isinstance(size, int) and (batch := info.data.get("batch_size", size)) % size:
             raise ValueError(
                 f"a batch of {batch} sequences does not split into micro-batches of {size}. "
-                f"Use auto or one of {divisors(batch)}."
+                f"Use auto or {a_divisor_of(batch)}."
             )
         return size
 

@@ -4,6 +4,7 @@ Both versions of transformers are served: a file is read in either's spelling, a
 """
 
 import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -141,7 +142,8 @@ def _model_of(settings: Settings, name: str) -> ModelConfig:
     fixed |= {"is_causal": preset.get("causal", True)} | family.fixed
     for key, value in fixed.items():
         if settings.get(key) not in (None, value):
-            raise UserError(f"{key} is {settings[key]!r:.80}, which jaxpt does not implement")
+            shown = textwrap.shorten(repr(settings[key]), 80, placeholder=" ...")
+            raise UserError(f"{key} is {shown}, which jaxpt does not implement")
     ours: Settings = _read_settings(settings, family) | {"family": name, "pattern": []}
     if preset.get("positions") != "learned":
         ours |= _read_rope(settings, family.rope_theta, ours["max_positions"])

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxpt.config.data import DataConfig, Timeline
-from jaxpt.config.section import divisors
+from jaxpt.config.section import a_divisor_of
 from jaxpt.config.training import (
     ComputeConfig,
     DistillConfig,
@@ -198,7 +198,7 @@ def mesh_shape(work: Workload, machine: Machine) -> MeshShape:
         asked = ", ".join(f"{key} {value}" for key, value in work.mesh if key in MeshShape._fields)
         raise UserError(
             f"mesh: {asked} cannot multiply to the {machine.count} devices there are. "
-            f"Take each size from {divisors(machine.count)}, or leave it as auto."
+            f"Set each size to {a_divisor_of(machine.count)}, or leave it as auto."
         )
     if data % machine.slices:
         raise UserError(f"mesh.data: must be a multiple of the {machine.slices} slices, or auto.")
@@ -206,7 +206,7 @@ def mesh_shape(work: Workload, machine: Machine) -> MeshShape:
         raise UserError(
             f"mesh.fsdp: a width of {_widths(work)} does not split over "
             f"{fsdp * context * expert * stages} devices. "
-            f"Use one of {divisors(math.gcd(width_left, in_slice * tensor // inner))}, and set "
+            f"Use {a_divisor_of(math.gcd(width_left, in_slice * tensor // inner))}, and set "
             "mesh.data to auto."
         )
     _check_tensor(work)
@@ -226,7 +226,7 @@ def _stages(work: Workload) -> int:
         alike = "" if most_runs(model) == model.layers else ", in runs that are all alike"
         raise UserError(
             f"mesh.pipeline: {stages} must divide the layers ({model.layers}{alike}) and the width "
-            f"({_widths(work)}). Use one of {divisors(common)}."
+            f"({_widths(work)}). Use {a_divisor_of(common)}."
         )
     if stages > 1 and work.compute.unroll is True:
         raise UserError("compute.unroll: the stages of mesh.pipeline are a loop. Set it to auto.")
@@ -285,13 +285,12 @@ def _and_delta_heads(work: Workload) -> str:
 def _check_context(work: Workload, context: int) -> None:
     model, tensor = work.network.config, work.mesh.tensor
     if largest_context(work) % context:
-        heads = f"{model.heads}{_and_delta_heads(work)}" + f" over mesh.tensor {tensor}" * (
-            tensor > 1
-        )
+        split = f" over mesh.tensor {tensor}" if tensor > 1 else ""
+        heads = f"{model.heads}{_and_delta_heads(work)}{split}"
         raise UserError(
             f"mesh.context: {context} must divide the heads ({heads}), data.seq_len "
             f"({work.data.seq_len}) and the width ({_widths(work)}). "
-            f"Use one of {divisors(largest_context(work))}."
+            f"Use {a_divisor_of(largest_context(work))}."
         )
 
 
@@ -304,7 +303,7 @@ def _check_expert(work: Workload, expert: int, context: int) -> None:
         width = _widths(work) + f" over mesh.context {context}" * (context > 1)
         raise UserError(
             f"mesh.expert: {expert} must divide the experts ({count}) and the width ({width}). "
-            f"Use one of {divisors(common)}."
+            f"Use {a_divisor_of(common)}."
         )
 
 
@@ -314,7 +313,7 @@ def _check_tensor(work: Workload) -> None:
         heads = f"{network.config.kv_heads}{_and_delta_heads(work)}"
         raise UserError(
             f"mesh.tensor: {tensor} must divide the key/value heads ({heads}), "
-            f"the feed-forward width and the padded vocabulary. Use one of {divisors(common)}."
+            f"the feed-forward width and the padded vocabulary. Use {a_divisor_of(common)}."
         )
 
 
@@ -356,7 +355,7 @@ def _interleavings(work: Workload, mesh: MeshShape) -> list[int]:
         raise UserError(
             f"compute.interleave: {asked} must divide a stage's layers. It needs mesh.pipeline, "
             "and no log.norms, offload, or plug-in loss, metric or optimizer. "
-            f"Use one of {divisors(most)}."
+            f"Use {a_divisor_of(most)}."
         )
     return [n for n in range(1, most + 1) if most % n == 0 and asked in ("auto", n)]
 
@@ -439,7 +438,7 @@ def _micro_batches_at_once(work: Workload, mesh: MeshShape) -> list[tuple[int, i
         raise UserError(
             f"train.micro_batch_size: each device has {sequences * mesh.pipeline} sequences a "
             f"step, which do not split into micro-batches of {wanted}{for_each}. "
-            f"Use auto or one of {divisors(sequences)}."
+            f"Use auto or {a_divisor_of(sequences)}."
         )
     at_once = [n for n in range(sequences, 0, -1) if sequences % n == 0]
     if mesh.pipeline == 1:

@@ -49,7 +49,7 @@ def test_the_time_has_the_bubble_and_the_links_in_it():
     [
         ("tiny", "mesh.pipeline=8", r"8 must divide the layers \(4\).*one of 1, 2, 4\."),
         ("tiny", "mesh.pipeline=3 model.layers=6", r"and the width \(128\). Use one of 1, 2\."),
-        ("tiny-hybrid", "mesh.pipeline=4", r"in runs that are all alike.*Use one of 1"),
+        ("tiny-hybrid", "mesh.pipeline=4", r"in runs that are all alike.*Use 1\."),
         ("tiny", "mesh.pipeline=4 train.batch_size=4", "a micro-batch for each stage.*such as 8"),
         ("tiny", "mesh.pipeline=4 train.micro_batch_size=4", r"each of 4 stages.*one of 1, 2\."),
         ("tiny", "mesh.pipeline=2 compute.unroll=true", "compute.unroll: the stages"),
