@@ -350,7 +350,7 @@ class ComputeConfig(Section):
     each whole block (`full`). `auto` recomputes the least that fits."""
     unroll: SwitchOrAuto = "auto"
     """Compile each layer apart, which runs faster and compiles slower than a loop over them.
-    `auto` does so for 3 to 48 layers, except on TPUs."""
+    `auto` does so for 3 to 48 layers, except on TPUs, and for 2 on a CPU's cores."""
     interleave: CountOrAuto = "auto"
     """Runs of layers that each stage of `mesh.pipeline` holds. More shrink the bubble, and send
     more between the stages. `auto` takes the fastest."""

@@ -377,7 +377,8 @@ def _compute(work: Workload, machine: Machine, mesh: MeshShape) -> Compute:
         fused_backward=chosen("fused_backward", None),
         dense_mask=mesh.context == 1 or work.data.seq_len <= _LONGEST_DENSE_MASK,
     )
-    unrolls = not is_tpu and mesh.pipeline == 1 and 2 < model.layers <= _MOST_LAYERS_UNROLLED
+    fewest = 2 if machine.cores and machine.count > 1 else 3  # `over_cores` says why.
+    unrolls = not is_tpu and mesh.pipeline == 1 and fewest <= model.layers <= _MOST_LAYERS_UNROLLED
     return Compute(
         dtype,
         choose_kernel(work.compute.attention, attention, work.network.attention_calls),
@@ -459,13 +460,15 @@ def over_cores(work: Workload, machine: Machine) -> tuple[Workload, Machine]:
     """On the most cores that the batch splits over. XLA's own threads use any that are left.
 
     XLA splits every operation over the cores, and a small model's operations are too short to repay
-    that. As data-parallel devices, the cores meet only to add up their gradients.
+    that. As data-parallel devices, the cores meet only to add up their gradients. They must not do
+    so in a loop over the layers: XLA may start another collective beside it, and then hang.
     """
+    is_loop = work.compute.unroll is False or work.network.config.layers > _MOST_LAYERS_UNROLLED
     tokens = work.train.batch_size * work.data.seq_len
     copies = work.but({"mesh.fsdp": 1}) if work.mesh.fsdp == "auto" else work
     for count in range(len(machine.cores), 1, -1):
         pays = work.network.parameters <= _MOST_PARAMETERS and tokens >= count * _FEWEST_TOKENS
-        if pays or work.mesh.data != "auto":
+        if (pays and not is_loop) or work.mesh.data != "auto":
             chip = machine.chip._replace(memory=machine.chip.memory // count)
             shared = replace(machine, chip=chip, count=count, devices=machine.cores[:count])
             with suppress(UserError):  # The batch, the micro-batch or the mesh rules it out.

@@ -12,8 +12,13 @@ import pytest
 from jaxpt import load_config
 from jaxpt.devices.chips import CPU
 from jaxpt.devices.machine import Machine, usable_cores
+from jaxpt.fit.layouts import layouts, over_cores
+from jaxpt.job import wiring
 from jaxpt.job.plan import plan
 from tests import commands, toy
+from tests.gpu_compile.hlo import Program
+
+TAUGHT = f"distill.teacher={commands.ROOT}/tests/stored/format-1-qwen3-muon/run"
 
 
 def mesh_on_eight_cores(recipe, *overrides):
@@ -36,6 +41,7 @@ def mesh_on_eight_cores(recipe, *overrides):
         ("mesh.data=1", (1, 1)),
         ("mesh={data: 1, fsdp: 2}", (1, 2)),
         ("model.width=512", (1, 1)),
+        ("compute.unroll=false", (1, 1)),
     ],
 )
 def test_a_small_model_takes_as_many_cores_as_its_batches_allow(override, mesh):
@@ -72,3 +78,27 @@ def test_a_run_on_the_cores_learns_as_on_one_and_resumes_with_the_same_bits(
     assert json.loads((again / "run.json").read_text())["starts"][-1]["step"] == 4
     toy.assert_identical(run, again)
     np.testing.assert_allclose(toy.losses(run), toy.losses(alone), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("train.micro_batch_size=4",),
+        ("mesh.pipeline=2", TAUGHT),
+        pytest.param(("model.experts={count: 4, active: 2}",), marks=pytest.mark.release),
+        pytest.param(("mesh={data: 1, fsdp: 2}", TAUGHT), marks=pytest.mark.release),
+    ],
+    ids=lambda keys: keys[0],
+)
+def test_no_collective_can_start_beside_a_loop_that_has_others(keys):
+    """That hangs only now and then, so the compiled program is what is tested."""
+    small = ["model={layers: 2, width: 32, heads: 2, kv_heads: 2}", "data.seq_len=64"]
+    config = load_config("tiny", [*small, *keys])
+    work = wiring.workload(config, 256, teacher=config.whole_model if config.distill else None)
+    roomy, (first, second, *_) = CPU._replace(memory=2**35), jax.devices()
+    machine = Machine(roomy, 2, devices=[first, second])
+    if not keys[0].startswith("mesh"):
+        work, machine = over_cores(work, Machine(roomy, 1, devices=[first], cores=[first, second]))
+
+    program = Program(work.step(layouts(work, machine)[0], machine).compiled(None).as_text())
+    assert program.of_kind("all-reduce") and not list(program.races())

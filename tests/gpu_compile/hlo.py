@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,6 +93,16 @@ def _numbers(text):
     return [int(each) for each in re.findall(r"\d+", text)]
 
 
+def _sources(instruction):
+    """The names of all that it is computed from."""
+    found, pending = set(), [instruction]
+    while pending:
+        new = [each for each in pending.pop().operands if each.name not in found]
+        found.update(each.name for each in new)
+        pending += new
+    return found
+
+
 class Program:
     def __init__(self, text):
         self.text, self._computations = text, {}
@@ -108,6 +119,22 @@ class Program:
                 operands = [body[each] for each in names if each in body]
                 body[name] = Instruction(name, results, opcode, operands, attributes)
         self.launches = list(self._run("entry", 1))
+
+    def races(self):
+        """Each loop or branch with collectives whose end the next collective does not wait for.
+
+        A CPU starts that one beside the loop, and its devices may then wait at different ones.
+        """
+        for body in self._computations.values():
+            meeting = [each for each in body.values() if self._has_collectives(each)]
+            for first, second in pairwise(meeting):
+                if first.opcode not in _COLLECTIVES and first.name not in _sources(second):
+                    yield first.name, second.name
+
+    def _has_collectives(self, instruction):
+        callees = re.findall(r"%([^\s,}]+)", instruction.attributes)
+        inner = (each for name in callees for each in self._computations.get(name, {}).values())
+        return instruction.opcode in _COLLECTIVES or any(map(self._has_collectives, inner))
         """In the order of the schedule."""
 
     def of_kind(self, *kinds):
