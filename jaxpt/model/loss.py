@@ -42,16 +42,14 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
     alone. With a sample of the vocabulary in use, both are estimates.
     """
     batch = Batch(*map(jnp.asarray, batch))
-    cap, z_loss, teacher = model.config.logit_cap, model.z_loss, model.teacher
-    scored = _scored_only(model.max_targets, batch.weights)
-    teachers_x_BTD, teachers_output = teacher.read(batch, scored) if teacher else (None, None)
-    ids_BT = teacher.then(batch.inputs, teachers_x_BTD) if teacher else batch.inputs
     # Padding is a last segment with no targets.
     last_B1 = jnp.where(batch.weights > 0, batch.segments, -1).max(1, keepdims=True)
     x_BTD, extras = model.hidden_states(
-        ids_BT, batch.positions, batch.segments, is_real_BT=batch.segments <= last_B1
+        batch.inputs, batch.positions, batch.segments, is_real_BT=batch.segments <= last_B1
     )
+    scored = _scored_only(model.max_targets, batch.weights)
     targets_BT, weights_BT = scored(batch.targets), scored(batch.weights) / total_weight(batch)
+    cap, z_loss, teacher = model.config.logit_cap, model.z_loss, model.teacher
 
     def of_chunk(products_ZTV: Array, bias_V: Any, own_ZT: Any, per_token: Any, whole: Any) -> Any:
         targets_ZT, weights_ZT, teachers_x_ZTD = per_token
@@ -71,6 +69,9 @@ def cross_entropy(model: Transformer, batch: Batch[Array]) -> tuple[Array, Metri
 
     # The logits' gradients are formed before any loss scale reaches them, so they need their own.
     gain = 256 / jnp.maximum(weights_BT.max(), 1e-30) if x_BTD.dtype == jnp.float16 else 1
+    teachers_x_BTD = teachers_output = None
+    if teacher:
+        teachers_x_BTD, teachers_output = teacher.read(batch, scored, after_BTD=x_BTD)
     summed = functools.partial(
         sum_in_chunks,
         of_chunk,
@@ -134,21 +135,20 @@ class Teacher:
     weight: float
     temperature: float
 
-    def read(self, batch: Batch[Array], scored: Callable[[Array], Array]) -> tuple[Array, Any]:
-        """Its last hidden states, and the output layer that makes logits of them."""
-        x_BTD, _ = self.model.hidden_states(batch.inputs, batch.positions, batch.segments)
+    def read(
+        self, batch: Batch[Array], scored: Callable[[Array], Array], after_BTD: Array
+    ) -> tuple[Array, Any]:
+        """Its last hidden states, and the output layer that makes logits of them.
+
+        On a CPU it waits for the student's: two loops with collectives may hang side by side.
+        """
+        ids_BT = batch.inputs
+        if self.model.compute.kernel.chip.platform == "cpu":
+            ids_BT = jnp.where(jnp.isnan(after_BTD[..., 0]), 0, ids_BT)  # A NaN is lost anyway.
+        x_BTD, _ = self.model.hidden_states(ids_BT, batch.positions, batch.segments)
         x_BTD = self.model.head(scored(x_BTD))
         table, bias_V = self.model.output_layer()
         return x_BTD, (per_device(table, *x_BTD.shape[:2]), bias_V)
-
-    def then(self, ids_BT: Array, x_BTD: Array) -> Array:
-        """The student's ids, made to wait for what the teacher has read.
-
-        A CPU would run both models' loops side by side, and hang in their collectives.
-        """
-        if self.model.compute.kernel.chip.platform != "cpu":
-            return ids_BT
-        return jnp.where(jnp.isnan(x_BTD[:, :1, 0]), 0, ids_BT)  # The loss is then NaN anyway.
 
     def divergence(self, logits_ZTV: Array, x_ZTD: Array, table_ZVD: Array, bias_V: Any) -> Array:
         """Each token's KL(teacher ‖ student), times the temperature squared."""

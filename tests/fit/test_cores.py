@@ -92,7 +92,7 @@ def test_a_run_on_the_cores_learns_as_on_one_and_resumes_with_the_same_bits(
 )
 def test_no_collective_can_start_beside_a_loop_that_has_others(keys):
     """That hangs only now and then, so the compiled program is what is tested."""
-    small = ["model={layers: 2, width: 32, heads: 2, kv_heads: 2}", "data.seq_len=64"]
+    small = ["model={layers: 2, width: 32, heads: 2, kv_heads: 2, dropout: 0.1}", "data.seq_len=64"]
     config = load_config("tiny", [*small, *keys])
     work = wiring.workload(config, 256, teacher=config.whole_model if config.distill else None)
     roomy, (first, second, *_) = CPU._replace(memory=2**35), jax.devices()
