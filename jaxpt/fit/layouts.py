@@ -1,14 +1,17 @@
 """The ways to lay a step out on a machine: its mesh, kernels, remat and micro-batch size."""
 
+import gc
 import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import jax
+import psutil
 
 from jaxpt.config.data import DataConfig, Timeline
 from jaxpt.config.section import a_divisor_of
@@ -174,6 +177,20 @@ class Workload:
 @lru_cache(maxsize=32)
 def _shared(step: TrainStep) -> TrainStep:
     return step
+
+
+_MOST_MAPPINGS = 30_000  # By default, Linux allows a process 65,530.
+
+
+def make_room_for_programs() -> None:
+    """A CPU's program maps memory for each of its kernels, and XLA aborts once it can map no more.
+
+    So a process that has trained many models forgets their programs.
+    """
+    if psutil.LINUX and Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        _shared.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 NEIGHBOURS = 8  # The GPUs of one host share the fast links. On a TPU, so few are a few hops apart.

@@ -25,6 +25,7 @@ from jaxpt.data.sequences import derive
 from jaxpt.devices import hosts
 from jaxpt.devices.machine import Machine
 from jaxpt.errors import Diverged, RunError, Stop, TransientError, UserError, under
+from jaxpt.fit.layouts import make_room_for_programs
 from jaxpt.job import wiring
 from jaxpt.job.inputs import Inputs
 from jaxpt.job.plan import Plan, check_folder, plan, run_folder
@@ -77,6 +78,7 @@ _PACKAGES = ("jaxpt", "jax", "flax", "optax", "orbax-checkpoint", "grain", "nump
 
 def train(config: Config, callbacks: Sequence[Callback] = ()) -> Line:
     """Train to the last step. Returns each metric's latest value, and `run_dir` if that moved."""
+    make_room_for_programs()
     machine, run = _open_machine(config), run_folder(config)
     with _supervised(run, config.watchdog) as run_log, _claimed(run) as folder:
         run_log.run = folder.now

@@ -2,6 +2,8 @@ import json
 import re
 import shutil
 import statistics
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -164,3 +166,27 @@ def test_sampled_mixtures_start_from_the_configs_own_and_more_of_them_keep_the_f
 def test_a_ladder_or_mixtures_that_cannot_be_made_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
         sweep("speedrun", *flags.split())
+
+
+SHORT_OF_MAPPINGS = """
+import mmap, sys
+from pathlib import Path
+import jaxpt
+
+def train(width):
+    keys = [f"model.width={width}", f"run_dir={sys.argv[1]}-{width}", "train.steps=1"]
+    jaxpt.train(jaxpt.load_config(sys.argv[1], keys))
+
+train(16)
+most = min(65_530, int(Path("/proc/sys/vm/max_map_count").read_text()))
+taken = [mmap.mmap(-1, 1) for _ in range(most - len(open("/proc/self/maps").readlines()) - 1200)]
+for width in (24, 32, 40, 48):
+    train(width)
+"""
+
+
+@pytest.mark.release
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_one_process_trains_more_models_than_it_can_keep_the_programs_of(config):
+    done = subprocess.run([sys.executable, "-c", SHORT_OF_MAPPINGS, config], capture_output=True)
+    assert done.returncode == 0, done.stderr[-1000:]
