@@ -119,8 +119,9 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
         network.padded_vocab_size // mesh.tensor,
     )
     backward = max(_kept_by_block(work, layout, "none", narrow, as_gradients=True))
-    if remat != "none":  # The block is recomputed first.
-        backward += max(_kept_by_block(work, layout, "none", narrow))
+    # Under remat, what a block has not kept is recomputed first.
+    all_of_it, by_block = (_kept_by_block(work, layout, each, narrow) for each in ("none", remat))
+    backward += max(whole - kept for whole, kept in zip(all_of_it, by_block, strict=True))
     backward += _experts_workspace(work, layout, narrow)
     backward += compute.kernel.module.workspace(compute.kernel, sequences, heads // mesh.context)
     scored = max(1, sequences * layout.in_flight // mesh.pipeline * work.scored // mesh.context)
@@ -133,11 +134,11 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
         own = replace(layout, compute=layout.teacher)
         backward = max(backward, *_kept_by_block(work.of_teacher, own, "none", narrow))
     masks = len(network.attention_calls) * compute.kernel.mask_bytes(sequences)
-    kept = sum(_kept_by_block(work, layout, remat, narrow))
+    kept = sum(by_block)
     if mesh.pipeline > 1:  # Each tick keeps one run's share, of which only one layer's input.
         runs, model = mesh.pipeline * compute.interleave, network.config
         x = narrow * sequences * work.data.seq_len // mesh.context * model.width
-        whole = sum(_kept_by_block(work, layout, "none", narrow))
+        whole = sum(all_of_it)
         # Without remat, the products' results are kept. Their shares are by the GPU compiler.
         of_products = int(whole * (7 / 6 if model.experts or model.delta else 2 / 3))
         kept = of_products if remat == "none" else kept - model.layers * x
@@ -162,15 +163,19 @@ def _kept_by_block(
     # A float32 statistic for each head and each document that a packed sequence has room for.
     documents = 0 if remat == "full" else max(kernel.capacities, default=0)
     statistics = 4 * documents * tokens * heads
+    # By the GPU compiler, a two-sided window keeps about two more arrays like attention's output.
+    is_two_sided = kernel.name == "cudnn" and not model.causal and remat == "none"
 
-    def block(saved: Saved) -> int:
+    def block(saved: Saved, window: int | None) -> int:
+        copies = by_head + (2 * heads * model.head_size if is_two_sided and window else 0)
         routed = saved.routed and saved.routed * rows / choices
         recurrent = 0 if as_gradients else saved.recurrent
         split = (saved.split + saved.keys * key_copies + routed + recurrent) / mesh.tensor
         travelled = received * model.width if saved.routed and mesh.expert > 1 else 0
-        return int(narrow * (tokens * (saved.whole + split + by_head) + travelled) + statistics)
+        return int(narrow * (tokens * (saved.whole + split + copies) + travelled) + statistics)
 
-    return [block(saved) for saved in network.saved_activations(remat, work.data.seq_len)]
+    windows = [layer.window for layer in model.all_layer_specs]
+    return list(map(block, network.saved_activations(remat, work.data.seq_len), windows))
 
 
 def _expert_rows(work: Workload, layout: Layout) -> tuple[int, int, int]:

@@ -112,6 +112,4 @@ def test_a_recipe_for_a_cluster_takes_the_estimated_memory_at_a_reduced_depth(re
     whole = estimate(work, layout) / 2**30
     print(f"{recipe}: {layout.mesh}, remat {layout.compute.remat}, {whole:.1f} GiB at full depth")
     print(f"{step.bytes / 2**30:.2f} GiB, estimated at {step.estimate / 2**30:.2f}")
-    if (recipe, gbps) == ("llama-8b-128k", 100) and step.estimate > 1.35 * step.bytes:
-        pytest.xfail("With full remat of 65,536 tokens a device, the estimate is far too high.")
     assert_the_estimate_is_near(step)
