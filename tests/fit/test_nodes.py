@@ -54,7 +54,7 @@ def test_the_time_has_the_bubble_and_the_links_in_it():
         ("tiny", "mesh.pipeline=4 train.micro_batch_size=4", r"each of 4 stages.*one of 1, 2\."),
         ("tiny", "mesh.pipeline=2 compute.unroll=true", "compute.unroll: the stages"),
         ("tiny", "mesh.pipeline=2 compute.interleave=4", r"compute.interleave: 4 .*of 1, 2\."),
-        ("tiny", "mesh.pipeline=2 compute.interleave=2 log.norms=true", r"log.norms.*of 1\."),
+        ("tiny", "mesh.pipeline=2 compute.interleave=2 log.norms=true", r"log.norms.*Use 1\."),
         ("tiny", "compute.interleave=2", "It needs mesh.pipeline"),
     ],
 )

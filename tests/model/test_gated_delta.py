@@ -59,7 +59,7 @@ def test_the_chunks_give_the_recurrence_and_its_gradients_even_if_one_token_is_r
 
 
 def test_with_slow_decay_each_packed_document_has_the_logits_that_it_has_alone():
-    net = network(mixer="gated_delta", layers=1, max_positions=LENGTH)
+    net = network(mixer="gated_delta", layers=1, kv_heads=4, max_positions=LENGTH)
     weights = large_weights(net)
     weights["blocks.gated_delta.log_rate"] -= 8
     rng = np.random.default_rng(0)
