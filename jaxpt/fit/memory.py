@@ -120,7 +120,8 @@ def _activations(work: Workload, layout: Layout, narrow: int) -> int:
     )
     backward = max(_kept_by_block(work, layout, "none", narrow, as_gradients=True))
     # Under remat, what a block has not kept is recomputed first.
-    all_of_it, by_block = (_kept_by_block(work, layout, each, narrow) for each in ("none", remat))
+    all_of_it = _kept_by_block(work, layout, "none", narrow)
+    by_block = all_of_it if remat == "none" else _kept_by_block(work, layout, remat, narrow)
     backward += max(whole - kept for whole, kept in zip(all_of_it, by_block, strict=True))
     backward += _experts_workspace(work, layout, narrow)
     backward += compute.kernel.module.workspace(compute.kernel, sequences, heads // mesh.context)

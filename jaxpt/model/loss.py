@@ -171,8 +171,10 @@ def plugin_loss(name: str, model: Transformer, batch: Batch[Array]) -> tuple[Arr
     passed_on = {"loss", "distill_loss", TOTALS, *PARTS_KEYS}
     check_metrics("loss", name, {key: metrics[key] for key in metrics.keys() - passed_on})
     if TOTALS not in metrics:
-        tokens = (batch.inputs, batch.positions, batch.segments)
-        _, extras = jax.eval_shape(model.hidden_states, *tokens)
+        extras: Stacks = {}
+        if model.config.plugins:  # What a built-in part adds is known from the keys.
+            tokens = (batch.inputs, batch.positions, batch.segments)
+            _, extras = jax.eval_shape(model.hidden_states, *tokens)
         if needs := _what_needs_it(model, extras):
             fault = f"must return the metrics of jaxpt.cross_entropy with its own, for {needs[0]}."
             raise plugins.mistake("loss", name, fault)
